@@ -1,0 +1,39 @@
+"""Train a PyTorch model across workers of which some lie, break or vanish.
+
+The names in `__all__` are the public API. They load on first use, so that importing this package does not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from quorumsgd.version import __version__ as __version__
+
+__all__ = ["Config", "QuorumError", "aggregate", "register_attack", "register_rule", "run"]
+
+if TYPE_CHECKING:
+    from quorumsgd.aggregators.api import aggregate
+    from quorumsgd.aggregators.custom import register_rule
+    from quorumsgd.attacks.custom import register_attack
+    from quorumsgd.config.schema import Config
+    from quorumsgd.errors import QuorumError
+    from quorumsgd.runtime.api import run
+
+_HOMES = {
+    "Config": "config.schema",
+    "QuorumError": "errors",
+    "aggregate": "aggregators.api",
+    "register_attack": "attacks.custom",
+    "register_rule": "aggregators.custom",
+    "run": "runtime.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'quorumsgd' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"quorumsgd.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

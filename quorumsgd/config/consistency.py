@@ -1,0 +1,80 @@
+"""Checks between the keys of a config, and the defaults that depend on other keys."""
+
+import logging
+from collections import Counter
+
+from quorumsgd.config.schema import Config
+from quorumsgd.errors import InputError
+from quorumsgd.registry.options import locate
+
+log = logging.getLogger("quorumsgd")
+
+
+def settle(config: Config) -> Config:
+    """Check the keys against each other, and return the config with nothing left unset."""
+    workers, f = config.workers, config.f
+    if 2 * f >= workers:
+        raise InputError(
+            f"f={f} needs at least {2 * f + 1} workers (2f + 1), since the honest must be a majority, "
+            f"but workers is {workers}.\nSet workers to {2 * f + 1} or more, or f to {(workers - 1) // 2} or less."
+        )
+    quorum = workers - f if config.quorum is None else config.quorum
+    if quorum > workers:
+        raise InputError(f"quorum is {quorum}, but workers is {workers}. Set quorum to {workers} or less.")
+    _check_servers(config)
+    _check_cluster(config)
+    paths = {key: locate(path, config._folders) for key in ("start_from", "keys") if (path := getattr(config, key))}
+    return config.model_copy(update={"attackers": _attackers(config), "quorum": quorum, **paths})
+
+
+def copies_needed(config: Config) -> int:
+    """How many servers' copies of a model a merge needs."""
+    return max(config.servers - config.f_servers, 2 * config.f_servers + 1)
+
+
+def _attackers(config: Config) -> int:
+    if config.attack.is_named("none"):
+        if config.attackers:
+            log.warning(f"attackers is {config.attackers}, but attack is none, so nobody attacks.")
+        return 0
+    attackers = config.f if config.attackers is None else config.attackers
+    if attackers >= config.workers:
+        raise InputError(
+            f"attackers is {attackers}, but workers is {config.workers}. Set attackers to {config.workers - 1} or less."
+        )
+    if attackers > config.f:
+        log.warning(f"attackers is {attackers}, more than f={config.f}: the rule is not built to withstand that.")
+    if not attackers:
+        log.warning(f"attack is {config.attack.name}, but there are no attackers. Set f or attackers.")
+    return attackers
+
+
+def _check_servers(config: Config) -> None:
+    servers, faulty = config.servers, config.f_servers
+    if servers < 2 * faulty + 1:
+        raise InputError(
+            f"f_servers={faulty} needs at least {2 * faulty + 1} servers, but servers is {servers}.\n"
+            f"Set servers to {2 * faulty + 1} or more, or f_servers to {(servers - 1) // 2} or less."
+        )
+    if servers < 3 * faulty + 1:
+        log.warning(
+            f"with {servers} servers and f_servers={faulty}, silent servers can stop the run. Use {3 * faulty + 1}."
+        )
+    if not faulty and not config.server_attack.is_named("none"):
+        log.warning(f"server_attack is {config.server_attack.name}, but f_servers is 0, so no server attacks.")
+
+
+def _check_cluster(config: Config) -> None:
+    if config.cluster is None:
+        return
+    for role, allowed in (
+        ("workers", {config.workers}),
+        ("servers", {config.servers, config.servers - (config.servers == 1)}),
+    ):
+        if (listed := len(getattr(config.cluster, role))) not in allowed:
+            raise InputError(
+                f"{role} is {getattr(config, role)}, but cluster.{role} lists {listed}. List one host:port for each."
+            )
+    address, times = Counter(config.cluster.servers + config.cluster.workers).most_common(1)[0]
+    if times > 1:
+        raise InputError(f"cluster lists {address} {times} times. Give each process a port of its own.")

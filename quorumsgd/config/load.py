@@ -1,0 +1,78 @@
+"""From a file, a mapping and `--set` overrides to a Config, and back to YAML."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from quorumsgd.config.schema import Config, default_name
+from quorumsgd.config.yaml_text import MOST_BYTES, dump_yaml, parse_yaml
+from quorumsgd.errors import InputError, shown
+from quorumsgd.registry.options import plain
+
+
+def load_config(source: Any = None, overrides: Sequence[str] = ()) -> Config:
+    """Read a config from a path, a mapping or a Config; None gives the defaults."""
+    if isinstance(source, Config):
+        return source
+    folders: tuple[Path, ...] = ()
+    if isinstance(source, str | os.PathLike):
+        path = Path(source).expanduser()
+        source, folders = read_mapping(path), (path.absolute().parent,)
+    if not isinstance(source, Mapping | None):
+        raise InputError(f"a config cannot be {shown(source)}. Pass a mapping, the path of a YAML file, or a Config.")
+    keys = {str(key): value for key, value in (source or {}).items()}
+    for override in overrides:
+        _apply(keys, override)
+    config = Config(**keys)
+    config._folders = folders
+    return config
+
+
+def read_mapping(path: Path) -> dict[Any, Any]:
+    try:
+        with path.open("rb") as file:
+            text = file.read(MOST_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read the config {path}: {error.strerror}. Check the path.") from None
+    keys = parse_yaml(text, str(path))
+    if not isinstance(keys, dict | None):
+        raise InputError(f"{path} holds {shown(keys)}, not keys. Write lines like `steps: 100`, with the space.")
+    return keys or {}
+
+
+def config_data(config: Config) -> dict[str, Any]:
+    try:
+        return dict(plain(config.model_dump()))
+    except TypeError as error:
+        raise InputError(f"the config cannot be saved as YAML: {error}. Pass plain values as options.") from None
+
+
+def config_yaml(config: Config) -> str:
+    return dump_yaml(config_data(config))
+
+
+def _apply(keys: dict[str, Any], override: str) -> None:
+    path, equals, text = override.partition("=")
+    *parents, last = names = [name.strip() for name in path.split(".")]
+    if not equals or not all(names):
+        raise InputError(f"--set {shown(override)} is not KEY=VALUE. Write it like --set rule=krum.")
+    target: Any = keys
+    for depth, name in enumerate(parents):
+        slot = _slot(target, name, path)
+        value = target[slot] if isinstance(target, list) else target.get(slot)
+        if isinstance(value, str) and default_name(names[0]):
+            value = {"name": value}
+        if not isinstance(value, Mapping | list | None):
+            raise InputError(f"--set {path}: {'.'.join(names[: depth + 1])} has no parts. Set it as a whole.")
+        target[slot] = list(value) if isinstance(value, list) else dict(value or {})  # an alias may share it
+        target = target[slot]
+    target[_slot(target, last, path)] = parse_yaml(text, f"--set {path}")
+
+
+def _slot(target: Any, name: str, path: str) -> Any:
+    if not isinstance(target, list):
+        return name
+    if not name.isdecimal() or int(name) >= len(target):
+        raise InputError(f"--set {path} reaches into a list of {len(target)}. Name the item by number, as in rule.0.r.")
+    return int(name)

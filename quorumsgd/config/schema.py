@@ -1,0 +1,172 @@
+"""Every key of a config, with its type, default and meaning. docs/config.md is written from this file."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    PrivateAttr,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
+
+from quorumsgd.config.cluster import Cluster
+from quorumsgd.config.plugin import Plugin, read_chain, read_plugin
+from quorumsgd.errors import InputError, shown, suggest
+from quorumsgd.registry.options import invalid
+
+FORMAT = 1
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _folded(value: Any) -> Any:
+    return value.strip().lower().replace("in-process", "inprocess") if isinstance(value, str) else value
+
+
+def _device(value: Any) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"auto|cpu|cuda(:\d{1,4})?", name := _folded(value)):
+        raise ValueError("should be auto, cpu, cuda or a name like cuda:1")
+    return str(name)
+
+
+def _reading(read: Callable[[Any, str, str | None], Any]) -> PlainValidator:
+    def validate(value: Any, info: ValidationInfo) -> Any:
+        key = info.field_name or ""
+        return read(value, key, default_name(key))
+
+    return PlainValidator(validate)
+
+
+def _chain_as_data(chain: tuple[Plugin, ...]) -> Any:
+    if len(chain) == 1:
+        return chain[0].as_data()
+    if any(stage.options or ":" in stage.name for stage in chain):
+        return [stage.as_data() for stage in chain]
+    return "+".join(stage.name for stage in chain)
+
+
+Whole = Annotated[int, BeforeValidator(_not_boolean)]
+Real = Annotated[float, BeforeValidator(_not_boolean)]
+Folded = BeforeValidator(_folded)
+OnePlugin = Annotated[Plugin, _reading(read_plugin), PlainSerializer(lambda plugin: plugin.as_data())]
+RuleChain = Annotated[tuple[Plugin, ...], _reading(read_chain), PlainSerializer(_chain_as_data)]
+A_WEEK = 7 * 24 * 3600
+
+
+class Config(BaseModel):
+    """One experiment. It takes the keys of a config file as keyword arguments, and every key has a default."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True)
+
+    format: Whole = Field(FORMAT, ge=1, description="The version of the config format.")
+    seed: Whole = Field(1, ge=0, description="Every random stream derives from it.")
+    steps: Whole = Field(200, ge=1, description="How many updates to make.")
+    workers: Whole = Field(7, ge=1, le=10_000, description="How many workers there are, attackers included.")
+    f: Whole = Field(0, ge=0, description="How many Byzantine workers the rule must tolerate; under half of them.")
+    attackers: Whole | None = Field(
+        None, ge=0, description="How many workers really attack, from rank 0 up. Unset: `f`, or 0 with no attack."
+    )
+    rule: RuleChain = Field(
+        (Plugin("auto"),),
+        description="The aggregation rule, or a chain that ends in one. `auto` is `average` for f = 0, else `arc+caf`.",
+    )
+    attack: OnePlugin = Field(Plugin("none"), description="What the attackers do.")
+    method: OnePlugin = Field(Plugin("sgd"), description="The training method.")
+    model: OnePlugin = Field(Plugin("mlp"), description="The model.")
+    loss: OnePlugin = Field(Plugin("cross_entropy"), description="The loss.")
+    data: OnePlugin = Field(Plugin("digits"), description="The data set.")
+    split: OnePlugin = Field(Plugin("iid"), description="How the training data is dealt to the workers.")
+    batch: Whole = Field(32, ge=1, le=2**20, description="Samples in one worker's batch.")
+    accumulate: Whole = Field(1, ge=1, description="Batches whose gradients a worker averages in one step.")
+    worker_momentum: Real = Field(
+        0.9, ge=0, lt=1, description="beta in m = beta * m + (1 - beta) * g. A worker sends m, which starts at 0."
+    )
+    optimizer: OnePlugin = Field(
+        Plugin("sgd"), description="A `torch.optim` optimizer by name, with its arguments. `sgd` has `lr: 0.1`."
+    )
+    schedule: OnePlugin = Field(Plugin("constant"), description="How the learning rate changes with the step.")
+    start_from: Path | None = Field(None, description="A safetensors file with the model's initial `state_dict`.")
+    device: Annotated[str, PlainValidator(_device)] = Field(
+        "auto", description="`auto`, `cpu`, `cuda` or `cuda:1`. With `auto` and `cuda`, workers take the GPUs in turn."
+    )
+    precision: Annotated[Literal["float32", "bfloat16", "float16"], Folded] = Field(
+        "float32", description="`bfloat16` or `float16` computes gradients under autocast."
+    )
+    threads: Whole = Field(
+        1, ge=1, le=1024, description="Torch threads in each process. It changes rounding, so it is part of the config."
+    )
+    transport: Annotated[Literal["rpc", "inprocess"], Folded] = Field(
+        "rpc", description="`rpc` starts a process for each server and worker; `inprocess` runs them all in one."
+    )
+    wire: Annotated[Literal["float32", "bfloat16"], Folded] = Field(
+        "float32", description="`bfloat16` rounds the parameters and gradients that travel, and halves the traffic."
+    )
+    deadline: Real = Field(30.0, gt=0, le=A_WEEK, description="Seconds that a round waits for replies.")
+    quorum: Whole | None = Field(None, ge=1, description="The fewest valid replies for an update. Unset: workers - f.")
+    patience: Real = Field(
+        60.0, gt=0, le=A_WEEK, description="Seconds that a server waits for a quorum, and a worker for a server."
+    )
+    eval_every: Whole = Field(100, ge=0, description="Steps between evaluations; 0 evaluates only at the end.")
+    checkpoint_every: Whole = Field(100, ge=0, description="Steps between checkpoints; 0 saves only at the end.")
+    tensorboard: bool = Field(False, description="Also write the metrics to `tensorboard/` in the run's folder.")
+    servers: Whole = Field(1, ge=1, le=100, description="How many servers there are.")
+    f_servers: Whole = Field(0, ge=0, description="How many servers may be Byzantine.")
+    server_attack: OnePlugin = Field(Plugin("none"), description="What the `f_servers` highest servers do.")
+    model_rule: RuleChain = Field((Plugin("median"),), description="The rule that merges several servers' models.")
+    agree_every: Whole = Field(1, ge=1, description="Steps between two merges of the servers' models.")
+    cluster: Cluster | None = Field(
+        None, description="`servers` and `workers`, each a list of `host:port` by rank. `run` ignores it."
+    )
+    keys: Path | None = Field(None, description="The folder with the key files that `quorumsgd keys` wrote.")
+    insecure: bool = Field(False, description="Allow a cluster beyond loopback to run without keys.")
+
+    _folders: tuple[Path, ...] = PrivateAttr(())
+
+    def __init__(self, /, **keys: Any) -> None:
+        try:
+            super().__init__(**keys)
+        except ValidationError as error:
+            raise _worded(error) from None
+
+    @field_validator("format")
+    @classmethod
+    def _known_format(cls, version: int) -> int:
+        if version > FORMAT:
+            raise InputError(f"the config has format {version}, and this release reads {FORMAT}. Upgrade quorumsgd.")
+        return version
+
+
+def default_name(key: str) -> str | None:
+    """Return the name of a key's default plug-in, or None if the key holds no plug-in."""
+    default = Config.model_fields[key].default if key in Config.model_fields else None
+    default = default[0] if isinstance(default, tuple) else default
+    return default.name if isinstance(default, Plugin) else None
+
+
+# Keys that people write at the top level, and where they belong.
+_ELSEWHERE = {"lr": "optimizer.lr", "learning_rate": "optimizer.lr", "dataset": "data", "aggregator": "rule"}
+
+
+def _worded(error: ValidationError) -> InputError:
+    problem = error.errors()[0]
+    if isinstance(own := problem.get("ctx", {}).get("error"), InputError):
+        return own
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] != "extra_forbidden":
+        return invalid(key, problem["input"], [problem])
+    known = Cluster.model_fields if len(problem["loc"]) > 1 else Config.model_fields
+    advice = f"Did you mean {_ELSEWHERE[key]}?" if key in _ELSEWHERE else suggest(problem["loc"][-1], known)
+    return InputError(f"there is no config key {shown(key)}. {advice}")

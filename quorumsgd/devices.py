@@ -1,0 +1,49 @@
+"""Which device a process computes on, and with how many threads."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from quorumsgd.errors import InputError
+
+
+def choose_device(name: str, rank: int = 0) -> torch.device:
+    """Resolve the `device` key; ranks take the GPUs in turn. Counting them does not start CUDA, so a fork is safe."""
+    gpus = 0 if name == "cpu" else torch.cuda.device_count()
+    if name == "cpu" or name == "auto" and not gpus:
+        return torch.device("cpu")
+    if not gpus:
+        raise InputError(f"device is {name}, but torch finds no CUDA device here. Set device to cpu or auto.")
+    index = int(name.partition(":")[2] or rank % gpus)
+    if index >= gpus:
+        raise InputError(f"device is {name}, but there are {gpus} CUDA devices. Set it from cuda:0 to cuda:{gpus - 1}.")
+    return torch.device("cuda", index)
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def move(tensor: Tensor, device: torch.device | str) -> Tensor:
+    """Move a tensor, through pinned memory if it goes to or from a GPU."""
+    device = torch.device(device)
+    if tensor.is_cpu and device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    if tensor.is_cuda and device.type == "cpu":
+        return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
+    return tensor.to(device)
+
+
+def all_finite(tensor: Tensor) -> bool:
+    """Check in one read, without a temporary."""
+    if not tensor.is_floating_point() or not tensor.numel():
+        return True
+    return bool(tensor.sum().isfinite() or torch.stack(tensor.aminmax()).isfinite().all())

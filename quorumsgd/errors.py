@@ -1,0 +1,72 @@
+"""The errors that users see, and helpers that word them."""
+
+import difflib
+import os
+import reprlib
+import sysconfig
+import traceback
+from collections.abc import Iterable
+
+
+class QuorumError(Exception):
+    """A failure whose message names the cause and the fix."""
+
+    exit_status = 1
+
+
+class InputError(QuorumError, ValueError):
+    """A config, file or argument cannot be used."""
+
+    exit_status = 2
+
+
+class RunError(QuorumError):
+    """A run that had started cannot go on."""
+
+
+class Interrupted(QuorumError):
+    """A signal asked the run to stop."""
+
+    exit_status = 130
+
+
+def error_with_status(status: int, message: str) -> QuorumError:
+    """Rebuild an error that another process of this run reported."""
+    return {2: InputError, 130: Interrupted}.get(status, RunError)(message)
+
+
+def suggest(word: object, choices: Iterable[str]) -> str:
+    """Return a sentence that offers the choice nearest to a misspelt word, or else all choices."""
+    known = sorted(choices)
+    if nearest := difflib.get_close_matches(str(word).lower(), known, n=1):
+        return f"Did you mean {nearest[0]}?"
+    return f"Choose from: {', '.join(known)}." if known else "There are none, so remove it."
+
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 80
+_SHORT.maxlevel = 2
+
+
+def shown(value: object) -> str:
+    """Quote a value from outside, shortened and without control characters."""
+    return _SHORT.repr(value)
+
+
+def printable(text: str, limit: int = 500) -> str:
+    """Shorten a peer's text and escape whatever could forge a log line or steer a terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:limit])
+
+
+def cause(error: BaseException) -> str:
+    """Describe an exception in one phrase, with the place in the user's code that it came from."""
+    if isinstance(error, QuorumError):
+        return str(error)
+    text = f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename)]
+    return f"{text} ({frames[-1].filename}, line {frames[-1].lineno})" if frames else text
+
+
+def _is_users(filename: str) -> bool:
+    ours = os.path.dirname(__file__)
+    return not filename.startswith((ours, sysconfig.get_path("stdlib"), "<")) and "-packages" not in filename

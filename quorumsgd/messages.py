@@ -1,0 +1,67 @@
+"""What servers and workers say to each other, and what can come of a request."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from torch import Tensor
+
+Scalar = bool | int | float | str | None
+Tensors = Mapping[str, Tensor]
+
+# The runtime's own operations. A training method adds its own, such as "grad".
+HELLO, EXPORT, RESTORE, FORGE, ERROR = "hello", "export", "restore", "forge", "error"
+
+
+@dataclass(frozen=True)
+class Message:
+    """A request, or the reply to one. Its tensors are on the CPU, and nobody changes them once it is sent."""
+
+    op: str
+    step: int
+    tensors: Tensors = field(default_factory=dict)
+    values: Mapping[str, Scalar] = field(default_factory=dict)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a request has no usable reply."""
+
+    kind: Literal["rejected", "late", "lost"]
+    detail: str
+    proven: bool = False  # no sound peer sends this, so it counts against f
+    overflow: bool = False  # the numbers are out of range, as they are for everyone once a model diverges
+
+
+@dataclass(frozen=True)
+class Delayed:
+    """A reply that an attacker holds back."""
+
+    reply: Message
+    seconds: float
+
+
+class Crash:
+    """An attacker's order to die instead of replying."""
+
+
+Answer = Message | Delayed | Crash
+Outcome = Message | Failure
+
+
+def error_reply(request: Message, reason: str) -> Message:
+    return Message(ERROR, request.step, values={"error": reason[:2000]})
+
+
+def prefixed(prefix: str, tensors: Tensors) -> dict[str, Tensor]:
+    return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
+
+
+def section(prefix: str, tensors: Tensors) -> dict[str, Tensor]:
+    """Return the tensors that `prefixed` put under a prefix."""
+    start = f"{prefix}."
+    return {name.removeprefix(start): tensor for name, tensor in tensors.items() if name.startswith(start)}

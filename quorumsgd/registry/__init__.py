@@ -1,0 +1,28 @@
+"""One registry for each kind of plug-in. A built-in plug-in is found by having a file in its kind's package."""
+
+from quorumsgd.registry.entry import Entry
+from quorumsgd.registry.table import Registry, normalise
+
+__all__ = ["Entry", "Registry", "normalise"]
+
+RULES = Registry("rule", "quorumsgd.aggregators", supplied=("rows", "f", "generator"))
+ATTACKS = Registry("attack", "quorumsgd.attacks", supplied=("gradient", "honest", "generator", "step", "rank"))
+MODELS = Registry("model", "quorumsgd.models", supplied=("input_shape", "classes"))
+LOSSES = Registry("loss", "quorumsgd.models", supplied=("outputs", "targets"))
+DATASETS = Registry("data set", "quorumsgd.data")
+SPLITS = Registry("split", "quorumsgd.data", supplied=("count", "labels", "workers", "rng"))
+METHODS = Registry("method", "quorumsgd.methods")
+SCHEDULES = Registry("schedule", "quorumsgd.optim", supplied=("done", "total"))
+SERVER_ATTACKS = Registry("server attack", "quorumsgd.ps", supplied=("model", "generator"))
+
+REGISTRIES = {
+    "rules": RULES,
+    "attacks": ATTACKS,
+    "models": MODELS,
+    "datasets": DATASETS,
+    "methods": METHODS,
+    "losses": LOSSES,
+    "splits": SPLITS,
+    "schedules": SCHEDULES,
+    "server-attacks": SERVER_ATTACKS,
+}

@@ -1,0 +1,84 @@
+"""Typed options: reading one from what a user wrote, and writing it back as plain data."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from inspect import Parameter
+from pathlib import Path
+from typing import Annotated, Any, get_args
+
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
+
+from quorumsgd.errors import InputError, shown
+
+Count = Annotated[int, Field(ge=1)]
+Index = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+_RULES = ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+@dataclass(frozen=True)
+class Option:
+    parameter: str
+    annotation: Any
+    default: Any
+
+    @property
+    def name(self) -> str:
+        return self.parameter.removesuffix("_")  # `lambda` cannot be a parameter's name
+
+    @property
+    def required(self) -> bool:
+        return self.default is Parameter.empty
+
+    @cached_property
+    def _adapter(self) -> TypeAdapter[Any]:
+        return TypeAdapter(tuple[self.annotation], config=_RULES)  # type: ignore[name-defined]
+
+    def read(self, value: Any, key: str, folders: Sequence[Path] = ()) -> Any:
+        """Return the value in the declared type. A path becomes absolute."""
+        try:
+            (typed,) = self._adapter.validate_python((value,))
+        except ValidationError as error:
+            raise invalid(key, value, error.errors()) from None
+        if isinstance(value, bool) and not isinstance(typed, bool):
+            raise InputError(f"{key} cannot be {value}. It should be a number.")
+        if isinstance(typed, Path) or isinstance(typed, str) and Path in get_args(self.annotation):
+            return locate(Path(typed), folders)
+        return typed
+
+
+def invalid(key: str, value: Any, problems: Sequence[Any]) -> InputError:
+    """Word pydantic's complaints about one value."""
+    wanted = dict.fromkeys(
+        problem["msg"].removeprefix("Value error, ").removeprefix("Input ").split(", unable to parse")[0]
+        for problem in problems
+    )
+    return InputError(f"{key} cannot be {shown(value)}. It {', or it '.join(wanted)}.")
+
+
+def locate(path: Path, folders: Sequence[Path]) -> Path:
+    """Make a path absolute: under the first of `folders` that holds it, or else under the current folder."""
+    try:
+        path = path.expanduser()
+        return next((folder / path for folder in folders if (folder / path).exists()), path).absolute()
+    except (OSError, RuntimeError, ValueError) as error:
+        raise InputError(f"the path {shown(str(path))} cannot be used: {error}") from None
+
+
+def plain(value: Any) -> Any:
+    """Return the value as YAML can hold it, or raise TypeError."""
+    if isinstance(value, dict):
+        return {plain(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, Path):
+        return str(value)
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if getattr(value, "ndim", None) == 0:  # a numpy or torch scalar
+        return value.item()
+    raise TypeError(f"a {type(value).__name__} is not a number, text, list or mapping")
