@@ -1,0 +1,1 @@
+"""Aggregation rules and pre-aggregators, one to a file. They know tensors and nothing else."""

@@ -1,0 +1,117 @@
+"""`quorumsgd.aggregate`: the rules as a library."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, overload
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quorumsgd.aggregators.base import Context
+from quorumsgd.aggregators.chain import Chain
+from quorumsgd.aggregators.rows import Rows
+from quorumsgd.config.plugin import Plugin, read_chain
+from quorumsgd.errors import InputError, shown
+from quorumsgd.streams import derive_seed
+
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+class Report(NamedTuple):
+    vector: Tensor
+    weights: Tensor | None  # each row's share of the vector; None for a rule that is no weighted sum of rows
+    scores: Tensor  # higher is more suspect; the distance to the vector where the rule has no score of its own
+
+
+@overload
+def aggregate(rows: Any, rule: Any = ..., f: int = ..., *, report: Literal[True], **options: Any) -> Report: ...
+@overload
+def aggregate(rows: Any, rule: Any = ..., f: int = ..., *, report: Literal[False] = ..., **options: Any) -> Tensor: ...
+
+
+def aggregate(rows: Any, rule: Any = "auto", f: int = 0, *, report: bool = False, **options: Any) -> Tensor | Report:
+    """Combine n rows of length d, of which up to f may be Byzantine, into one row of the same dtype and device.
+
+    `rows` is an (n, d) tensor or array, or a list of rows. `rule` is a name, a chain such as "arc+caf", or a list of
+    plug-ins as in a config. `options` go to the rule; `seed` seeds those that draw at random.
+    With `report=True` the result is (vector, weights, scores), which say how far the rule trusted each row.
+    """
+    f = _whole_number("f", f)
+    seed = derive_seed(_whole_number("seed", options.pop("seed", 0)), "rule")
+    matrix = as_matrix(rows)
+    root = options.pop("root", None)
+    *before, last = read_chain(rule, "rule")
+    chain = Chain.build([*before, Plugin(last.name, {**last.options, **options})], f)
+    result = chain(matrix, f, Context(seed, root=_as_root(root, chain, matrix)))
+    if not report:
+        return result.vector
+    scores = result.scores if result.scores is not None else _distances(matrix, result.vector)
+    weights = None if result.weights is None else torch.from_numpy(result.weights)
+    return Report(result.vector, weights, torch.from_numpy(scores))
+
+
+def as_matrix(rows: Any) -> Tensor:
+    if isinstance(rows, Sequence) and not isinstance(rows, str | bytes):
+        matrix = _stacked([_as_tensor(row, f"row {index}") for index, row in enumerate(rows)])
+    else:
+        matrix = _as_tensor(rows, "rows")
+    if matrix.ndim != 2 or not matrix.numel():
+        raise InputError(
+            f"rows has shape {tuple(matrix.shape)}. Pass at least one row of at least one value, in the shape (n, d)."
+        )
+    return matrix
+
+
+def _stacked(rows: list[Tensor]) -> Tensor:
+    if not rows:
+        raise InputError("there are no rows. Pass at least one.")
+    for index, row in enumerate(rows):
+        for trait in ("shape", "device"):
+            if getattr(row, trait) != getattr(rows[0], trait):
+                raise InputError(
+                    f"row {index} has {trait} {getattr(row, trait)}, but row 0 has {getattr(rows[0], trait)}. "
+                    "Pass rows of one length, on one device."
+                )
+    return torch.stack(rows)
+
+
+def _as_tensor(value: Any, what: str) -> Tensor:
+    try:
+        if isinstance(value, np.ndarray):  # torch cannot view read-only, byte-swapped or reversed memory
+            viewable = value.flags.writeable and value.dtype.isnative and min(value.strides, default=0) >= 0
+            value = value if viewable else value.astype(value.dtype.newbyteorder("="), order="C")
+        tensor = torch.as_tensor(value).detach()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{what} is not a tensor, an array or a list of numbers: {error}") from None
+    if tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested:
+        raise InputError(f"{what} is not a dense tensor. Pass a dense one, for example from to_dense().")
+    if tensor.dtype in FLOAT_DTYPES:
+        return tensor.resolve_neg()
+    if tensor.is_complex() or tensor.is_floating_point():
+        raise InputError(f"{what} has dtype {tensor.dtype}. Pass float16, bfloat16, float32 or float64.")
+    return tensor.to(torch.get_default_dtype())
+
+
+def _as_root(root: Any, chain: Chain, matrix: Tensor) -> Tensor | None:
+    if not chain.root_size:
+        if root is not None:
+            raise InputError(f"rule {chain.name} has no option 'root'. Remove it.")
+        return None
+    vector = None if root is None else _as_tensor(root, "root")
+    if vector is None or vector.shape != matrix.shape[1:] or not vector.isfinite().all():
+        raise InputError(
+            f"rule {chain.name} needs a trusted gradient. Pass root, a finite vector of length {matrix.shape[1]}."
+        )
+    return vector.to(matrix.device, torch.float64)
+
+
+def _whole_number(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 0:
+        raise InputError(f"{name} cannot be {shown(value)}. It should be a whole number, 0 or more.")
+    return operator.index(value)
+
+
+def _distances(matrix: Tensor, vector: Tensor) -> Any:
+    squared = Rows.of(matrix).raw_distances_to(vector.double())
+    return np.sqrt(np.where(np.isnan(squared), np.inf, squared))

@@ -1,0 +1,23 @@
+from dataclasses import dataclass
+
+import numpy as np
+
+from quorumsgd.aggregators.base import Context, PreAggregator, clipping_factors
+from quorumsgd.aggregators.kernels.plain import Floats
+from quorumsgd.aggregators.rows import Rows
+from quorumsgd.registry import RULES
+
+
+@RULES.register("arc")
+@dataclass(frozen=True, kw_only=True)
+class AdaptiveRobustClipping(PreAggregator):
+    """Scales the k = floor(2f (n - f) / n) longest rows down to the length of the next longest.
+
+    Cost: the norms, and a scaling of the rows in each later pass.
+    Source: Allouah et al. 2025, Adaptive Gradient Clipping.
+    """
+
+    def __call__(self, rows: Rows, f: int, context: Context) -> Floats:
+        n, norms = len(rows), rows.norms()
+        clipped = 2 * f * (n - f) // n
+        return np.diag(clipping_factors(norms, np.sort(norms)[n - 1 - clipped]))

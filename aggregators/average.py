@@ -1,0 +1,22 @@
+from dataclasses import dataclass
+
+import numpy as np
+
+from quorumsgd.aggregators.base import Aggregate, Bound, Context, Rule, mean_of
+from quorumsgd.aggregators.rows import Rows
+from quorumsgd.registry import RULES
+
+
+@RULES.register("average", "mean")
+@dataclass(frozen=True, kw_only=True)
+class Average(Rule):
+    """The mean of the rows. It is not robust: one worker can steer it anywhere.
+
+    Cost: one weighted sum.
+    """
+
+    bound = Bound(0, 1)
+    drops_any_number = True
+
+    def __call__(self, rows: Rows, f: int, context: Context) -> Aggregate:
+        return mean_of(rows, np.arange(len(rows)))

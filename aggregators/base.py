@@ -1,0 +1,106 @@
+"""What a rule and a pre-aggregator are, and the small steps that several of them share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quorumsgd.aggregators.kernels.plain import Floats, Indices
+from quorumsgd.aggregators.rows import Rows
+from quorumsgd.errors import InputError
+
+
+@dataclass(frozen=True)
+class Bound:
+    """The least number of rows, as `per_f` times f plus `extra`."""
+
+    per_f: int
+    extra: int
+
+    def __str__(self) -> str:
+        return f"{self.per_f if self.per_f > 1 else ''}f + {self.extra}" if self.per_f else str(self.extra)
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a stage may use besides the rows."""
+
+    seed: int = 0
+    state: Mapping[str, Tensor] = field(default_factory=dict)  # what the rule returned as its state last time
+    root: Tensor | None = None  # the server's own gradient, for a rule that has a `root_size`
+
+    def generator(self) -> torch.Generator:
+        return torch.Generator().manual_seed(self.seed)
+
+
+@dataclass(frozen=True)
+class Aggregate:
+    vector: Tensor
+    weights: Floats | None = None  # each row's share of the vector
+    scores: Floats | None = None  # higher is more suspect
+    state: Mapping[str, Tensor] = field(default_factory=dict)
+
+
+class Stage:
+    """A step of a chain. Its fields are its options; it has no other state and does no I/O."""
+
+    bound: ClassVar[Bound] = Bound(2, 1)
+
+    def min_rows(self, f: int) -> int:
+        return self.bound.per_f * f + self.bound.extra
+
+    def check(self, n: int, f: int) -> None:
+        """Raise an InputError if the options do not suit n rows."""
+
+
+class Rule(Stage, ABC):
+    kind: ClassVar[str] = "rule"
+    drops_any_number: ClassVar[bool] = False  # of non-finite rows; otherwise more than f are an error
+    keeps_state: ClassVar[bool] = False
+
+    @abstractmethod
+    def __call__(self, rows: Rows, f: int, context: Context) -> Aggregate: ...
+
+
+class PreAggregator(Stage, ABC):
+    kind: ClassVar[str] = "pre-aggregator"
+
+    def rows_out(self, n: int) -> int:
+        return n
+
+    def rows_in(self, wanted: int) -> int:
+        """The fewest rows from which `wanted` rows come out."""
+        return wanted
+
+    @abstractmethod
+    def __call__(self, rows: Rows, f: int, context: Context) -> Floats:
+        """Return the matrix that maps the rows to the next stage's rows."""
+
+
+def lowest(scores: Floats, count: int) -> Indices:
+    """Return the indices of the lowest scores along the last axis; a tie goes to the earlier row."""
+    return scores.argsort(kind="stable")[..., :count]
+
+
+def equal_weights(n: int, selected: Indices) -> Floats:
+    weights = np.zeros(n)
+    weights[selected] = 1 / len(selected)
+    return weights
+
+
+def mean_of(rows: Rows, selected: Indices, scores: Floats | None = None) -> Aggregate:
+    weights = equal_weights(len(rows), selected)
+    return Aggregate(rows.weighted_sum(weights), weights, scores)
+
+
+def clipping_factors(norms: Floats, radius: float) -> Floats:
+    return np.divide(radius, norms, out=np.ones_like(norms), where=norms > radius)
+
+
+def check_pivot(name: str, pivot: int, n: int) -> None:
+    if not -n <= pivot < n:
+        raise InputError(f"{name} has pivot {pivot}, but there are {n} rows. Set pivot from {-n} to {n - 1}.")

@@ -1,0 +1,34 @@
+from dataclasses import dataclass
+
+import numpy as np
+
+from quorumsgd.aggregators.base import Bound, Context, PreAggregator, equal_weights
+from quorumsgd.aggregators.kernels.plain import Floats
+from quorumsgd.aggregators.rows import Rows
+from quorumsgd.registry import RULES
+from quorumsgd.registry.options import Count
+
+
+@RULES.register("bucketing")
+@dataclass(frozen=True, kw_only=True)
+class Bucketing(PreAggregator):
+    """Shuffles the rows and averages runs of `size`; the last run may be shorter.
+
+    Cost: a mix of the rows in each later pass.
+    Source: Karimireddy et al. 2022.
+    """
+
+    size: Count = 2
+
+    bound = Bound(0, 1)
+
+    def rows_out(self, n: int) -> int:
+        return -(-n // self.size)
+
+    def rows_in(self, wanted: int) -> int:
+        return (wanted - 1) * self.size + 1
+
+    def __call__(self, rows: Rows, f: int, context: Context) -> Floats:
+        n = len(rows)
+        order = np.random.default_rng(context.seed).permutation(n)
+        return np.stack([equal_weights(n, order[start : start + self.size]) for start in range(0, n, self.size)])

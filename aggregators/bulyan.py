@@ -1,0 +1,31 @@
+from dataclasses import dataclass
+
+import numpy as np
+
+from quorumsgd.aggregators.base import Aggregate, Bound, Context, Rule, equal_weights
+from quorumsgd.aggregators.krum import krum_scores
+from quorumsgd.aggregators.rows import Rows
+from quorumsgd.registry import RULES
+
+
+@RULES.register("bulyan")
+@dataclass(frozen=True, kw_only=True)
+class Bulyan(Rule):
+    """Selects n - 2f rows by repeated Krum, then averages each coordinate's n - 4f values nearest to their median.
+
+    Each pick scores the q rows that are left anew, on their max(1, q - f - 2) nearest others among them.
+
+    Cost: the distances and one sort.
+    Source: El Mhamdi et al. 2018.
+    """
+
+    bound = Bound(4, 3)
+
+    def __call__(self, rows: Rows, f: int, context: Context) -> Aggregate:
+        n, distances = len(rows), rows.distances()
+        pool = np.arange(n)
+        while len(pool) > 2 * f:
+            scores = krum_scores(distances[pool][:, pool], max(1, len(pool) - f - 2))
+            pool = np.delete(pool, scores.argmin())
+        selected = np.delete(np.arange(n), pool)
+        return Aggregate(rows.subset(selected).median(keep=n - 4 * f), equal_weights(n, selected))

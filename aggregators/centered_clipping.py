@@ -1,0 +1,39 @@
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from quorumsgd.aggregators.base import Aggregate, Context, Rule, clipping_factors
+from quorumsgd.aggregators.rows import Rows
+from quorumsgd.registry import RULES
+from quorumsgd.registry.options import Count, Positive
+
+
+@RULES.register("centered_clipping")
+@dataclass(frozen=True, kw_only=True)
+class CenteredClipping(Rule):
+    """Moves a centre by the mean of the rows' offsets from it, each clipped to the length `tau`.
+
+    The centre is zero at first and then the previous output, and it moves `iterations` times. With `tau: auto` the
+    length is the median offset. A fixed `tau` above the gradients' norm protects nothing.
+
+    Cost: for each iteration, the distances to one point and a weighted sum.
+    Source: Karimireddy et al. 2021.
+    """
+
+    tau: Positive | Literal["auto"] = "auto"
+    iterations: Count = 1
+
+    keeps_state = True
+
+    def __call__(self, rows: Rows, f: int, context: Context) -> Aggregate:
+        centre = context.state["centre"].to(rows.device, rows.dtype) if context.state else None
+        for _ in range(self.iterations):
+            offsets = np.sqrt(rows.distances_to(centre))
+            weights = clipping_factors(offsets, float(np.median(offsets)) if self.tau == "auto" else self.tau) / len(
+                rows
+            )
+            pulled = rows.weighted_sum(weights)
+            centre = pulled if centre is None else pulled.add_(centre, alpha=1 - weights.sum())
+        assert centre is not None
+        return Aggregate(centre.clone(), weights, state={"centre": centre})  # the optimizer may change the vector

@@ -1,0 +1,19 @@
+from dataclasses import dataclass
+
+from quorumsgd.aggregators.base import Aggregate, Context, Rule, lowest, mean_of
+from quorumsgd.aggregators.rows import Rows
+from quorumsgd.registry import RULES
+
+
+@RULES.register("cge")
+@dataclass(frozen=True, kw_only=True)
+class ComparativeGradientElimination(Rule):
+    """The mean of the n - f rows of smallest norm.
+
+    Cost: the norms and a weighted sum.
+    Source: Gupta and Vaidya 2020.
+    """
+
+    def __call__(self, rows: Rows, f: int, context: Context) -> Aggregate:
+        norms = rows.norms()
+        return mean_of(rows, lowest(norms, len(rows) - f), norms)

@@ -1,0 +1,37 @@
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+import torch
+from pydantic import Field
+
+from quorumsgd.aggregators.base import Aggregate, Bound, Context, Rule, check_pivot, equal_weights
+from quorumsgd.aggregators.rows import Rows
+from quorumsgd.registry import RULES
+
+
+@RULES.register("condense")
+@dataclass(frozen=True, kw_only=True)
+class Condense(Rule):
+    """Each coordinate is the median with probability `p`, and otherwise the value in row `pivot`.
+
+    It trusts the pivot row, and gives no protection when that row is Byzantine.
+    The pivot counts among the finite rows, and -1 is the last.
+
+    Cost: one sort and d random draws.
+    Source: the Flag Aggregator code base.
+    """
+
+    p: Annotated[float, Field(gt=0, le=1)] = 0.9
+    pivot: int = -1
+
+    bound = Bound(2, 2)
+
+    def check(self, n: int, f: int) -> None:
+        check_pivot("condense", self.pivot, n)
+
+    def __call__(self, rows: Rows, f: int, context: Context) -> Aggregate:
+        median = rows.median()
+        trusted = rows.weighted_sum(equal_weights(len(rows), np.array([self.pivot])))
+        from_median = torch.rand(rows.d, generator=context.generator()) < self.p
+        return Aggregate(torch.where(from_median.to(rows.device), median, trusted))

@@ -1,0 +1,44 @@
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from quorumsgd.aggregators.base import Aggregate, Context, Rule, lowest, mean_of
+from quorumsgd.aggregators.kernels.plain import Floats
+from quorumsgd.aggregators.rows import Rows
+from quorumsgd.registry import RULES
+from quorumsgd.registry.options import Count, NonNegative
+
+
+@RULES.register("dnc")
+@dataclass(frozen=True, kw_only=True)
+class DivideAndConquer(Rule):
+    """The mean of the rows that stick out least along the top singular direction of a sample of columns.
+
+    Each of the `iterations` draws `coordinates` columns and keeps the n - floor(`c` f) lowest rows, at least one.
+    It selects the rows kept every time or, if there are none, those kept the first time.
+
+    Cost: a check of the rows and a weighted sum.
+    Source: Shejwalkar and Houmansadr 2021.
+    """
+
+    iterations: Count = 1
+    coordinates: Count = 10_000
+    c: NonNegative = 1.0
+
+    def __call__(self, rows: Rows, f: int, context: Context) -> Aggregate:
+        n, rng = len(rows), np.random.default_rng(context.seed)
+        scores = np.stack([self._scores(rows, rng) for _ in range(self.iterations)])
+        kept = lowest(scores, max(1, n - math.floor(self.c * f)))
+        always = np.flatnonzero(np.bincount(kept.ravel(), minlength=n) == self.iterations)
+        return mean_of(rows, always if len(always) else kept[0], scores.mean(axis=0))
+
+    def _scores(self, rows: Rows, rng: np.random.Generator) -> Floats:
+        columns = np.sort(rng.choice(rows.d, min(self.coordinates, rows.d), replace=False))
+        sample = rows.columns(torch.from_numpy(columns), torch.float64)
+        centred = sample - sample.mean(dim=0)
+        scaled = centred / centred.abs().max().clamp(min=1e-300)  # so that the products cannot overflow
+        direction = torch.linalg.eigh(scaled @ scaled.T).eigenvectors[:, -1] @ scaled
+        direction = torch.nn.functional.normalize(direction, dim=0)
+        return np.asarray((centred * direction).sum(dim=1).square().cpu().numpy())

@@ -1,0 +1,126 @@
+"""The kernels on the CPU: lays out the arguments of the compiled programs, and launches them."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quorumsgd.aggregators.kernels import compiler, programs
+from quorumsgd.aggregators.kernels.emitter import FRAME_SLOTS, STRIDE
+from quorumsgd.aggregators.kernels.plain import SMALLEST_FLOAT32_SUM, Floats, Indices, Kernels, mirrored
+from quorumsgd.aggregators.kernels.threads import run_kernel
+
+LARGEST_NETWORK = 128  # beyond this many rows a network takes seconds to compile, and torch sorts instead
+LARGEST_GROUP = 8  # rows that a weighted sum reads side by side
+ELEMENTS_PER_THREAD = 1 << 18  # less work than this does not repay waking a thread
+
+
+def padded_matrix(n: int, d: int, dtype: torch.dtype) -> Tensor:
+    """Return an uninitialised n x d matrix with room for a kernel's tail after each row.
+
+    Rows start an odd number of cache lines apart: a power of two would put a whole column in one cache set.
+    """
+    pitch = ((d // STRIDE + 1) * STRIDE * dtype.itemsize // programs.CACHE_LINE | 1) * programs.CACHE_LINE
+    memory = np.empty(n * pitch + programs.CACHE_LINE, np.uint8)  # numpy asks for huge pages; torch does not
+    start = -memory.ctypes.data % programs.CACHE_LINE
+    return torch.from_numpy(memory[start : start + n * pitch]).view(dtype).view(n, -1)[:, :d]
+
+
+class CpuKernels(Kernels):
+    def __init__(self, matrix: Tensor, take: Indices) -> None:
+        super().__init__(matrix, take)
+        self._machine = compiler.host()
+        self._size = matrix.element_size()
+        self._body = self.d // STRIDE * STRIDE
+        most_spans = 64 if self.n <= LARGEST_NETWORK else 8  # each span has its own n x n sums
+        self._span_width = _round_up(max(4 * programs.PIECE, -(-self.d // most_spans)), programs.PIECE)
+        self._spans = -(-self._body // self._span_width)
+
+    def rank_mean(self, low: int, high: int, keep: int | None, dtype: torch.dtype) -> tuple[Tensor, bool]:
+        if self.n > LARGEST_NETWORK:
+            return super().rank_mean(low, high, keep, dtype)
+        out = padded_matrix(1, self.d, dtype)
+        kernel = self._compiled(programs.rank_mean, dtype.itemsize, self.n, low, high, keep)
+        return out[0], self._launch(kernel, self.take, [out.data_ptr()])
+
+    def new_matrix(self, n: int, dtype: torch.dtype) -> Tensor:
+        return padded_matrix(n, self.d, dtype)
+
+    def mix(self, weights: Floats, out: Tensor) -> bool:
+        counts = np.count_nonzero(weights, axis=1)
+        groups = -(-int(counts.max()) // LARGEST_GROUP) or 1
+        group = -(-int(counts.max()) // groups) or 1
+        # Each output gets the same number of terms: the spare ones repeat its first row with weight 0.
+        term = np.arange(groups * group)
+        real = term < counts[:, None]
+        sources = np.take_along_axis((weights == 0).argsort(axis=1, kind="stable"), np.where(real, term, 0), axis=1)
+        factors = np.take_along_axis(weights, sources, axis=1) * real
+        sources, factors = np.ascontiguousarray(sources), np.ascontiguousarray(factors, np.float64)
+        arguments = [out.data_ptr(), out.stride(0) * out.element_size(), len(weights), len(term)]
+        # One row is bound by memory. Many are bound by arithmetic, of which float32 sums need a quarter.
+        short = len(weights) > 1 and np.abs(factors[real]).min(initial=1) > SMALLEST_FLOAT32_SUM
+        sum_size = max(self._size, out.element_size()) if short else 8
+        kernel = self._compiled(programs.mix, out.element_size(), sum_size, group)
+        return self._launch(kernel, self.take, [*arguments, sources.ctypes.data, factors.ctypes.data])
+
+    def distances(self, exact: bool, scales: Floats | None = None) -> Floats:
+        return self._pair_sums(8 if exact else self._size, "distance" if scales is None else "scaled", 0, scales)
+
+    def gram(self, exact: bool, centre: int | None = None) -> Floats:
+        return self._pair_sums(8 if exact else self._size, "product" if centre is None else "centred", centre or 0)
+
+    def distances_to(self, point: Tensor | None) -> Floats:
+        return self._row_sums("norm" if point is None else "distance", point)
+
+    def dots(self, point: Tensor) -> Floats:
+        return self._row_sums("product", point)
+
+    def _pair_sums(self, sum_size: int, term: str, centre: int, scales: Floats | None = None) -> Floats:
+        take = self._in_groups(self._machine.tile)
+        sums = np.zeros((self._spans + 1, len(take), len(take)))
+        scales = np.resize(1.0 if scales is None else scales, len(take))
+        kernel = self._compiled(programs.pair_sums, sum_size, term)
+        self._launch(kernel, take, [sums.ctypes.data, len(take), centre, scales.ctypes.data])
+        return mirrored(sums.sum(axis=0)[: self.n, : self.n])
+
+    def _row_sums(self, term: str, point: Tensor | None) -> Floats:
+        take = self._in_groups(programs.CHAINS)
+        sums = np.zeros((self._spans + 1, len(take)))
+        kernel = self._compiled(programs.row_sums, self._size if point is None else point.element_size(), term)
+        self._launch(kernel, take, [sums.ctypes.data, len(take)], None if point is None else point.contiguous())
+        return np.asarray(sums.sum(axis=0)[: self.n])
+
+    def _in_groups(self, size: int) -> Indices:
+        """Return the rows to take, with the last one repeated to fill a group."""
+        return self.take[np.minimum(np.arange(_round_up(self.n, size)), self.n - 1)]
+
+    def _compiled(self, program: compiler.Program, *parameters: Any) -> Any:
+        return compiler.compiled(self._machine, program, self._size, *parameters)
+
+    def _launch(self, kernel: Any, take: Indices, arguments: list[int], point: Tensor | None = None) -> bool:
+        """Run a kernel on all columns, and return whether what it watched was finite."""
+        tables, tails = [], []
+        sources = [(self.matrix, take)] + ([] if point is None else [(point[None], np.zeros(1, np.intp))])
+        for tensor, rows in sources:
+            array = tensor.numpy()
+            if array.shape[1] != self.d or array.strides[1] != array.itemsize and self.d > 1:
+                raise ValueError("a kernel needs contiguous rows of one length")
+            tail = np.zeros((len(rows), STRIDE), array.dtype)
+            tail[:, : self.d - self._body] = array[rows, self._body :]
+            tails.append(tail)
+            # The tail's addresses are set back, so that its columns keep their numbers.
+            tail_start = tail.ctypes.data - self._body * array.itemsize
+            tables.append(
+                [tensor.data_ptr() + rows * array.strides[0], tail_start + np.arange(len(rows)) * tail.strides[0]]
+            )
+        table = np.concatenate(tables, axis=1)
+        address = table.ctypes.data
+        frame = [0, 0, self._spans, self._span_width, self._body, address, address + table.strides[0]]
+        slots = np.array(frame + arguments, np.int64)
+        run_kernel(kernel, slots.ctypes.data, min(self._spans, self.n * self.d // ELEMENTS_PER_THREAD))
+        return not slots[FRAME_SLOTS.index("non_finite")]
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple

@@ -1,0 +1,102 @@
+"""The kernels' interface, implemented in plain torch for any device and any n."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Floats = NDArray[np.float64]
+Indices = NDArray[np.intp]
+
+SMALLEST_FLOAT32_SUM = 1e-24  # below this the products in a float32 sum start to underflow
+
+
+def column_blocks(n: int, d: int, device: torch.device) -> Iterator[slice]:
+    """Cut d columns so that a temporary of n rows stays small: in cache on a CPU, and a few launches on a GPU."""
+    width = max(1024, (1 << 21 if device.type == "cpu" else 1 << 24) // n // 1024 * 1024)
+    return (slice(start, min(start + width, d)) for start in range(0, d, width))
+
+
+class Kernels:
+    """Passes over the rows `take` of a float32 or float64 matrix whose rows are contiguous.
+
+    A NaN or Inf in the rows makes every sum that reads it non-finite. Passes that return columns say instead
+    whether all that they read was finite. So no pass needs another pass to check its input.
+    """
+
+    def __init__(self, matrix: Tensor, take: Indices) -> None:
+        self.matrix, self.take = matrix, take
+        self.n, self.d = len(take), matrix.shape[1]
+
+    def rank_mean(self, low: int, high: int, keep: int | None, dtype: torch.dtype) -> tuple[Tensor, bool]:
+        """Average each column's ranks low..high-1 or, with `keep`, the `keep` values nearest to that average."""
+        out = self.matrix.new_empty(self.d, dtype=dtype)
+        finite = self.matrix.new_ones((), dtype=torch.bool)
+        for columns, block in self._blocks():
+            mean = block.sort(dim=0).values[low:high].double().mean(dim=0)
+            if keep is not None:
+                nearest = (block - mean).abs().argsort(dim=0, stable=True)[:keep]
+                mean = block.gather(0, nearest).double().mean(dim=0)
+            out[columns] = mean
+            finite &= block.isfinite().all()
+        return out, bool(finite)
+
+    def new_matrix(self, n: int, dtype: torch.dtype) -> Tensor:
+        """Return an uninitialised matrix that `mix` can write to, as can the kernels of any narrower matrix."""
+        return self.matrix.new_empty((n, self.d), dtype=dtype)
+
+    def mix(self, weights: Floats, out: Tensor) -> bool:
+        """Write weights @ rows to a `new_matrix`. A single row is summed in float64."""
+        distinct, position = np.unique(weights, axis=0, return_inverse=True)  # equal rows must stay equal
+        factors, spread = self._put(distinct), self._put(position.reshape(-1))
+        for columns, block in self._blocks():
+            out[:, columns] = (factors @ block.double())[spread]
+        return bool(out.isfinite().all())
+
+    def distances(self, exact: bool, scales: Floats | None = None) -> Floats:
+        """Return the squared distances of the rows, each times its scale. Unless `exact`, they may overflow."""
+        total, stretch = self._zeros(self.n, self.n), 1 if scales is None else self._put(scales[:, None])
+        for _, block in self._blocks():
+            rows = block.double() * stretch
+            total += torch.cdist(rows, rows, compute_mode="donot_use_mm_for_euclid_dist").square()
+        return mirrored(total.cpu().numpy())
+
+    def gram(self, exact: bool, centre: int | None = None) -> Floats:
+        """Return the inner products, after taking row `centre` from every row. Unless `exact`, they may overflow."""
+        total = self._zeros(self.n, self.n)
+        for _, block in self._blocks():
+            rows = block.double() if centre is None else block.double() - block[centre]
+            total += rows @ rows.T
+        return mirrored(total.cpu().numpy())
+
+    def distances_to(self, point: Tensor | None) -> Floats:
+        """Return the squared distances to a point, or to the origin, in float64."""
+        total = self._zeros(self.n)
+        for columns, block in self._blocks():
+            total += (block.double() if point is None else block.double() - point[columns]).square().sum(dim=1)
+        return total.cpu().numpy()
+
+    def dots(self, point: Tensor) -> Floats:
+        total = self._zeros(self.n)
+        for columns, block in self._blocks():
+            total += (block.double() * point[columns]).sum(dim=1)
+        return total.cpu().numpy()
+
+    def _blocks(self) -> Iterator[tuple[slice, Tensor]]:
+        index = self._put(self.take)
+        for columns in column_blocks(self.n, self.d, self.matrix.device):
+            yield columns, self.matrix[:, columns].index_select(0, index)
+
+    def _put(self, array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(np.ascontiguousarray(array)).to(self.matrix.device)
+
+    def _zeros(self, *shape: int) -> Tensor:
+        return self.matrix.new_zeros(shape, dtype=torch.float64)
+
+
+def mirrored(square: Floats) -> Floats:
+    """Copy the upper triangle to the lower one, so that ties between rows are exact."""
+    return np.triu(square) + np.triu(square, 1).T

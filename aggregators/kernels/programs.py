@@ -1,0 +1,168 @@
+"""The CPU kernels, as programs that emit vector code. Sizes are bytes per element."""
+
+from functools import partial, reduce
+from itertools import product
+
+from quorumsgd.aggregators.kernels.emitter import Emitter, Value
+from quorumsgd.aggregators.kernels.network import comparators
+
+PIECE = 1024  # columns that stay in cache while all pairs visit them, and the longest float32 sum
+CHAINS = 4  # independent sums, to hide the latency of an addition
+CACHE_LINE = 64
+
+
+def rank_mean(e: Emitter, size: int, out_size: int, n: int, low: int, high: int, keep: int | None) -> None:
+    """Run a sorting network on a vector of adjacent columns at a time."""
+    (out,) = e.arguments(1)
+    lanes = e.machine.vector_bytes // size
+    network = comparators(n, range(low, high) if keep is None else None)
+    with e.spans() as span, e.watch(size, lanes) as show, e.loop(span.start, span.stop, lanes) as column:
+        rows = [e.integer_at(span.rows, index) for index in range(n)]
+        for row in rows:
+            e.prefetch(row, column, size, 6 * CACHE_LINE)
+        wires = [e.load(row, column, size, lanes) for row in rows]
+        show(wires)
+        for a, b in network:
+            wires[a], wires[b] = e.pick("<", wires[a], wires[b]), e.pick(">", wires[a], wires[b])
+        mean = _mean(e, wires[low:high], size)
+        if keep is not None:
+            mean = _nearest_mean(e, span.rows, column, size, wires, mean, keep)
+        e.store(mean, out, column, out_size)
+
+
+def _mean(e: Emitter, vectors: list[Value], size: int) -> Value:
+    doubles = [e.resize(vector, 8) for vector in vectors]
+    count, lanes = len(doubles), doubles[0].type.count
+    shrink = 0.5 ** (count - 1).bit_length() if size == 8 else 1  # exact, and keeps a float64 sum from overflowing
+    total = reduce(e.b.fadd, [e.b.fmul(double, e.constant(shrink, 8, lanes)) for double in doubles])
+    return e.b.fdiv(total, e.constant(count * shrink, 8, lanes))
+
+
+def _nearest_mean(
+    e: Emitter, rows: Value, column: Value, size: int, ranked: list[Value], centre: Value, keep: int
+) -> Value:
+    """Average the `keep` values nearest to the centre: a window of the sorted column, slid up while that helps."""
+    b, window, ties = e.b, ranked[:keep], []
+    for first, (leaving, entering) in enumerate(zip(ranked, ranked[keep:], strict=False)):
+        below, above = b.fsub(centre, e.resize(leaving, 8)), b.fsub(e.resize(entering, 8), centre)
+        window[first % keep] = b.select(b.fcmp_ordered(">", below, above), entering, window[first % keep])
+        ties.append(b.and_(b.fcmp_ordered("==", below, above), b.fcmp_ordered("!=", leaving, entering)))
+    mean = e.variable(_mean(e, window, size))
+    if ties:
+        tied = reduce(b.or_, ties)
+        with b.if_then(e.any_lane(tied), likely=False):
+            by_row = _nearest_mean_by_row(e, rows, len(ranked), column, size, window, centre)
+            b.store(b.select(tied, by_row, b.load(mean)), mean)
+    return b.load(mean)
+
+
+def _nearest_mean_by_row(
+    e: Emitter, rows: Value, n: int, column: Value, size: int, window: list[Value], centre: Value
+) -> Value:
+    """Settle a tie between the window's two ends in favour of the earlier row."""
+    b, lanes = e.b, centre.type.count
+    zero, one, count = (e.constant(number, 8, lanes) for number in (0, 1, len(window)))
+    radius = reduce(partial(e.pick, ">"), [e.magnitude(b.fsub(e.resize(value, 8), centre)) for value in window])
+    total, places = e.variable(zero), e.variable(count)
+    for comparison in ("<", "=="):  # all that lie inside, then those on the edge while places remain
+        with e.loop(0, n) as index:
+            value = e.resize(e.load(e.integer_at(rows, index), column, size, lanes), 8)
+            taken = b.fcmp_ordered(comparison, e.magnitude(b.fsub(value, centre)), radius)
+            taken = b.and_(taken, b.fcmp_ordered(">", b.load(places), zero))
+            b.store(b.fadd(b.load(total), b.select(taken, value, zero)), total)
+            b.store(b.fsub(b.load(places), b.select(taken, one, zero)), places)
+    return b.fdiv(b.load(total), count)
+
+
+def mix(e: Emitter, size: int, out_size: int, sum_size: int, group: int) -> None:
+    """Make each output row a sum of `terms` weighted rows, which are read `group` at a time."""
+    out, out_pitch, outputs, terms, sources, weights = e.arguments(6)
+    b, lanes = e.b, e.machine.vector_bytes // 4
+    partial_sums = e.scratch(PIECE * sum_size)
+    with (
+        e.spans() as span,
+        e.watch(sum_size, lanes) as show,
+        e.pieces(span, PIECE) as (start, stop),
+        e.loop(0, outputs) as output,
+        e.loop(0, terms, group) as first,
+    ):
+        cells = [e.offset(e.offset(first, member), output, terms) for member in range(group)]
+        rows = [e.integer_at(span.rows, e.integer_at(sources, cell)) for cell in cells]
+        factors = [e.resize(e.splat(e.double_at(weights, cell), lanes), sum_size) for cell in cells]
+        is_later, is_last = (
+            b.icmp_signed("!=", first, first.type(0)),
+            b.icmp_signed("==", e.offset(first, group), terms),
+        )
+        with e.loop(start, stop, lanes) as column:
+            total = e.variable(e.constant(0, sum_size, lanes))
+            with b.if_then(is_later):
+                b.store(e.load(partial_sums, b.sub(column, start), sum_size, lanes), total)
+            for row, factor in zip(rows, factors, strict=True):
+                e.prefetch(row, column, size, 12 * CACHE_LINE)
+                e.add_product(total, factor, e.resize(e.load(row, column, size, lanes), sum_size))
+            with b.if_else(is_last) as (finished, unfinished):
+                with finished:
+                    show([b.load(total)])
+                    e.store(b.load(total), e.offset(out, output, out_pitch), column, out_size)
+                with unfinished:
+                    e.store(b.load(total), partial_sums, b.sub(column, start), sum_size)
+
+
+def pair_sums(e: Emitter, size: int, sum_size: int, term: str) -> None:
+    """Sum a term over the columns for each pair of rows i <= j, a square tile of pairs at a time.
+
+    The term is "distance", "scaled" for the distance after each row is multiplied by its scale, "product", or
+    "centred" for the product after row `centre` is taken from both.
+    """
+    out, n, centre, scales = e.arguments(4)  # n is a multiple of the tile
+    b, tile, lanes = e.b, e.machine.tile, e.machine.vector_bytes // sum_size
+    with e.spans() as span, e.pieces(span, PIECE) as (start, stop), e.loop(0, n, tile) as i, e.loop(i, n, tile) as j:
+        indices = [e.offset(corner, step) for corner in (i, j) for step in range(tile)]
+        rows = [e.integer_at(span.rows, index) for index in indices]
+        origin = e.integer_at(span.rows, centre)
+        if term == "scaled":
+            stretches = [e.resize(e.splat(e.double_at(scales, index), lanes), sum_size) for index in indices]
+        pairs = product(range(tile), range(tile, 2 * tile))
+        sums = {pair: e.variable(e.constant(0, sum_size, lanes)) for pair in pairs}
+        with e.loop(start, stop, lanes) as column:
+            for row in rows[tile:]:
+                e.prefetch(row, column, size, PIECE * size)
+            values = [e.resize(e.load(row, column, size, lanes), sum_size) for row in rows]
+            if term == "centred":
+                shift = e.resize(e.load(origin, column, size, lanes), sum_size)
+                values = [b.fsub(value, shift) for value in values]
+            elif term == "scaled":
+                values = [b.fmul(value, stretch) for value, stretch in zip(values, stretches, strict=True)]
+            for (p, q), cell in sums.items():
+                if term in ("distance", "scaled"):
+                    gap = b.fsub(values[p], values[q])
+                    e.add_product(cell, gap, gap)
+                else:
+                    e.add_product(cell, values[p], values[q])
+        for (p, q), cell in sums.items():
+            line = e.offset(indices[p], span.index, n)
+            e.add_lanes_to(out, e.offset(indices[q], line, n), b.load(cell))
+
+
+def row_sums(e: Emitter, size: int, point_size: int, term: str) -> None:
+    """Sum a term over the columns for each row in float64: "norm", or "distance" or "product" with a point.
+
+    The point is one more row in the table, after the others.
+    """
+    out, n = e.arguments(2)  # n is a multiple of CHAINS
+    lanes = e.machine.vector_bytes // 8
+    with e.spans() as span, e.pieces(span, 16 * PIECE) as (start, stop), e.loop(0, n, CHAINS) as first:
+        indices = [e.offset(first, step) for step in range(CHAINS)]
+        rows = [e.integer_at(span.rows, index) for index in indices]
+        point = None if term == "norm" else e.integer_at(span.rows, n)
+        sums = [e.variable(e.constant(0, 8, lanes)) for _ in rows]
+        with e.loop(start, stop, lanes) as column:
+            other = None if point is None else e.resize(e.load(point, column, point_size, lanes), 8)
+            for row, cell in zip(rows, sums, strict=True):
+                e.prefetch(row, column, size, 16 * CACHE_LINE)
+                value = e.resize(e.load(row, column, size, lanes), 8)
+                if term == "distance":
+                    value = e.b.fsub(value, other)
+                e.add_product(cell, value, other if term == "product" else value)
+        for index, cell in zip(indices, sums, strict=True):
+            e.add_lanes_to(out, e.offset(index, span.index, n), e.b.load(cell))

@@ -1,0 +1,33 @@
+from dataclasses import dataclass
+
+from quorumsgd.aggregators.base import Aggregate, Bound, Context, Rule, lowest, mean_of
+from quorumsgd.aggregators.krum import krum_scores
+from quorumsgd.aggregators.rows import Rows
+from quorumsgd.errors import InputError
+from quorumsgd.registry import RULES
+from quorumsgd.registry.options import Count
+
+
+@RULES.register("multi_krum")
+@dataclass(frozen=True, kw_only=True)
+class MultiKrum(Rule):
+    """The mean of the `m` rows with the lowest Krum scores, scored once.
+
+    `m` runs from 1 to n - f, and is n - f - 2 by default.
+
+    Cost: the distances and a weighted sum.
+    Source: Blanchard et al. 2017.
+    """
+
+    m: Count | None = None
+
+    bound = Bound(2, 3)
+
+    def check(self, n: int, f: int) -> None:
+        if self.m is not None and self.m > n - f:
+            raise InputError(f"multi_krum cannot keep m={self.m} of {n} rows with f={f}. Set m from 1 to {n - f}.")
+
+    def __call__(self, rows: Rows, f: int, context: Context) -> Aggregate:
+        neighbours = len(rows) - f - 2
+        scores = krum_scores(rows.distances(), neighbours)
+        return mean_of(rows, lowest(scores, self.m or neighbours), scores)

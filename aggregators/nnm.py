@@ -1,0 +1,24 @@
+from dataclasses import dataclass
+
+import numpy as np
+
+from quorumsgd.aggregators.base import Context, PreAggregator, equal_weights, lowest
+from quorumsgd.aggregators.kernels.plain import Floats
+from quorumsgd.aggregators.rows import Rows
+from quorumsgd.registry import RULES
+
+
+@RULES.register("nnm")
+@dataclass(frozen=True, kw_only=True)
+class NearestNeighbourMixing(PreAggregator):
+    """Replaces each row by the mean of its n - f nearest rows, itself included.
+
+    Cost: the distances, and a mix of the rows in each later pass.
+    Source: Allouah et al. 2023, Fixing by Mixing.
+    """
+
+    def __call__(self, rows: Rows, f: int, context: Context) -> Floats:
+        n = len(rows)
+        distances = rows.distances()
+        np.fill_diagonal(distances, -1)  # a row comes before its own duplicates
+        return np.stack([equal_weights(n, nearest) for nearest in lowest(distances, n - f)])

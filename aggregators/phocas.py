@@ -1,0 +1,18 @@
+from dataclasses import dataclass
+
+from quorumsgd.aggregators.base import Aggregate, Context, Rule
+from quorumsgd.aggregators.rows import Rows
+from quorumsgd.registry import RULES
+
+
+@RULES.register("phocas")
+@dataclass(frozen=True, kw_only=True)
+class Phocas(Rule):
+    """For each coordinate, the mean of the n - f values nearest to the trimmed mean.
+
+    Cost: one sort.
+    Source: Xie et al. 2018, Phocas.
+    """
+
+    def __call__(self, rows: Rows, f: int, context: Context) -> Aggregate:
+        return Aggregate(rows.rank_mean(f, len(rows) - f, keep=len(rows) - f))

@@ -1,0 +1,227 @@
+"""The rows that a rule sees: a matrix, or a linear mix of one that is never stored whole."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quorumsgd.aggregators.kernels import kernels_for
+from quorumsgd.aggregators.kernels.plain import SMALLEST_FLOAT32_SUM, Floats, Indices, Kernels, column_blocks
+
+LARGEST_SQUARABLE = 1e140  # a float64 beyond this has no distance or norm that float64 can hold
+MANY_COLUMNS = 1 << 16  # from here on the rounding of short float32 sums averages out to about 1e-9
+
+
+class UnusableRows(Exception):
+    """A pass met rows that are not finite. The chain drops them and starts again."""
+
+    def __init__(self, indices: Indices) -> None:
+        self.indices = indices
+
+
+@dataclass
+class _Input:
+    """What the views of one matrix share: the rows in play, and whether a pass has seen that they are all finite."""
+
+    matrix: Tensor
+    in_play: Indices
+    checked: bool
+
+
+@dataclass(frozen=True)
+class Rows:
+    """n rows of length d. Each method is one pass, and results of size n or n x n are float64 numpy arrays.
+
+    Whichever pass comes first also finds non-finite rows, so a rule never gets a result that one has touched.
+    """
+
+    _input: _Input
+    _take: Indices
+    _mix: Floats | None = None  # if set, the rows are _mix @ matrix[_take]
+
+    @classmethod
+    def of(cls, matrix: Tensor, take: Indices | None = None, checked: bool = False) -> "Rows":
+        take = np.arange(len(matrix)) if take is None else take
+        return cls(_Input(matrix, take, checked), take)
+
+    def __len__(self) -> int:
+        return len(self._take if self._mix is None else self._mix)
+
+    @property
+    def d(self) -> int:
+        return self._input.matrix.shape[1]
+
+    @property
+    def device(self) -> torch.device:
+        return self._input.matrix.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of the vectors that passes return: half precision is widened."""
+        return torch.float64 if self._input.matrix.dtype == torch.float64 else torch.float32
+
+    def subset(self, indices: Indices) -> "Rows":
+        if self._mix is None:
+            return replace(self, _take=self._take[indices])
+        return replace(self, _mix=self._mix[indices])
+
+    def mixed(self, weights: Floats) -> "Rows":
+        """Return the rows `weights @ self`, without computing them."""
+        return replace(self, _mix=weights if self._mix is None else self._through_mix(weights))
+
+    def input_weights(self, weights: Floats) -> Floats:
+        """Express weights on these rows as weights on all rows of the matrix."""
+        spread = np.zeros(len(self._input.matrix))
+        spread[self._take] = weights if self._mix is None else weights @ self._mix
+        return spread
+
+    def rank_mean(self, low: int, high: int, keep: int | None = None, dtype: torch.dtype | None = None) -> Tensor:
+        """Average each column's sorted values low..high-1 or, with `keep`, the `keep` values nearest to that."""
+        return self._per_column(lambda kernels: kernels.rank_mean(low, high, keep, dtype or self.dtype))
+
+    def median(self, keep: int | None = None, dtype: torch.dtype | None = None) -> Tensor:
+        return self.rank_mean((len(self) - 1) // 2, len(self) // 2 + 1, keep, dtype)
+
+    def weighted_sum(self, weights: Floats) -> Tensor:
+        weights = weights if self._mix is None else weights @ self._mix
+        used = np.flatnonzero(weights)
+        if not len(used):
+            self.check()
+            return self._input.matrix.new_zeros(self.d, dtype=self.dtype)
+
+        def one_row(kernels: Kernels) -> tuple[Tensor, bool]:
+            out = kernels.new_matrix(1, self.dtype)
+            return out[0], kernels.mix(weights[None, used], out)
+
+        return Rows(self._input, self._take[used])._per_column(one_row)
+
+    def distances(self) -> Floats:
+        """Return the squared distances between the rows, exactly symmetric."""
+        rows, scales = self._unscaled()
+        rough = rows._total(lambda kernels, _: kernels.distances(False, scales))
+        if np.isfinite(rough).all() and (rough < SMALLEST_FLOAT32_SUM).sum(axis=1).max() <= len(self) // 2:
+            self._saw_finite()
+            return rough
+        return rows._summed(lambda kernels, _: kernels.distances(True, scales))
+
+    def gram(self, centre: int | None = None) -> Floats:
+        """Return the inner products of the rows, seen from row `centre` or from the origin."""
+        if centre is None and self.d >= MANY_COLUMNS:
+            rough = self._total(lambda kernels, _: kernels.gram(False))
+            if np.isfinite(rough).all() and rough.diagonal().min() > SMALLEST_FLOAT32_SUM:
+                self._saw_finite()
+                return rough
+        return self._summed(lambda kernels, _: kernels.gram(True, centre))
+
+    def distances_to(self, point: Tensor | None) -> Floats:
+        """Return the squared distance of each row to a float32 or float64 point, or to the origin."""
+        return self._summed(lambda kernels, at: kernels.distances_to(None if point is None else point[at]))
+
+    def distances_to_row(self, index: int) -> Floats:
+        return self._summed(lambda kernels, _: kernels.distances_to(kernels.matrix[int(kernels.take[index])]))
+
+    def raw_distances_to(self, point: Tensor) -> Floats:
+        """Return the same without looking for non-finite rows, whose distances are then NaN or Inf."""
+        return self._total(lambda kernels, at: kernels.distances_to(point[at]))
+
+    def norms(self) -> Floats:
+        return np.sqrt(self.distances_to(None))
+
+    def dots(self, point: Tensor) -> Floats:
+        return self._summed(lambda kernels, at: kernels.dots(point[at]))
+
+    def columns(self, which: Tensor | slice, dtype: torch.dtype | None = None) -> Tensor:
+        """Return a copy of some columns."""
+        self.check()
+        block = self._input.matrix[:, which].index_select(0, torch.from_numpy(self._take).to(self.device))
+        if self._mix is not None:
+            kernels = kernels_for(self.device)(block.to(self.dtype).contiguous(), np.arange(len(block)))
+            block = kernels.new_matrix(len(self), dtype or self.dtype)
+            kernels.mix(self._mix, block)
+        return block.to(dtype or self.dtype)
+
+    def check(self) -> None:
+        """Make sure that the input is finite, with a pass of its own if no other pass has shown it."""
+        if not self._input.checked:
+            Rows(self._input, self._input.in_play).weighted_sum(np.full(len(self._input.in_play), 1e-9))
+
+    def _through_mix(self, weights: Floats) -> Floats:
+        assert self._mix is not None
+        distinct, position = np.unique(weights, axis=0, return_inverse=True)  # equal rows must stay exactly equal
+        return np.asarray((distinct @ self._mix)[position.reshape(-1)])
+
+    def _unscaled(self) -> tuple["Rows", Floats | None]:
+        """Split off a mix that only scales each row, which the distance kernel can apply as it reads."""
+        if self._mix is not None and len(self._mix) == len(self._take) == np.count_nonzero(self._mix):
+            scales = self._mix.diagonal()
+            if scales.min() > SMALLEST_FLOAT32_SUM:
+                return Rows(self._input, self._take), scales
+        return self, None
+
+    def _geometry_dtype(self) -> torch.dtype:
+        """Averages of rows are kept in float64, since rounding them would let a common offset change distances."""
+        averages = self._mix is not None and np.count_nonzero(self._mix) > len(self._mix)
+        return torch.float64 if averages else self.dtype
+
+    def _blocks(self, mix_dtype: torch.dtype) -> Iterator[tuple[slice, Kernels]]:
+        """Yield all columns at once if the kernels can read them in place, else block by block in reused memory."""
+        matrix, kind = self._input.matrix, kernels_for(self.device)
+        native = matrix.dtype == self.dtype and matrix.stride(1) == 1
+        if native and self._mix is None:
+            yield slice(0, self.d), kind(matrix, self._take)
+            return
+        if self._mix is not None:
+            self.check()
+        converted = mixed = None
+        for at in column_blocks(len(matrix), self.d, self.device):
+            block = matrix[:, at]
+            if not native:
+                converted = block.new_empty(block.shape, dtype=self.dtype) if converted is None else converted
+                block = converted[:, : block.shape[1]].copy_(block)
+            kernels = kind(block, self._take)
+            if self._mix is not None:
+                mixed = kernels.new_matrix(len(self), mix_dtype) if mixed is None else mixed[:, : kernels.d]
+                kernels.mix(self._mix, mixed)
+                kernels = kind(mixed, np.arange(len(self)))
+            yield at, kernels
+
+    def _per_column(self, run: Callable[[Kernels], tuple[Tensor, bool]]) -> Tensor:
+        whole = None
+        for at, kernels in self._blocks(self.dtype):
+            part, finite = run(kernels)
+            if not finite:
+                self._find_unusable(np.inf)
+            if len(part) == self.d:
+                whole = part
+            else:
+                whole = part.new_empty(self.d) if whole is None else whole
+                whole[at] = part
+        self._saw_finite()
+        assert whole is not None
+        return whole
+
+    def _total(self, run: Callable[[Kernels, slice], Floats]) -> Floats:
+        with np.errstate(over="ignore", invalid="ignore"):
+            return np.asarray(sum(run(kernels, at) for at, kernels in self._blocks(self._geometry_dtype())))
+
+    def _summed(self, run: Callable[[Kernels, slice], Floats]) -> Floats:
+        total = self._total(run)
+        if not np.isfinite(total).all():
+            self._find_unusable(LARGEST_SQUARABLE)
+        self._saw_finite()
+        return total
+
+    def _saw_finite(self) -> None:
+        """Note that a pass found these rows finite, and check the others if it did not read them all."""
+        if len(self._take) == len(self._input.in_play):
+            self._input.checked = True
+        self.check()
+
+    def _find_unusable(self, limit: float) -> None:
+        matrix, in_play = self._input.matrix, self._input.in_play
+        largest = torch.maximum(matrix.amax(dim=1), -matrix.amin(dim=1)).double().cpu().numpy()[in_play]
+        if len(unusable := in_play[~(largest < limit)]):
+            raise UnusableRows(unusable)
+        self._input.checked = True

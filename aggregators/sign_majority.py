@@ -1,0 +1,22 @@
+from dataclasses import dataclass
+
+import torch
+
+from quorumsgd.aggregators.base import Aggregate, Context, Rule
+from quorumsgd.aggregators.kernels.plain import column_blocks
+from quorumsgd.aggregators.rows import Rows
+from quorumsgd.registry import RULES
+
+
+@RULES.register("sign_majority")
+@dataclass(frozen=True, kw_only=True)
+class SignMajority(Rule):
+    """For each coordinate, the sign of the sum of the rows' signs. It needs a small learning rate.
+
+    Cost: a few passes in plain torch.
+    Source: Bernstein et al. 2019.
+    """
+
+    def __call__(self, rows: Rows, f: int, context: Context) -> Aggregate:
+        blocks = column_blocks(len(rows), rows.d, rows.device)
+        return Aggregate(torch.cat([rows.columns(block).sign_().sum(dim=0) for block in blocks]).sign_())

@@ -1,0 +1,18 @@
+from dataclasses import dataclass
+
+from quorumsgd.aggregators.base import Aggregate, Context, Rule
+from quorumsgd.aggregators.rows import Rows
+from quorumsgd.registry import RULES
+
+
+@RULES.register("trimmed_mean", "trmean")
+@dataclass(frozen=True, kw_only=True)
+class TrimmedMean(Rule):
+    """The mean of each coordinate without its f smallest and f largest values.
+
+    Cost: one sort.
+    Source: Yin et al. 2018.
+    """
+
+    def __call__(self, rows: Rows, f: int, context: Context) -> Aggregate:
+        return Aggregate(rows.rank_mean(f, len(rows) - f))
