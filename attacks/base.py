@@ -1,0 +1,148 @@
+"""What an attack is, and what an attacker knows."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quorumsgd.aggregators.chain import Chain
+from quorumsgd.aggregators.rows import Rows
+from quorumsgd.data.samples import Batch, Data
+from quorumsgd.data.shard import Shard
+from quorumsgd.errors import InputError
+from quorumsgd.messages import Answer, Message, Tensors
+from quorumsgd.registry.options import Count
+from quorumsgd.streams import torch_stream
+
+State = dict[str, Tensor]  # part of the worker's checkpoint; replace its tensors, and never change them in place
+Evaluate = Callable[[Iterator[Batch]], dict[str, float]]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What attackers know about the run."""
+
+    workers: int
+    attackers: int
+    f: int
+    chain: Chain
+    data: Data
+    seed: int = 0
+    deadline: float = 30.0
+    has_buffers: bool = False
+
+    def image_shape(self, attack: str) -> tuple[int, ...]:
+        inputs = self.data.test.batch(np.arange(1)).inputs
+        if not isinstance(inputs, Tensor) or inputs.ndim != 4:
+            raise InputError(
+                f"attack {attack} alters images, and the data has no image shape. Set another attack or data."
+            )
+        return tuple(inputs.shape[1:])
+
+    def classes(self, attack: str) -> int:
+        if self.data.classes is None:
+            raise InputError(f"attack {attack} alters class labels, and the data has none. Set another attack or data.")
+        return self.data.classes
+
+    @cached_property
+    def black_and_white(self) -> tuple[Tensor, Tensor]:
+        """Their values after normalisation; where that is unknown, the extremes of some test images."""
+        if self.data.pixels is not None:
+            return self.data.pixels.shade(0), self.data.pixels.shade(1)
+        images = self.data.test.batch(np.arange(min(256, len(self.data.test)))).inputs
+        return images.amin(dim=(0, 2, 3)).view(-1, 1, 1), images.amax(dim=(0, 2, 3)).view(-1, 1, 1)
+
+
+@dataclass(frozen=True)
+class View:
+    """What one attacker knows in one round."""
+
+    setting: Setting
+    rank: int
+    step: int
+    gradient: Tensor  # what it would send if it were honest
+    honest: Tensor = field(default_factory=lambda: torch.empty(0))  # their rows in rank order, if it asks for them
+    rule_state: Tensors = field(default_factory=dict)
+
+    @cached_property
+    def generator(self) -> torch.Generator:
+        return torch_stream(self.setting.seed, "attack", self.rank, self.step)
+
+    @cached_property
+    def mean(self) -> Tensor:
+        return Rows.of(self.honest, checked=True).weighted_sum(np.full(len(self.honest), 1 / len(self.honest)))
+
+    @cached_property
+    def std(self) -> Tensor:
+        total = torch.zeros_like(self.mean)
+        for row in self.honest:  # far faster than std(dim=0), which walks down the columns
+            total += (row - self.mean).square_()
+        return total.div_(max(1, len(self.honest) - 1)).sqrt_()
+
+    def uniform(self) -> Tensor:
+        """Draw a value in [0, 1) for each coordinate; on the CPU, so that every device gets the same."""
+        return torch.rand(self.gradient.shape, generator=self.generator).to(self.gradient)
+
+    def with_attack_rows(self) -> Tensor:
+        """Return all rows in rank order, with the attackers' left to be filled in."""
+        return torch.cat([self.honest.new_zeros(self.setting.attackers, self.honest.shape[1]), self.honest])
+
+
+class Attack:
+    """An attack overrides the hooks that it needs. Its fields are its options."""
+
+    kind: ClassVar[str] = "gradient"
+
+    @property
+    def knows_honest(self) -> bool:
+        """Whether `forge` needs the honest rows, which a relay then brings."""
+        return False
+
+    def same_for_all(self, setting: Setting) -> bool:
+        """Whether attackers that know the honest rows all send one vector, so that it is computed once."""
+        return True
+
+    @property
+    def state_rows(self) -> int:
+        """How many rows the attack keeps in the worker's state."""
+        return 0
+
+    def check(self, setting: Setting) -> str | None:
+        """Raise an InputError if the attack cannot run. Return why, if it would change nothing."""
+        return None
+
+    def poison(self, shard: Shard, setting: Setting) -> Shard:
+        return shard
+
+    def forge(self, view: View) -> Tensor:
+        return view.gradient
+
+    def deliver(self, reply: Message, state: State, setting: Setting) -> Answer:
+        return reply
+
+    def measure(self, evaluate: Evaluate, setting: Setting) -> dict[str, float]:
+        """Return metrics of the attack's own success, for each evaluation."""
+        return {}
+
+
+class InformedAttack(Attack):
+    @property
+    def knows_honest(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True, kw_only=True)
+class WireAttack(Attack):
+    start: Count = 1  # the worker is honest before this step
+
+    kind = "wire"
+
+    def deliver(self, reply: Message, state: State, setting: Setting) -> Answer:
+        return self.misbehave(reply, setting) if reply.step >= self.start else reply
+
+    def misbehave(self, reply: Message, setting: Setting) -> Answer:
+        raise NotImplementedError

@@ -1,0 +1,59 @@
+import math
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from quorumsgd.aggregators.krum import krum_scores
+from quorumsgd.aggregators.rows import Rows
+from quorumsgd.attacks.base import InformedAttack, Setting, View
+from quorumsgd.registry import ATTACKS
+
+
+@ATTACKS.register("fang")
+@dataclass(frozen=True, kw_only=True)
+class Fang(InformedAttack):
+    """Pushes against the signs of the honest mean, in a way that is made for Krum or for the trimmed mean.
+
+    The `krum` variant halves its push until Krum would pick an attacker. The `trimmed_mean` variant draws each value
+    from beyond the honest extreme, within a factor `b` of it. `auto` is `krum` against krum, multi_krum and bulyan.
+
+    Source: Fang et al. 2020.
+    """
+
+    variant: Literal["auto", "krum", "trimmed_mean"] = "auto"
+    b: Annotated[float, Field(ge=1)] = 2.0
+
+    def same_for_all(self, setting: Setting) -> bool:
+        return self._against_krum(setting)
+
+    def forge(self, view: View) -> Tensor:
+        return self._for_krum(view) if self._against_krum(view.setting) else self._for_trimmed_mean(view)
+
+    def _against_krum(self, setting: Setting) -> bool:
+        if self.variant == "auto":
+            return setting.chain.plugins[-1].name in ("krum", "multi_krum", "bulyan")
+        return self.variant == "krum"
+
+    def _for_krum(self, view: View) -> Tensor:
+        attackers, honest, signs = view.setting.attackers, Rows.of(view.honest, checked=True), view.mean.sign()
+        n = attackers + len(honest)
+        distances = np.zeros((n, n))
+        distances[attackers:, attackers:] = honest.distances()
+        push = 2 * honest.norms().max() / math.sqrt(honest.d)
+        for _ in range(20):
+            to_honest = honest.distances_to(signs * -push)
+            distances[:attackers, attackers:], distances[attackers:, :attackers] = to_honest, to_honest[:, None]
+            if krum_scores(distances, max(1, n - attackers - 2)).argmin() < attackers:
+                break
+            push /= 2
+        return signs * -float(push)
+
+    def _for_trimmed_mean(self, view: View) -> Tensor:
+        downward = view.mean > 0
+        extreme = torch.where(downward, view.honest.amin(dim=0), view.honest.amax(dim=0))
+        beyond = torch.where(downward == (extreme > 0), extreme / self.b, extreme * self.b)
+        return extreme.lerp(beyond, view.uniform())

@@ -1,0 +1,23 @@
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from quorumsgd.attacks.base import Attack, View
+from quorumsgd.registry import ATTACKS
+from quorumsgd.registry.options import NonNegative
+
+
+@ATTACKS.register("gaussian")
+@dataclass(frozen=True, kw_only=True)
+class Gaussian(Attack):
+    """Sends normal values with the given `mean` and `std`.
+
+    Source: Blanchard et al. 2017.
+    """
+
+    mean: float = 0.0
+    std: NonNegative = 200.0
+
+    def forge(self, view: View) -> Tensor:
+        return torch.randn(view.gradient.shape, generator=view.generator).to(view.gradient) * self.std + self.mean

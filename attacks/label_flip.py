@@ -1,0 +1,24 @@
+from dataclasses import dataclass, replace
+
+from quorumsgd.attacks.base import Attack, Setting
+from quorumsgd.data.samples import Batch
+from quorumsgd.data.shard import Shard
+from quorumsgd.registry import ATTACKS
+
+
+@ATTACKS.register("label_flip")
+@dataclass(frozen=True, kw_only=True)
+class LabelFlip(Attack):
+    """Trains honestly on its own data with each label y of C classes turned into C - 1 - y.
+
+    Source: Fang et al. 2020.
+    """
+
+    kind = "data"
+
+    def check(self, setting: Setting) -> str | None:
+        return "there is one class, so no label changes." if setting.classes("label_flip") == 1 else None
+
+    def poison(self, shard: Shard, setting: Setting) -> Shard:
+        last = setting.classes("label_flip") - 1
+        return replace(shard, alter=lambda batch, _: Batch(batch.inputs, last - batch.targets))

@@ -1,0 +1,27 @@
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from quorumsgd.attacks.base import InformedAttack, Setting, View
+from quorumsgd.errors import InputError
+from quorumsgd.registry import ATTACKS
+from quorumsgd.registry.options import Index
+
+
+@ATTACKS.register("mimic")
+@dataclass(frozen=True, kw_only=True)
+class Mimic(InformedAttack):
+    """Sends a copy of honest row number `target`. It does most harm where the workers' data differ.
+
+    Source: Karimireddy et al. 2022.
+    """
+
+    target: Index = 0
+
+    def check(self, setting: Setting) -> str | None:
+        if self.target >= (honest := setting.workers - setting.attackers):
+            raise InputError(f"attack.target is {self.target}, but {honest} workers are honest. Set it below {honest}.")
+        return None
+
+    def forge(self, view: View) -> Tensor:
+        return view.honest[min(self.target, len(view.honest) - 1)].clone()  # some may not have answered

@@ -1,0 +1,38 @@
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quorumsgd.aggregators.rows import Rows
+from quorumsgd.attacks.base import InformedAttack, View
+from quorumsgd.registry import ATTACKS
+
+Direction = Literal["std", "unit", "sign"]
+
+
+def unit_push(view: View, direction: Direction) -> Tensor:
+    """Return the direction in float64, with length 1 or, if it vanishes, 0."""
+    against = view.std if direction == "std" else view.mean if direction == "unit" else view.mean.sign()
+    return -torch.nn.functional.normalize(against.double(), dim=0, eps=1e-300)
+
+
+@ATTACKS.register("min_max")
+@dataclass(frozen=True, kw_only=True)
+class MinMax(InformedAttack):
+    """Moves the honest mean along `direction` until it is as far from some honest row as any two of them are.
+
+    `direction` is against the standard deviation (`std`), the mean (`unit`) or the mean's signs (`sign`).
+
+    Source: Shejwalkar and Houmansadr 2021.
+    """
+
+    direction: Direction = "std"
+
+    def forge(self, view: View) -> Tensor:
+        push, rows = unit_push(view, self.direction), Rows.of(view.honest, checked=True)
+        slack = np.maximum(rows.distances().max() - rows.distances_to(view.mean), 0)
+        along = float(view.mean.double() @ push) - rows.dots(push)
+        reach = float((np.sqrt(along**2 + slack) - along).min())  # the larger root, for the row that limits it first
+        return (view.mean + reach * push).to(view.mean.dtype)

@@ -1,0 +1,26 @@
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from quorumsgd.aggregators.rows import Rows
+from quorumsgd.attacks.base import InformedAttack, View
+from quorumsgd.attacks.min_max import Direction, unit_push
+from quorumsgd.registry import ATTACKS
+
+
+@ATTACKS.register("min_sum")
+@dataclass(frozen=True, kw_only=True)
+class MinSum(InformedAttack):
+    """Moves the honest mean along `direction` until its squared distances sum to as much as some honest row's do.
+
+    `direction` is as for `min_max`.
+
+    Source: Shejwalkar and Houmansadr 2021.
+    """
+
+    direction: Direction = "std"
+
+    def forge(self, view: View) -> Tensor:
+        reach = math.sqrt(Rows.of(view.honest, checked=True).distances_to(view.mean).max())
+        return (view.mean + reach * unit_push(view, self.direction)).to(view.mean.dtype)

@@ -1,0 +1,19 @@
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from quorumsgd.attacks.base import InformedAttack, View
+from quorumsgd.attacks.search import strongest
+from quorumsgd.registry import ATTACKS
+
+
+@ATTACKS.register("optimal_alie")
+@dataclass(frozen=True, kw_only=True)
+class OptimalAlie(InformedAttack):
+    """`alie`, with `z` searched each round to move the configured rule furthest from the honest mean.
+
+    Source: Allouah et al. 2023, Fixing by Mixing.
+    """
+
+    def forge(self, view: View) -> Tensor:
+        return strongest(view, lambda z: view.mean - z * view.std)

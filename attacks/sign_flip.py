@@ -1,0 +1,18 @@
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from quorumsgd.attacks.base import Attack, View
+from quorumsgd.registry import ATTACKS
+
+
+@ATTACKS.register("sign_flip")
+@dataclass(frozen=True, kw_only=True)
+class SignFlip(Attack):
+    """Sends its own gradient, negated.
+
+    Source: Li et al. 2019.
+    """
+
+    def forge(self, view: View) -> Tensor:
+        return -view.gradient

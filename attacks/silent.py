@@ -1,0 +1,15 @@
+import math
+from dataclasses import dataclass
+
+from quorumsgd.attacks.base import Setting, WireAttack
+from quorumsgd.messages import Answer, Delayed, Message
+from quorumsgd.registry import ATTACKS
+
+
+@ATTACKS.register("silent")
+@dataclass(frozen=True, kw_only=True)
+class Silent(WireAttack):
+    """Stays up and never answers, from step `start` on."""
+
+    def misbehave(self, reply: Message, setting: Setting) -> Answer:
+        return Delayed(reply, math.inf)

@@ -1,0 +1,18 @@
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from quorumsgd.attacks.base import Attack, View
+from quorumsgd.registry import ATTACKS
+
+
+@ATTACKS.register("random")
+@dataclass(frozen=True, kw_only=True)
+class Random(Attack):
+    """Sends uniform values in [0, 1).
+
+    Source: the Flag Aggregator code base.
+    """
+
+    def forge(self, view: View) -> Tensor:
+        return view.uniform()

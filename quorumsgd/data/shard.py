@@ -1,0 +1,39 @@
+"""One worker's share of the training data, as a numbered sequence of batches."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from quorumsgd.data.samples import Batch, Indices, Samples
+from quorumsgd.streams import derive_seed, numpy_stream
+
+
+@dataclass
+class Shard:
+    """Batches are cut from one endless sequence of epochs, each shuffled anew, so any batch follows from its number."""
+
+    samples: Samples
+    indices: Indices
+    size: int
+    seed: int
+    rank: int
+    alter: Callable[[Batch, Indices], Batch] | None = None  # a data attack
+    _order: tuple[int, Indices] | None = field(default=None, init=False)
+
+    def batch(self, number: int) -> Batch:
+        """Return the batch with this number, from 0."""
+        indices = self.batch_indices(number)
+        batch = self.samples.batch(indices, derive_seed(self.seed, "augment", self.rank, number))
+        return batch if self.alter is None else self.alter(batch, indices)
+
+    def batch_indices(self, number: int) -> Indices:
+        epoch, start = divmod(number * self.size, len(self.indices))
+        epochs = range(epoch, epoch + (start + self.size - 1) // len(self.indices) + 1)
+        orders = [self._shuffled(each) for each in epochs]
+        return (orders[0] if len(orders) == 1 else np.concatenate(orders))[start : start + self.size]
+
+    def _shuffled(self, epoch: int) -> Indices:
+        if self._order is None or self._order[0] != epoch:
+            self._order = epoch, numpy_stream(self.seed, "batch", self.rank, epoch).permutation(self.indices)
+        return self._order[1]

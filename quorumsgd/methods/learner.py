@@ -1,0 +1,135 @@
+"""A model and its loss on a device, seen as flat vectors: parameters in, a gradient out."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from quorumsgd.data.samples import Batch
+from quorumsgd.devices import all_finite, move
+from quorumsgd.messages import Tensors
+from quorumsgd.streams import global_stream
+
+FLOAT16_LOSS_SCALES = (1024.0, 32.0, 1.0)  # tried in turn until the gradient is finite, so that no state is needed
+
+
+@dataclass(frozen=True)
+class Learner:
+    model: nn.Module
+    loss: Callable[[Any, Tensor], Tensor]
+    buffer_names: tuple[str, ...] = ()  # the buffers that training changes, such as BatchNorm's statistics
+    precision: str = "float32"
+    device: torch.device = torch.device("cpu")
+
+    @cached_property
+    def parameters(self) -> list[nn.Parameter]:
+        """The trainable parameters; a tied one occurs once."""
+        return [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.parameters[0].dtype
+
+    @cached_property
+    def size(self) -> int:
+        return sum(parameter.numel() for parameter in self.parameters)
+
+    def copy(self, device: torch.device) -> "Learner":
+        """Return an independent learner. On the same device it shares the frozen parameters."""
+        frozen = [parameter for parameter in self.model.parameters() if not parameter.requires_grad]
+        shared = {id(parameter): parameter for parameter in frozen} if device == self.device else {}
+        return replace(self, model=copy.deepcopy(self.model, shared).to(device), device=device)
+
+    def snapshot(self) -> dict[str, Tensor]:
+        """Return a copy on the CPU of all that training changes."""
+        return {"parameters": move(_flat(self.parameters, self.dtype), "cpu"), **self.buffers()}
+
+    def buffers(self) -> dict[str, Tensor]:
+        return {"buffers": move(_flat(self._buffers(), self.dtype), "cpu")} if self.buffer_names else {}
+
+    @torch.no_grad()
+    def load(self, tensors: Tensors) -> None:
+        """Take over the parts of a snapshot that are given."""
+        for name, targets in (("parameters", self.parameters), ("buffers", self._buffers())):
+            if name in tensors:
+                parts = move(tensors[name], self.device).split([target.numel() for target in targets])
+                for target, part in zip(targets, parts, strict=True):
+                    target.copy_(part.view(target.shape))
+
+    def gradient(self, batches: Sequence[Batch], seed: int) -> tuple[Tensor, float]:
+        """Return the gradient of the mean loss over equal batches, and that loss. Dropout depends on the seed alone."""
+        if self.precision != "float16":
+            return self._gradient(batches, seed, 1.0)
+        buffers = self.buffers()
+        for scale in FLOAT16_LOSS_SCALES:
+            self.load(buffers)
+            gradient, loss = self._gradient(batches, seed, scale)
+            if all_finite(gradient):
+                break
+        return gradient, loss
+
+    def forward(self, batch: Batch) -> tuple[Any, Tensor]:
+        """Return the model's outputs, and the targets on its device."""
+        inputs, targets = self._on_device(batch.inputs), self._on_device(batch.targets)
+        if isinstance(inputs, Mapping):
+            outputs = self.model(**inputs)
+        else:
+            outputs = self.model(*inputs) if isinstance(inputs, list) else self.model(inputs)
+        if isinstance(outputs, Mapping) and "logits" in outputs:
+            return outputs["logits"], targets
+        return getattr(outputs, "logits", outputs), targets
+
+    @torch.no_grad()
+    def evaluate(self, batches: Iterator[Batch]) -> dict[str, float]:
+        """Return `test_loss`, and `accuracy` if the targets are classes."""
+        self.model.eval()
+        loss, count, right, judged = 0.0, 0, 0, 0
+        for batch in batches:
+            outputs, targets = self.forward(batch)
+            loss += float(self.loss(outputs, targets)) * len(targets)
+            count += len(targets)
+            if is_classification(outputs, targets):
+                right += int(((outputs.argmax(dim=1) == targets) & ~outputs.isnan().any(dim=1)).sum())
+                judged += targets.numel()
+        return ({"accuracy": right / judged} if judged else {}) | ({"test_loss": loss / count} if count else {})
+
+    def _gradient(self, batches: Sequence[Batch], seed: int, scale: float) -> tuple[Tensor, float]:
+        self.model.train()
+        total, mean_loss = None, 0.0
+        narrow = self.precision != "float32"
+        with global_stream(seed, self.device), torch.enable_grad():
+            for batch in batches:
+                with torch.autocast(self.device.type, getattr(torch, self.precision) if narrow else None, narrow):
+                    loss = self.loss(*self.forward(batch))
+                parts = torch.autograd.grad(
+                    loss * scale if scale != 1 else loss, self.parameters, materialize_grads=True
+                )
+                gradient = _flat([part.to_dense() for part in parts], self.dtype)
+                total = gradient if total is None else total.add_(gradient)
+                mean_loss += loss.item() / len(batches)
+        assert total is not None
+        return total if scale * len(batches) == 1 else total.div_(scale * len(batches)), mean_loss
+
+    def _buffers(self) -> list[Tensor]:
+        return [self.model.get_buffer(name) for name in self.buffer_names]  # a module may replace its buffer
+
+    def _on_device(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return move(value.to(self.dtype) if value.is_floating_point() else value, self.device)
+        if isinstance(value, Mapping):
+            return {key: self._on_device(item) for key, item in value.items()}
+        return [self._on_device(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def is_classification(outputs: Any, targets: Tensor) -> bool:
+    if not isinstance(outputs, Tensor) or targets.is_floating_point():
+        return False
+    return outputs.ndim == targets.ndim + 1 and outputs.shape[1] > 1
+
+
+def _flat(tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    return torch.cat([tensor.detach().reshape(-1).to(dtype) for tensor in tensors])

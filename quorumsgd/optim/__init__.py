@@ -1,0 +1,1 @@
+"""The server's update: a torch optimizer and a schedule for its learning rate."""
