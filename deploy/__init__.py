@@ -1,0 +1,1 @@
+"""Preparing a job for a cluster."""

@@ -1,0 +1,118 @@
+"""The server's record of each worker: what it sent, what went wrong, and how suspect it is."""
+
+import logging
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from quorumsgd.metrics import JsonLines
+from quorumsgd.ps.replies import Gathered
+from quorumsgd.transport.base import Change
+
+log = logging.getLogger("quorumsgd")
+
+SUSPECT = 0.5  # the live display names workers above this
+
+
+@dataclass
+class Tally:
+    replies: int = 0
+    rejected: int = 0
+    late: int = 0
+    judged: int = 0  # rounds that gave evidence for or against it
+    evidence: float = 0.0
+
+    @property
+    def suspicion(self) -> float:
+        return self.evidence / self.judged if self.judged else 0.0
+
+    def judge(self, evidence: float) -> None:
+        self.judged += 1
+        self.evidence += evidence
+
+
+class Roster:
+    def __init__(self, workers: int, events: JsonLines) -> None:
+        self._tallies = [Tally() for _ in range(workers)]
+        self._events = events
+        self._late: set[int] = set()
+        self._seen: set[int] = set()
+        self._announced: dict[int, str] = {}
+        self._rejections: dict[int, tuple[int, str]] = {}
+        self.refusals: dict[int, str] = {}  # why a worker that is up could not join
+        self.answering: set[int] = set()  # those that took part in the last update
+
+    def note_changes(self, step: int, changes: Iterable[Change]) -> None:
+        for rank, kind, detail in changes:
+            self._event(step, rank, kind, detail)
+            if kind == "joined":
+                if rank in self._seen or self.answering:
+                    log.info(f"worker {rank} joined at step {step}.")
+                self._seen.add(rank)
+                self._late.discard(rank)
+                self.refusals.pop(rank, None)
+            elif kind == "lost":
+                log.warning(f"worker {rank} was lost at step {step}: {detail}.")
+            else:
+                self.refusals[rank] = detail
+                log.warning(f"worker {rank} was {detail}.")
+
+    def note_attempt(self, step: int, gathered: Gathered) -> None:
+        """Log what went wrong. A round may take several attempts, and nothing is logged twice."""
+        self._late -= gathered.values.keys()
+        for rank, failure in sorted(gathered.failures.items()):
+            if failure.kind == "late" and rank not in self._late:
+                self._late.add(rank)
+                self._event(step, rank, "late", failure.detail)
+                self._announce(
+                    rank, f"worker {rank} is late at step {step}, and will not be waited for until it is on time."
+                )
+            elif failure.kind == "rejected" and self._rejections.get(rank) != (step, failure.detail):
+                self._rejections[rank] = step, failure.detail
+                self._event(step, rank, "rejected", failure.detail)
+                self._announce(rank, f"the reply of worker {rank} was rejected at step {step}: {failure.detail}")
+
+    def count(self, step: int, gathered: Gathered) -> None:
+        """Count the attempt that reached a quorum."""
+        self.answering = set(gathered.values)
+        for rank, values in gathered.values.items():
+            self._tallies[rank].replies += 1
+            if values.get("afresh"):
+                self._announce(
+                    rank, f"worker {rank} came without its state, so its momentum starts afresh at step {step}."
+                )
+        for rank, failure in gathered.failures.items():
+            self._tallies[rank].rejected += failure.kind == "rejected"
+            self._tallies[rank].late += failure.kind == "late"
+            if failure.kind == "rejected":
+                self._tallies[rank].judge(1)
+
+    def judge(self, evidence: Mapping[int, float]) -> None:
+        for rank, amount in evidence.items():
+            self._tallies[rank].judge(amount)
+
+    def suspects(self) -> dict[int, float]:
+        return {rank: tally.suspicion for rank, tally in enumerate(self._tallies) if tally.suspicion > SUSPECT}
+
+    def summary(self) -> list[dict[str, Any]]:
+        return [
+            {"rank": rank, "replies": t.replies, "rejected": t.rejected, "late": t.late, "suspicion": t.suspicion}
+            for rank, t in enumerate(self._tallies)
+        ]
+
+    def export(self) -> list[dict[str, Any]]:
+        return [asdict(tally) for tally in self._tallies]
+
+    def load(self, tallies: list[dict[str, Any]]) -> None:
+        self._tallies = [Tally(**tally) for tally in tallies]
+
+    def _event(self, step: int, rank: int, kind: str, detail: str) -> None:
+        self._events.write({"step": step, "worker": rank, "kind": kind, "detail": detail})
+
+    def _announce(self, rank: int, text: str) -> None:
+        """Warn, unless the last warning about this worker differed only in its numbers."""
+        gist = re.sub(r"[0-9]+", "", text)
+        if self._announced.get(rank) != gist:
+            log.warning(text)
+        self._announced[rank] = gist

@@ -1,0 +1,52 @@
+"""Checks of a worker's reply, made before any arithmetic."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+
+from quorumsgd.devices import all_finite
+from quorumsgd.errors import shown
+from quorumsgd.messages import Failure, Message
+
+ABSURD = 1e18  # a larger loss is a lie, or the model has diverged
+Forms = Mapping[str, tuple[int, torch.dtype]]  # the length and dtype of each tensor
+
+
+def check_reply(reply: Message, request: Message, forms: Forms) -> Failure | None:
+    if problem := _wrong_form(reply, request, forms):
+        return Failure("rejected", problem, proven=True)
+    if problem := _out_of_range(reply):
+        return Failure("rejected", problem, proven=True, overflow=True)
+    return None
+
+
+def _wrong_form(reply: Message, request: Message, forms: Forms) -> str | None:
+    if reply.op != request.op:
+        return f"it answers {shown(reply.op)}, not {request.op!r}"
+    if reply.step != request.step:
+        return f"wrong step: it is for step {reply.step}, not {request.step}"
+    if reply.tensors.keys() != forms.keys():
+        return f"it holds the tensors {shown(sorted(reply.tensors))}, not {sorted(forms)}"
+    for name, (length, dtype) in forms.items():
+        tensor = reply.tensors[name]
+        if tensor.layout != torch.strided or tensor.is_nested:
+            return f"wrong layout: {name} is not dense"
+        if tensor.shape != (length,):
+            return f"wrong shape: {name} has {tuple(tensor.shape)}, not ({length},)"
+        if tensor.dtype != dtype:
+            return f"wrong dtype: {name} has {tensor.dtype}, not {dtype}"
+    for name in ("loss", "seconds"):
+        if type(reply.values.get(name)) not in (int, float):
+            return f"its {name} is {shown(reply.values.get(name))}, not a number"
+    return None
+
+
+def _out_of_range(reply: Message) -> str | None:
+    for name, tensor in reply.tensors.items():
+        if not all_finite(tensor):
+            return f"non-finite values: {name} holds NaN or Inf"
+    for name, value in reply.values.items():
+        if isinstance(value, int | float) and (math.isnan(value) or abs(value) > ABSURD):
+            return f"absurd {name}: {value:.3g}"
+    return None

@@ -1,0 +1,151 @@
+"""Checkpoints: a folder for each step, of safetensors files and a JSON manifest, that appears whole or not at all."""
+
+import json
+import logging
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from blake3 import blake3
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from quorumsgd.errors import InputError, cause
+from quorumsgd.files import strict_json, sync, writing
+from quorumsgd.messages import Tensors
+
+log = logging.getLogger("quorumsgd")
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+
+
+def save_tensors(tensors: Tensors, path: Path) -> None:
+    """Write a safetensors file. Tensors that share memory, as tied weights do, are stored apart."""
+    owners: dict[int, str] = {}
+    apart = {}
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        apart[name] = tensor if owners.setdefault(tensor.untyped_storage().data_ptr(), name) == name else tensor.clone()
+    with writing(path, SafetensorError):
+        path.touch()
+        mode = path.stat().st_mode  # safetensors replaces the file with one that only its owner can read
+        save_file(apart, path)
+        path.chmod(mode)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    step: int
+    state: dict[str, Any]
+    parts: frozenset[str]
+
+    def tensors(self, part: str) -> dict[str, Tensor]:
+        return load_file(self.folder / f"{part}.safetensors")
+
+
+class Draft:
+    """A checkpoint that is being written."""
+
+    def __init__(self, folder: Path, step: int) -> None:
+        self._folder, self._step = folder, step
+        self._draft = folder / f".{_name(step)}.partial"
+        self.discard()
+        with writing(self._draft):
+            self._draft.mkdir(parents=True)
+
+    def add(self, part: str, tensors: Tensors) -> None:
+        save_tensors(tensors, self._draft / f"{part}.safetensors")
+
+    def commit(self, state: dict[str, Any]) -> None:
+        """Make it the newest checkpoint, and keep one earlier one."""
+        final = self._folder / _name(self._step)
+        with writing(final):
+            files = {path.stem: _hash_file(path) for path in sorted(self._draft.glob("*.safetensors"))}
+            content = json.loads(strict_json({"step": self._step, "files": files, "state": state}))
+            manifest = {"format": FORMAT, "blake3": _hash_json(content), "content": content}
+            (self._draft / MANIFEST).write_text(strict_json(manifest, indent=1))
+            for path in (*self._draft.iterdir(), self._draft):
+                sync(path)
+            _remove(final)
+            self._draft.rename(final)
+            sync(self._folder)
+            steps = saved_steps(self._folder)
+            kept = [step for step in steps if step <= self._step][:2]
+            for step in set(steps) - set(kept):
+                _remove(self._folder / _name(step))
+
+    def discard(self) -> None:
+        shutil.rmtree(self._draft, ignore_errors=True)
+
+
+def saved_steps(folder: Path) -> list[int]:
+    """Return the steps that have a checkpoint, newest first."""
+    names = (re.fullmatch(r"step-([0-9]{8,})", path.name) for path in folder.glob("step-*"))
+    return sorted((int(name[1]) for name in names if name), reverse=True)
+
+
+def remove_drafts(folder: Path) -> None:
+    for path in folder.glob(".step-*.partial"):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def sound_checkpoints(folder: Path) -> list[Checkpoint]:
+    """Return the checkpoints that are whole, newest first. It is an error if there are only damaged ones."""
+    sound, damaged = [], []
+    for step in saved_steps(folder):
+        try:
+            sound.append(_verified(folder / _name(step), step))
+        except InputError:
+            raise
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            if not sound:
+                damaged.append(f"the checkpoint {folder / _name(step)} is damaged ({cause(error)})")
+    if damaged and not sound:
+        raise InputError(f"{'; '.join(damaged)}.\nRestore one from a backup, or delete {folder} to start from step 1.")
+    for problem in damaged:
+        log.warning(f"{problem}, so the run goes on from step {sound[0].step}.")
+    return sound
+
+
+def _verified(folder: Path, step: int) -> Checkpoint:
+    manifest = json.loads((folder / MANIFEST).read_bytes())
+    if manifest["format"] > FORMAT:
+        raise InputError(
+            f"{folder} has format {manifest['format']}, and this release reads {FORMAT}. Upgrade quorumsgd."
+        )
+    content = manifest["content"]
+    if manifest["blake3"] != _hash_json(content) or content["step"] != step:
+        raise ValueError(f"{MANIFEST} does not match its checksum")
+    for part, expected in content["files"].items():
+        if _hash_file(folder / f"{part}.safetensors") != expected:
+            raise ValueError(f"{part}.safetensors does not match its checksum")
+    return Checkpoint(folder, step, content["state"], frozenset(content["files"]))
+
+
+def _name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def _remove(folder: Path) -> None:
+    """Take a checkpoint out of sight first, so that a crash cannot leave half of one."""
+    if folder.exists():
+        doomed = folder.with_name(f".{folder.name}.old.partial")
+        shutil.rmtree(doomed, ignore_errors=True)
+        shutil.rmtree(folder.rename(doomed))
+
+
+def _hash_json(content: Any) -> str:
+    return blake3(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def _hash_file(path: Path) -> str:
+    hasher = blake3()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            hasher.update(chunk)
+    return hasher.hexdigest()

@@ -1,0 +1,46 @@
+"""The `quorumsgd` command. Torch loads only once a command needs it."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+
+from quorumsgd.cli.arguments import build_parser
+from quorumsgd.errors import QuorumError
+from quorumsgd.runtime.process import ENVIRONMENT, exit_now
+
+log = logging.getLogger("quorumsgd")
+
+
+class _Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        with suppress(OSError):  # a closed terminal must not end the run
+            print(label + self.format(record), file=sys.stderr, flush=True)  # the live display swaps sys.stderr
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
+    for name, value in ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    debug = bool(os.environ.get("QUORUMSGD_DEBUG"))
+    log.handlers, log.propagate = [_Console()], False
+    log.setLevel(logging.DEBUG if debug else logging.INFO)
+    sys.path.append(os.getcwd())  # for `module:attribute` plug-ins; last, so that the user's files shadow nothing
+    status = 0
+    try:
+        from quorumsgd.cli import commands
+
+        getattr(commands, f"{arguments.command}_command")(arguments)
+        sys.stdout.flush()
+    except QuorumError as error:
+        status = error.exit_status
+        log.log(logging.INFO if status == 130 else logging.ERROR, error, exc_info=debug)
+    except KeyboardInterrupt:
+        status = 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if arguments.command in ("server", "worker"):
+        exit_now(status)
+    return status

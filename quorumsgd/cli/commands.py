@@ -1,0 +1,81 @@
+"""What each command does."""
+
+import json
+import tempfile
+import time
+from argparse import Namespace
+from pathlib import Path
+
+from quorumsgd.config.load import config_yaml, load_config
+from quorumsgd.errors import InputError
+
+
+def run_command(arguments: Namespace) -> None:
+    if arguments.resume and arguments.out is None:
+        raise InputError("--resume needs the run's folder. Add --out DIR.")
+    source = arguments.config
+    if arguments.resume and source is None and (arguments.out / "config.yaml").exists():
+        source = arguments.out / "config.yaml"
+    config = load_config(source, arguments.set)
+    from quorumsgd.cli.display import choose_display, print_results
+    from quorumsgd.runtime.job import run_job
+
+    out = arguments.out or _new_folder()
+    try:
+        print_results(run_job(config, out, arguments.resume, choose_display()))
+    finally:
+        if arguments.out is None and not any(out.iterdir()):
+            out.rmdir()
+
+
+def server_command(arguments: Namespace) -> None:
+    config = load_config(arguments.config, arguments.set)
+    from quorumsgd.cli.display import choose_display, print_results
+    from quorumsgd.runtime.cluster import start_server
+
+    print_results(start_server(config, arguments.rank, arguments.out, arguments.resume, choose_display()))
+
+
+def worker_command(arguments: Namespace) -> None:
+    config = load_config(arguments.config, arguments.set)
+    from quorumsgd.runtime.cluster import start_worker
+
+    start_worker(config, arguments.rank)
+
+
+def keys_command(arguments: Namespace) -> None:
+    config = load_config(arguments.config, arguments.set)
+    folder = arguments.out or config.keys and arguments.config.parent / config.keys.expanduser()
+    if folder is None:
+        raise InputError("there is nowhere to write the keys. Add --out DIR, or set keys in the config.")
+    from quorumsgd.deploy.keys import write_keys
+
+    files = write_keys(folder, config.servers, config.workers)
+    print(f"wrote {len(files)} key files to {folder}. Give each process only its own, and set keys to its folder.")
+
+
+def check_command(arguments: Namespace) -> None:
+    config = load_config(arguments.config, arguments.set)
+    from quorumsgd.runtime.job import prepare_local
+    from quorumsgd.runtime.plan import prepare
+
+    print(config_yaml((prepare if config.cluster else prepare_local)(config).config), end="")
+
+
+def list_command(arguments: Namespace) -> None:
+    from quorumsgd.cli.listing import describe, print_table
+
+    entries = describe(arguments.kind)
+    if arguments.json:
+        print(json.dumps(entries, indent=2))
+    else:
+        print_table(entries)
+
+
+def _new_folder() -> Path:
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    try:
+        Path("runs").mkdir(exist_ok=True)
+        return Path("runs") / Path(tempfile.mkdtemp(prefix=f"{stamp}-", dir="runs")).name
+    except OSError as error:
+        raise InputError(f"cannot make a folder under runs/: {error.strerror}. Add --out DIR.") from None

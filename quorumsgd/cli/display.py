@@ -1,0 +1,101 @@
+"""Progress on the screen: a live display on a terminal, and plain lines anywhere else."""
+
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from quorumsgd.metrics import Progress, Record
+from quorumsgd.ps.results import read_summary
+
+QUIET_SECONDS = 10  # plain output says something at least this often
+
+
+def choose_display() -> Progress:
+    return LiveDisplay() if sys.stdout.isatty() and not Console().is_dumb_terminal else PlainLines()
+
+
+def print_results(folder: Path) -> None:
+    summary = read_summary(folder)
+    print(f"{summary['status']} after {summary['steps']} steps in {summary['seconds']:.1f} s: {_scores(summary)}")
+    print(f"results are in {folder}")
+
+
+class PlainLines(Progress):
+    def started(self, done: int, steps: int, workers: int) -> None:
+        self._first, self._steps, self._workers = done, steps, workers
+        self._began = self._printed = time.monotonic()
+        self._suspects: Mapping[int, float] = {}
+
+    def stepped(self, record: Record, suspects: Mapping[int, float]) -> None:
+        self._suspects = suspects
+        if time.monotonic() - self._printed > QUIET_SECONDS:
+            self.evaluated(record)
+
+    def evaluated(self, record: Record) -> None:
+        self._printed = time.monotonic()
+        with suppress(OSError):  # a closed pipe must not end the run
+            print(
+                "  ".join(filter(None, [self._position(record), self._status(record, record), self._suspected()])),
+                flush=True,
+            )
+
+    def _position(self, record: Record) -> str:
+        return f"step {record['step']}/{self._steps}"
+
+    def _status(self, record: Record, scores: Record) -> str:
+        pace = (time.monotonic() - self._began) / (record["step"] - self._first)
+        minutes, seconds = divmod(round(pace * (self._steps - record["step"])), 60)
+        left = f"{minutes // 60}:{minutes % 60:02}:{seconds:02} left"
+        parts = [f"loss {record['loss']:.4g}", _scores(scores), f"workers {record['replies']}/{self._workers}", left]
+        return "  ".join(filter(None, parts))
+
+    def _suspected(self) -> str:
+        worst = sorted(self._suspects.items(), key=lambda item: -item[1])
+        listed = ", ".join(f"{rank} ({score:.2f})" for rank, score in worst[:6]) + (", ..." if len(worst) > 6 else "")
+        return f"suspects: {listed}" if worst else ""
+
+
+class LiveDisplay(PlainLines):
+    _live: Live | None = None
+
+    def started(self, done: int, steps: int, workers: int) -> None:
+        super().started(done, steps, workers)
+        self._latest: Record | None = None
+        self._evaluation: Record = {}
+        self._live = Live(get_renderable=self._render, refresh_per_second=5, redirect_stderr=sys.stderr.isatty())
+        self._live.start()
+        self._live.console.show_cursor(True)  # a server that is killed could not bring it back
+
+    def stepped(self, record: Record, suspects: Mapping[int, float]) -> None:
+        self._latest, self._suspects = record, suspects
+
+    def evaluated(self, record: Record) -> None:
+        self._evaluation = record
+
+    def ended(self) -> None:
+        if self._live is not None:
+            with suppress(OSError):
+                self._live.stop()
+
+    def _render(self) -> Group:
+        if (record := self._latest) is None:
+            return Group(Text("waiting for the first replies"))
+        bar = Table.grid(padding=(0, 2))
+        bar.add_row(ProgressBar(self._steps, record["step"], width=40), Text(self._position(record)))
+        suspects = [Text(self._suspected(), "yellow")] if self._suspects else []
+        return Group(bar, Text(self._status(record, self._evaluation)), *suspects)
+
+
+def _scores(record: Record) -> str:
+    if record.get("accuracy") is None:
+        return "" if record.get("test_loss") is None else f"test loss {record['test_loss']:.4g}"
+    backdoor = record.get("attack_success_rate")
+    return f"accuracy {record['accuracy']:.1%}" + ("" if backdoor is None else f"  backdoor {backdoor:.1%}")

@@ -1,0 +1,85 @@
+"""What a server reports while it runs: `metrics.jsonl`, `events.jsonl`, TensorBoard and a progress display."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from quorumsgd.files import strict_json, writing
+
+Record = Mapping[str, Any]
+
+
+class Progress:
+    """Shows a run to whoever started it. This one shows nothing."""
+
+    def started(self, done: int, steps: int, workers: int) -> None: ...
+
+    def stepped(self, record: Record, suspects: Mapping[int, float]) -> None: ...
+
+    def evaluated(self, record: Record) -> None:
+        """Called from another thread, some time after `stepped` for the same step."""
+
+    def ended(self) -> None: ...
+
+
+class JsonLines:
+    """A file that gains one whole line at a time. Opening it cuts off a torn line, and any step after `through`."""
+
+    def __init__(self, path: Path, through: int | None = None) -> None:
+        self._path = path
+        with writing(path):
+            self._file = path.open("a+b", buffering=0)
+            self._file.truncate(_sound_length(path, through))
+
+    def write(self, record: Record) -> None:
+        line = (strict_json(dict(record)) + "\n").encode()
+        with writing(self._path):
+            while line:
+                line = line[self._file.write(line) :]
+
+    def sync(self) -> None:
+        with writing(self._path):
+            os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _sound_length(path: Path, through: int | None) -> int:
+    """Return where the last line that is to be kept ends."""
+    kept = position = 0
+    with path.open("rb") as file:
+        for line in file:
+            position += len(line)
+            try:
+                if line.endswith(b"\n") and (through is None or json.loads(line)["step"] <= through):
+                    kept = position
+            except (ValueError, LookupError, TypeError):
+                continue
+    return kept
+
+
+class MetricsLog:
+    def __init__(self, folder: Path, done: int, tensorboard: bool) -> None:
+        self._lines = JsonLines(folder / "metrics.jsonl", through=done)
+        self._board: Any = None
+        if tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=done + 1, flush_secs=10)
+
+    def write(self, record: Record) -> None:
+        self._lines.write(record)
+        if self._board is not None:
+            for name in record.keys() - {"step"}:
+                self._board.add_scalar(name, record[name], record["step"])
+
+    def sync(self) -> None:
+        self._lines.sync()
+
+    def close(self) -> None:
+        self._lines.close()
+        if self._board is not None:
+            self._board.close()

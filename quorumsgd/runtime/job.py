@@ -1,0 +1,40 @@
+"""`quorumsgd run`: check everything, claim the folder, and run the whole job on this host."""
+
+import logging
+from pathlib import Path
+
+from quorumsgd.config.schema import Config
+from quorumsgd.devices import torch_threads
+from quorumsgd.metrics import Progress
+from quorumsgd.runtime.folder import claim
+from quorumsgd.runtime.inprocess import run_in_process
+from quorumsgd.runtime.local import run_processes
+from quorumsgd.runtime.plan import Plan, prepare
+from quorumsgd.runtime.signals import stop_on_signals
+
+log = logging.getLogger("quorumsgd")
+
+
+def prepare_local(config: Config) -> Plan:
+    """Check a config whose workers all run here, so that their own data is here too."""
+    plan = prepare(config)
+    with torch_threads(1):
+        for rank in range(config.workers):
+            plan.shard(rank)
+    return plan
+
+
+def run_job(config: Config, out: Path, resume: bool, progress: Progress) -> Path:
+    """Return the folder with the results. For `rpc` this process forks, so it must not have computed with torch."""
+    plan = prepare_local(config)
+    config = plan.config
+    with claim(out, plan, range(config.servers), resume) as starts, stop_on_signals() as stop:
+        attack = f"{config.attackers} attacking with {config.attack.name}" if config.attackers else "no attack"
+        log.info(
+            f"training {config.model.name} ({plan.learner.size:,} parameters) on {config.data.name}: "
+            f"{config.workers} workers ({config.transport}), {attack}, rule {plan.chain.name}, f={config.f}."
+        )
+        if config.transport == "inprocess":
+            run_in_process(plan, starts, stop, progress)
+            return out
+        return starts[run_processes(plan, starts, stop, progress)].folder

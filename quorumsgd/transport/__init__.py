@@ -1,0 +1,1 @@
+"""How a server's requests reach its peers: by direct calls, or over TensorPipe RPC."""

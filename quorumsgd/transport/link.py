@@ -1,0 +1,154 @@
+"""A server's line to one peer. A thread of its own dials it, and dials again when it is lost."""
+
+import socket
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from quorumsgd.config.cluster import Address
+from quorumsgd.messages import HELLO, Message
+from quorumsgd.transport import sockets
+from quorumsgd.transport.agent import Agent
+from quorumsgd.transport.base import Change, Peer
+from quorumsgd.transport.codec import Frame, Refused
+from quorumsgd.transport.door import HANDSHAKE_SECONDS, Credentials, Door
+from quorumsgd.transport.session import REPLY, REQUEST, Parcel
+
+LONGEST_POLL = 0.5  # between knocks at a closed port, which cost nothing
+LONGEST_BACKOFF = 10.0  # between connections that do not last, each of which uses up an id
+
+_PIPE_USERS: Counter[tuple[str, int]] = Counter()  # so that a liar cannot have another peer's pipe severed
+_PIPE_LOCK = threading.Lock()
+
+
+@dataclass
+class Connection:
+    """It has at most one call in flight, so a frozen peer cannot make requests pile up."""
+
+    agent: Agent
+    door: Door
+    target: Any
+    deadline: float
+    calls: int = 0
+    busy: bool = False
+    prompt: bool = True  # its last reply met the deadline
+    broken: bool = False
+
+    def send(self, parcel: Parcel, done: Callable[[Frame | None], None]) -> None:
+        self.calls += 1
+        self.busy, started = True, time.monotonic()
+
+        def finish(frame: Frame | None) -> None:
+            if frame is None:
+                self.broken = True
+                self.door.hang_up()
+            self.prompt, self.busy = time.monotonic() - started <= self.deadline, False
+            done(frame)
+
+        self.agent.call(self.target, self.door.session.seal(parcel, REQUEST, self.calls), finish)
+
+    def open(self, frame: Frame) -> Message:
+        return self.door.session.open(frame, REPLY, range(self.calls, self.calls + 1))[1]
+
+
+@dataclass
+class Link:
+    agent: Agent
+    credentials: Credentials
+    peer: Peer
+    address: Address
+    deadline: float
+    dials_left: int  # its share of the agent's ids, so that one flapping peer cannot lock the others out
+    report: Callable[[Change], None]
+    connection: Connection | None = None
+
+    def __post_init__(self) -> None:
+        self._closed = threading.Event()
+        self._refusal = ""
+        threading.Thread(target=self._keep_dialling, daemon=True).start()
+
+    def close(self, finished: bool) -> None:
+        self._closed.set()
+        if (connection := self.connection) is not None:
+            with suppress(OSError):
+                if finished:
+                    connection.door.say("finished")
+            connection.door.hang_up()
+
+    def _keep_dialling(self) -> None:
+        poll = backoff = 0.02
+        while not self._closed.is_set() and self.dials_left:
+            started, dials = time.monotonic(), self.dials_left
+            try:
+                with socket.create_connection((socket.gethostbyname(self.address.host), self.address.port), 2) as line:
+                    sockets.keep_alive(line, self.deadline)
+                    self._stay_connected(Door(line, self.credentials))
+            except Refused as refusal:
+                self._refuse(str(refusal))
+            except OSError:
+                pass
+            if dials == self.dials_left:
+                poll = min(2 * poll, LONGEST_POLL)
+                self._closed.wait(poll)
+            else:
+                backoff = 0.02 if time.monotonic() - started > LONGEST_BACKOFF else min(2 * backoff, LONGEST_BACKOFF)
+                self._closed.wait(backoff)
+        if not self.dials_left:
+            self._refuse("it has reconnected too often. Restart the server with --resume")
+
+    def _refuse(self, reason: str) -> None:
+        if reason != self._refusal:
+            self.report(Change(self.peer.rank, "rejected", f"refused at {self.address}: {reason}"))
+        self._refusal = reason
+
+    def _stay_connected(self, door: Door) -> None:
+        door.introduce([self.peer])
+        port, ip = door.hear("agent").get("port"), door.connection.getpeername()[0]
+        if type(port) is not int or not 0 < port < 65536:
+            raise Refused("it names no port for RPC")
+        # The host is never the peer's to name, or it could point the server at any machine.
+        pipe = ("127.0.0.1" if sockets.is_loopback(ip) else ip, port)
+        self.dials_left -= 1
+        connection = Connection(self.agent, door, self.agent.add_peer(*pipe), self.deadline)
+        with _PIPE_LOCK:
+            _PIPE_USERS[pipe] += 1
+        try:
+            self._greet(connection)
+            self._hold(connection)
+        finally:
+            self.agent.remove_peer(connection.target)
+            with _PIPE_LOCK:
+                _PIPE_USERS[pipe] -= 1
+                if not _PIPE_USERS[pipe]:
+                    del _PIPE_USERS[pipe]
+                    sockets.sever(*pipe)
+
+    def _greet(self, connection: Connection) -> None:
+        """Make the first call, which lays the pipe while the peer's RPC port is open to us."""
+        replies: SimpleQueue[Frame | None] = SimpleQueue()
+        connection.send(Parcel(Message(HELLO, 0)), replies.put)
+        try:
+            reply = replies.get(timeout=HANDSHAKE_SECONDS)
+        except Empty:
+            reply = None
+        if reply is None:
+            raise Refused("its fixed port answers, but its RPC port does not. Let servers reach all its TCP ports")
+        connection.open(reply)
+        connection.prompt = True
+
+    def _hold(self, connection: Connection) -> None:
+        self.connection, self._refusal = connection, ""
+        self.report(Change(self.peer.rank, "joined", f"at {self.address}"))
+        detail = "the connection closed"
+        try:
+            connection.door.hear("nothing", seconds=None)
+        except (OSError, Refused) as error:
+            detail = getattr(error, "strerror", None) or detail
+        connection.broken, self.connection = True, None
+        if not self._closed.is_set():
+            self.report(Change(self.peer.rank, "lost", detail))

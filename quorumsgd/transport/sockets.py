@@ -1,0 +1,109 @@
+"""Socket work around TensorPipe, which offers no control over its own sockets. Linux only."""
+
+import ctypes
+import ipaddress
+import math
+import os
+import socket
+import struct
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+
+import psutil
+
+from quorumsgd.config.cluster import Address
+from quorumsgd.errors import InputError, RunError
+
+_SO_ATTACH_FILTER = 26
+_LOAD_WORD, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x15, 0x06  # classic BPF
+_SOURCE_ADDRESS = (-0x100000 + 12) % 2**32  # SKF_NET_OFF, then 12 bytes into the IPv4 header
+
+
+def is_loopback(ip: str) -> bool:
+    return ipaddress.ip_address(ip).is_loopback
+
+
+def resolve(address: Address) -> str:
+    try:
+        return socket.gethostbyname(address.host)
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"cluster: the host {address.host} has no IPv4 address ({error}). Mend its name.") from None
+
+
+def listen_at(address: Address) -> socket.socket:
+    try:
+        return socket.create_server((resolve(address), address.port), backlog=128)
+    except OSError as error:
+        raise InputError(
+            f"cluster: cannot listen at {address}: {os.strerror(error.errno or 0)}. "
+            "Check that this rank belongs on this host and is not running already, or choose another port."
+        ) from None
+
+
+def interface_of(ip: str) -> str:
+    """Return the interface on which TensorPipe would listen at this address: it takes an interface's first one."""
+    if is_loopback(ip):
+        return "lo"
+    for name, addresses in psutil.net_if_addrs().items():
+        if next((entry.address for entry in addresses if entry.family == socket.AF_INET), None) == ip:
+            return name
+    raise InputError(
+        f"cluster: {ip} is not the first IPv4 address of any interface here. List this host by one that is."
+    )
+
+
+def keep_alive(connection: socket.socket, deadline: float) -> None:
+    """Make a connection fail about two deadlines after its other end has vanished without a word."""
+    pause = min(10, math.ceil(deadline / 2))
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in ((socket.TCP_KEEPIDLE, pause), (socket.TCP_KEEPINTVL, pause), (socket.TCP_KEEPCNT, 3)):
+        connection.setsockopt(socket.IPPROTO_TCP, option, value)
+
+
+def admit_only(listener: socket.socket, ips: Collection[str]) -> None:
+    """Have the kernel drop new connections from any other address. Those already made keep their own filter."""
+    program = [(_LOAD_WORD, 0, 0, _SOURCE_ADDRESS)]
+    for ip in ips:
+        program += [(_JUMP_IF_EQUAL, 0, 1, int(ipaddress.IPv4Address(ip))), (_RETURN, 0, 0, 2**32 - 1)]
+    program.append((_RETURN, 0, 0, 0))
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *line) for line in program))
+    listener.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", len(program), ctypes.addressof(code)))
+
+
+def find_listener(ip: str, port: int) -> tuple[int, socket.socket]:
+    """Return the descriptor on which this process listens at an address, and a handle to that socket."""
+    for descriptor, handle in _own_sockets():
+        with suppress(OSError):
+            if handle.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN) and handle.getsockname() == (ip, port):
+                return descriptor, socket.fromfd(handle.fileno(), socket.AF_INET, socket.SOCK_STREAM)
+    raise RunError(f"cannot find TensorPipe's socket at {ip}:{port}. Check that /proc is mounted.")
+
+
+def close_listener(ip: str, port: int) -> None:
+    """Swap the listening socket for an inert one, since TensorPipe still owns the descriptor."""
+    descriptor, handle = find_listener(ip, port)
+    with handle, socket.socket(type=socket.SOCK_DGRAM) as inert:
+        os.dup2(inert.fileno(), descriptor, inheritable=False)
+
+
+def sever(ip: str, port: int) -> None:
+    """End this process's connections to an address, so that TensorPipe frees them and whatever they had queued."""
+    for _, handle in _own_sockets():
+        with suppress(OSError):
+            if handle.getpeername() == (ip, port):
+                handle.shutdown(socket.SHUT_RDWR)
+
+
+def _own_sockets() -> Iterator[tuple[int, socket.socket]]:
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        try:
+            handle = socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) if _is_socket(descriptor) else None
+        except OSError:  # another thread closed it meanwhile
+            continue
+        if handle is not None:
+            with handle:
+                yield descriptor, handle
+
+
+def _is_socket(descriptor: int) -> bool:
+    return os.readlink(f"/proc/self/fd/{descriptor}").startswith("socket:")
