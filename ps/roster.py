@@ -3,16 +3,18 @@
 import logging
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from quorumsgd.metrics import JsonLines
 from quorumsgd.ps.replies import Gathered
+from quorumsgd.ps.suspicion import REJECTED, SIGNS
 from quorumsgd.transport.base import Change
 
 log = logging.getLogger("quorumsgd")
 
 SUSPECT = 0.5  # the live display names workers above this
+FEWEST_ROUNDS = 20  # but not on less evidence than this
 
 
 @dataclass
@@ -21,15 +23,15 @@ class Tally:
     rejected: int = 0
     late: int = 0
     judged: int = 0  # rounds that gave evidence for or against it
-    evidence: float = 0.0
+    signs: list[float] = field(default_factory=lambda: [0.0] * len(SIGNS))  # summed over those rounds
 
     @property
     def suspicion(self) -> float:
-        return self.evidence / self.judged if self.judged else 0.0
+        return min(1.0, max(0.0, *self.signs) / self.judged) if self.judged else 0.0
 
-    def judge(self, evidence: float) -> None:
+    def judge(self, signs: list[float]) -> None:
         self.judged += 1
-        self.evidence += evidence
+        self.signs = [total + sign for total, sign in zip(self.signs, signs, strict=True)]
 
 
 class Roster:
@@ -86,14 +88,15 @@ class Roster:
             self._tallies[rank].rejected += failure.kind == "rejected"
             self._tallies[rank].late += failure.kind == "late"
             if failure.kind == "rejected":
-                self._tallies[rank].judge(1)
+                self._tallies[rank].judge(REJECTED)
 
-    def judge(self, evidence: Mapping[int, float]) -> None:
-        for rank, amount in evidence.items():
-            self._tallies[rank].judge(amount)
+    def judge(self, evidence: Mapping[int, list[float]]) -> None:
+        for rank, signs in evidence.items():
+            self._tallies[rank].judge(signs)
 
     def suspects(self) -> dict[int, float]:
-        return {rank: tally.suspicion for rank, tally in enumerate(self._tallies) if tally.suspicion > SUSPECT}
+        judged = {rank: tally.suspicion for rank, tally in enumerate(self._tallies) if tally.judged >= FEWEST_ROUNDS}
+        return {rank: suspicion for rank, suspicion in judged.items() if suspicion > SUSPECT}
 
     def summary(self) -> list[dict[str, Any]]:
         return [

@@ -1,13 +1,37 @@
-"""One round's evidence against each worker, from 0 to 1."""
+"""How suspect a worker is. Each round yields three signs, and its suspicion is the highest of their means over time.
+
+- far: by how much its row is further from the aggregate than the median row is, up to twice as far.
+- against: whether its row points away from the aggregate.
+- shunned: how much less than an even share of the weight the rule gave it.
+"""
 
 import numpy as np
 
 from quorumsgd.aggregators.base import Aggregate
-from quorumsgd.aggregators.rows import Rows
+from quorumsgd.aggregators.kernels.plain import Floats
+from quorumsgd.aggregators.rows import Rows, UnusableRows
 from quorumsgd.ps.replies import Gathered
 
+SIGNS = ("far", "against", "shunned")
+REJECTED = [1.0] * len(SIGNS)
 
-def evidence(gathered: Gathered, result: Aggregate) -> dict[int, float]:
+
+def evidence(gathered: Gathered, result: Aggregate) -> dict[int, list[float]]:
     ranks = gathered.ranks
     rows = Rows.of(gathered.matrices["row"], ranks, checked=True)
-    return dict(zip(ranks.tolist(), np.zeros(len(rows)).tolist(), strict=True))
+    try:
+        distances, against = np.sqrt(rows.distances_to(result.vector)), rows.dots(result.vector) < 0
+    except UnusableRows as unusable:  # float64 rows that are too large to square
+        return dict.fromkeys(unusable.indices.tolist(), REJECTED)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        far = np.nan_to_num(distances / np.median(distances) - 1).clip(0, 1)
+    shunned = np.zeros(len(ranks)) if result.weights is None else _shunned(result.weights[ranks])
+    return dict(zip(ranks.tolist(), np.stack([far, against, shunned], axis=1).tolist(), strict=True))
+
+
+def _shunned(weights: Floats) -> Floats:
+    """It is negative for more than an even share, so that a worker's luck evens out over time."""
+    if not weights.any():
+        return weights
+    telling = min(1, 2 * np.count_nonzero(weights) / len(weights))  # being left out means little if most are
+    return np.asarray(telling * (1 - weights / weights.mean()))

@@ -1,5 +1,6 @@
 """Which device a process computes on, and with how many threads."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -46,4 +47,4 @@ def all_finite(tensor: Tensor) -> bool:
     """Check in one read, without a temporary."""
     if not tensor.is_floating_point() or not tensor.numel():
         return True
-    return bool(tensor.sum().isfinite() or torch.stack(tensor.aminmax()).isfinite().all())
+    return math.isfinite(tensor.sum().item()) or all(math.isfinite(bound.item()) for bound in tensor.aminmax())

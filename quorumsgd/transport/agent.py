@@ -24,8 +24,8 @@ NOTHING = Frame(b"", [])
 _PRIVATE_NAMES = (
     "autograd._init",
     "rpc.TensorPipeAgent._update_group_membership",
-    "rpc.api._default_pickler",
     "rpc.api._init_rpc_states",
+    "rpc.api._invoke_rpc_python_udf",
     "rpc.internal._internal_rpc_pickler",
     "rpc.internal.PythonUDF",
 )
@@ -56,7 +56,7 @@ class Agent:
         self._last_id = 0
         self.answer: Callable[[Frame], Frame] = lambda frame: NOTHING
         os.environ["TP_SOCKET_IFNAME"] = interface
-        self._rpc.internal._internal_rpc_pickler = self._rpc.api._default_pickler = self
+        self._rpc.internal._internal_rpc_pickler = self
         # The other transports and channels spin a core while idle.
         options = rpc.TensorPipeRpcBackendOptions(num_worker_threads=threads, _transports=["uv"], _channels=["basic"])
         self._store = torch.distributed.HashStore()  # type: ignore[attr-defined]
@@ -90,17 +90,16 @@ class Agent:
             done(reply if isinstance(reply, Frame) else None)
 
         try:
-            with self._lock:  # a timeout would fail the future, but leave the send in the queue
-                future = self._rpc.rpc_async(peer, self._receive, (frame,), timeout=0)
+            with self._lock:  # with no timeout, which would fail the future but leave the send in the queue
+                future = self._rpc.api._invoke_rpc_python_udf(peer, *frame, 0, False)
         except RuntimeError:
             done(None)
         else:
             future.add_done_callback(finish)
 
     def serialize(self, value: Any) -> tuple[bytes, list[Tensor]]:
-        """Torch calls this in place of pickle, for a call, a result or an exception."""
-        frame = value.args[0] if isinstance(value, self._rpc.internal.PythonUDF) else value
-        return tuple(frame if isinstance(frame, Frame) else NOTHING)  # type: ignore[return-value]
+        """Torch calls this in place of pickle, for a result or an exception."""
+        return value if isinstance(value, Frame) else NOTHING
 
     def deserialize(self, data: bytes, tensors: list[Tensor]) -> Any:
         """Whatever the bytes are, they become the argument of the one function that can be called."""

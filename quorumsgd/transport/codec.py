@@ -48,9 +48,10 @@ def check_frame(frame: Frame) -> None:
     for tensor in frame.tensors:
         if not _is_plain(tensor):
             raise Refused("a tensor has the wrong layout or dtype: it is not a plain, dense, contiguous CPU tensor")
-    storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in frame.tensors}
-    if sum(tensor.nbytes for tensor in frame.tensors) > sum(storages.values()):
-        raise Refused("tensors have the wrong layout: they claim more bytes than were sent")
+    if len(frame.tensors) > 1:
+        storages = {storage.data_ptr(): storage.nbytes() for storage in map(Tensor.untyped_storage, frame.tensors)}
+        if sum(tensor.nbytes for tensor in frame.tensors) > sum(storages.values()):
+            raise Refused("tensors have the wrong layout: they claim more bytes than were sent")
 
 
 def decode(frame: Frame) -> Message:

@@ -1,0 +1,145 @@
+"""What each attack sends, for g = (1, -2) and honest rows with the mean (2, -4) and the deviation (1, 2)."""
+
+import math
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+
+from quorumsgd import QuorumError
+from quorumsgd.aggregators.chain import Chain
+from quorumsgd.attacks.base import Setting, View
+from quorumsgd.attacks.custom import build_attack
+from quorumsgd.config.plugin import Plugin
+from quorumsgd.data.digits import digits
+from quorumsgd.data.shard import Shard
+from quorumsgd.registry import ATTACKS
+
+G = torch.tensor([1.0, -2], dtype=torch.float64)
+H = torch.tensor([[1.0, -2], [2, -6], [3, -4]], dtype=torch.float64)
+LONG = torch.ones(50_000)
+data = cache(digits)
+
+
+def attack(name, **options):
+    entry = ATTACKS.find(name, "attack")
+    return build_attack(entry, entry.read(options, "attack"))
+
+
+def setting(workers=4, attackers=1, rule="average"):
+    return Setting(workers, attackers, attackers, Chain.build([Plugin(rule)], attackers), data())
+
+
+def sent(name, gradient=G, honest=H, attackers=1, rule="average", rank=0, step=1, state=None, **options):
+    view = View(setting(len(honest) + attackers, attackers, rule), rank, step, gradient, honest, state or {})
+    before = gradient.clone(), honest.clone()
+    row = attack(name, **options).forge(view)
+    assert torch.equal(gradient, before[0]) and torch.equal(honest, before[1])
+    return row
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "expected"),
+    [
+        ("none", {}, (1, -2)),
+        ("inf", {}, (math.inf, math.inf)),
+        ("nan", {}, (math.nan, math.nan)),
+        ("reverse", {}, (-10, 20)),
+        ("sign_flip", {}, (-1, 2)),
+        ("lie", {"z": 1.5}, (0.5, -7)),
+        ("empire", {}, (-0.2, 0.4)),
+        ("optimal_alie", {}, (2 - 125.257224, -4 - 2 * 125.257224)),
+        ("optimal_ipm", {}, (-2 * 125.257224, 4 * 125.257224)),
+        ("mimic", {}, (1, -2)),
+        ("mimic", {"target": 2}, (3, -4)),
+        ("min_max", {}, (0.938675, -6.122650)),
+        ("min_sum", {}, (1, -6)),
+        ("min_sum", {"direction": "unit"}, (1, -2)),  # a step of √5 against (2, -4)
+        ("min_sum", {"direction": "sign"}, (2 - 2.5**0.5, -4 + 2.5**0.5)),
+        ("backdoor", {"scale": 3}, (3, -6)),
+    ],
+)
+def test_known_answers(name, options, expected):
+    assert sent(name, **options).tolist() == pytest.approx(expected, abs=3e-6, nan_ok=True)
+
+
+@pytest.mark.parametrize("name", ["alie", "min_max", "min_sum", "optimal_alie"])
+def test_one_honest_row_has_no_deviation_to_hide_in(name):
+    assert sent(name, honest=H[:1], **({"z": 2} if name == "alie" else {})).tolist() == [1, -2]
+
+
+@pytest.mark.parametrize("direction", ["std", "unit", "sign"])
+def test_min_max_goes_exactly_as_far_as_the_honest_rows_are_apart(direction):
+    honest = torch.randn(9, 40, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    row = sent("min_max", honest[0], honest, direction=direction)
+    assert (honest - row).norm(dim=1).max() == pytest.approx(torch.pdist(honest).max())
+
+
+def test_random_attacks_have_their_distributions():
+    uniform, normal, dropped = sent("random", LONG), sent("gaussian", LONG, mean=50), sent("drop", LONG)
+    assert uniform.min() >= 0 and uniform.max() < 1 and uniform.mean() == pytest.approx(0.5, abs=0.01)
+    assert [normal.mean(), normal.std()] == pytest.approx([50, 200], abs=3)
+    assert dropped.unique().tolist() == [0, 1] and dropped.mean() == pytest.approx(0.9, abs=0.01)
+
+
+@pytest.mark.parametrize("name", ["random", "gaussian", "drop"])
+def test_draws_are_new_for_each_rank_and_step(name):
+    places = [(0, 1), (1, 1), (0, 2), (0, 1)]
+    assert len({tuple(sent(name, LONG[:200], rank=rank, step=step).tolist()) for rank, step in places}) == 3
+
+
+def test_fang_halves_its_push_until_krum_picks_it():
+    honest = torch.cat([H, torch.tensor([[-1.0, 1], [0, -3]])])
+    assert sent("fang", honest=honest, attackers=2, rule="krum").tolist() == pytest.approx([-0.559017, 0.559017])
+
+
+def test_fang_pushes_each_coordinate_past_the_honest_extreme():
+    honest = torch.cat([H, torch.tensor([[-1.0, -9], [5, 2], [5, 1]])], dim=1)  # two more columns cross zero
+    rows = torch.stack([sent("fang", honest[0], honest, rule="median", rank=rank) for rank in range(200)])
+    assert rows.amin(0).tolist() == pytest.approx([0.5, -2, -2, 2], abs=0.1)
+    assert rows.amax(0).tolist() == pytest.approx([1, -1, -1, 4], abs=0.1)
+
+
+def test_the_search_stops_where_the_rule_would_drop_the_attacker():
+    # cge keeps the 3 shortest of 4 rows. -epsilon * (2, -4) is kept while 20 epsilon² <= 40, the longest honest row.
+    epsilon = sent("optimal_ipm", rule="cge")[1] / 4
+    assert 2**0.5 / 2 ** (1 / 32) - 1e-9 <= epsilon <= 2**0.5 + 1e-9
+
+
+def test_the_search_leaves_the_rules_state_alone():
+    state = {"centre": torch.tensor([2.0, -4], dtype=torch.float64)}
+    row = sent("optimal_ipm", rule="centered_clipping", state=state)
+    assert state["centre"].tolist() == [2, -4] and row[0] < 0 < row[1]
+
+
+def test_alie_has_the_papers_default_and_warns_where_that_is_harmless():
+    assert attack("alie").strength(setting(15, 3)) == pytest.approx(0.2104, abs=1e-4)
+    assert attack("alie").check(setting(15, 3)) is None
+    for workers, attackers in ((7, 1), (8, 2), (8, 1)):
+        assert "Set attack.z" in attack("alie").check(setting(workers, attackers))
+    with pytest.raises(QuorumError, match="Set attack.z"):
+        attack("alie").check(setting(7, 4))
+
+
+@pytest.mark.parametrize(("name", "options"), [("alie", {"z": 0}), ("drop", {"p": 0}), ("backdoor", {"fraction": 0})])
+def test_an_attack_that_changes_nothing_says_so(name, options):
+    assert "Set attack." in attack(name, **options).check(setting())
+
+
+def batches(name, **options):
+    shard = Shard(data().train, np.arange(100), 25, 0, 0)
+    return shard.batch(0), attack(name, **options).poison(shard, setting()).batch(0)
+
+
+def test_label_flip_mirrors_the_labels():
+    clean, poisoned = batches("label_flip")
+    assert torch.equal(clean.inputs, poisoned.inputs) and (clean.targets + poisoned.targets == 9).all()
+
+
+def test_backdoor_marks_and_relabels_the_first_samples():
+    clean, poisoned = batches("backdoor", fraction=0.28, size=2, target=7)
+    expected = clean.inputs.clone()
+    expected[:7, :, 6:, 6:] = (1 - 0.305) / 0.376
+    torch.testing.assert_close(poisoned.inputs, expected)
+    assert poisoned.targets.tolist() == [7] * 7 + clean.targets[7:].tolist()
