@@ -37,6 +37,7 @@ class Server:
     worker_states: WorkerStates
     progress: Progress
     provenance: dict[str, Any]  # what a resume compares its config with
+    preprocessing: dict[str, Any]
     replicas: Replicas | None = None
 
     def __post_init__(self) -> None:
@@ -165,8 +166,8 @@ class Server:
 
     def _finish(self, status: str) -> None:
         scores = self.journal.scores(self._done, self.rounds.learner.snapshot)
-        facts = {"status": status, "steps": self._done, "accuracy": None, "loss": self._loss, **scores}
-        facts["seconds"] = self._seconds()
+        facts: dict[str, Any] = {"status": status, "steps": self._done, "accuracy": None, "loss": self._loss, **scores}
+        facts |= {"seconds": self._seconds(), "preprocessing": self.preprocessing}
         write_results(self.folder, self.rounds.learner.model, facts, self.rounds.roster.summary())
 
     def _seconds(self) -> float:

@@ -1,4 +1,4 @@
-"""Runs the command line in real processes. They fork from a server that has imported torch, which saves seconds each."""
+"""Runs the command line in real processes. To save seconds each, they fork from one that has imported torch."""
 
 import ctypes
 import json
@@ -36,7 +36,9 @@ class Command:
     def __init__(self, arguments, folder, output, namespace=None, prelude=None):
         self._output = output
         output.touch()
-        self._process = CONTEXT.Process(target=_main, args=(list(map(str, arguments)), folder, output, namespace, prelude))
+        self._process = CONTEXT.Process(
+            target=_main, args=(list(map(str, arguments)), folder, output, namespace, prelude)
+        )
         self._process.start()
         self.pid = self._process.pid
 
@@ -73,7 +75,9 @@ class Commands:
         self._ports = ExitStack()
 
     def start(self, *arguments, **options):
-        self._started.append(Command(arguments, self.folder, self.folder / f"output-{len(self._started)}.txt", **options))
+        self._started.append(
+            Command(arguments, self.folder, self.folder / f"output-{len(self._started)}.txt", **options)
+        )
         return self._started[-1]
 
     def config(self, name="job.yaml", **keys):

@@ -40,6 +40,8 @@ def build_parser() -> argparse.ArgumentParser:
     worker.add_argument("--rank", type=int, required=True, help="its place in cluster.workers")
     keys = command("keys", "make the key files for a cluster", config="")
     keys.add_argument("--out", type=_path, metavar="DIR", help="where to write them (default: the config's `keys`)")
+    corrupt = command("corrupt", "write the training images, warped, for the attack lotka_volterra", config="?")
+    corrupt.add_argument("--out", type=_path, metavar="DIR", required=True, help="a new folder")
     command("check", "check a config, and print it with every default filled in", config="?")
     listing = command("list", "list the plug-ins of one kind")
     listing.add_argument("kind", choices=list(REGISTRIES))

@@ -54,6 +54,13 @@ def keys_command(arguments: Namespace) -> None:
     print(f"wrote {len(files)} key files to {folder}. Give each process only its own, and set keys to its folder.")
 
 
+def corrupt_command(arguments: Namespace) -> None:
+    config = load_config(arguments.config, arguments.set)
+    from quorumsgd.runtime.corrupt import write_corrupted
+
+    print(f"wrote {write_corrupted(config, arguments.out):,} images to {arguments.out}. Set attack.folder to it.")
+
+
 def check_command(arguments: Namespace) -> None:
     config = load_config(arguments.config, arguments.set)
     from quorumsgd.runtime.job import prepare_local

@@ -18,5 +18,5 @@ def digits() -> Data:
     table = np.loadtxt(Path(package.origin).parent / "datasets/data/digits.csv.gz", np.uint8, delimiter=",")
     images, labels = table[:, :-1].reshape(-1, 1, 8, 8), table[:, -1]
     pixels, held_out = Pixels((0.305,), (0.376,), full=16), np.arange(len(table)) % 5 == 0
-    train, test = (ArraySamples(images[part], labels[part], pixels) for part in (~held_out, held_out))
-    return Data(train, test, 10, pixels)
+    train, test = (ArraySamples(images[part], labels[part]) for part in (~held_out, held_out))
+    return Data(train, test, 10).as_images(pixels)

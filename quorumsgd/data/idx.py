@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from quorumsgd.data.published import Published, check_labels
-from quorumsgd.data.samples import ArraySamples, Data, Pixels
+from quorumsgd.data.published import Published
+from quorumsgd.data.samples import ArraySamples, Data, Pixels, check_labels
 from quorumsgd.errors import InputError
 from quorumsgd.registry import DATASETS
 
@@ -46,8 +46,8 @@ def _load(files: list[Path], pixels: Pixels) -> Data:
                 "Fetch both again."
             )
         check_labels(labels, 10, label_file)
-        parts.append(ArraySamples(images[:, None], labels, pixels))
-    return Data(parts[0], parts[1], 10, pixels)
+        parts.append(ArraySamples(images[:, None], labels))
+    return Data(parts[0], parts[1], 10).as_images(pixels)
 
 
 def read_idx(path: Path, dimensions: int) -> NDArray[np.uint8]:

@@ -7,10 +7,6 @@ import sys
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from quorumsgd.errors import InputError, cause
 from quorumsgd.files import cache_home
@@ -86,11 +82,3 @@ class Published:
 def _present(folder: Path, name: str) -> Path | None:
     """Find a file, packed or unpacked."""
     return next((path for path in (folder / name, folder / name.removesuffix(".gz")) if path.exists()), None)
-
-
-def check_labels(labels: NDArray[Any], classes: int, source: object) -> None:
-    if len(wrong := np.flatnonzero((labels < 0) | (labels >= classes))):
-        raise InputError(
-            f"data: sample {wrong[0]} of {source} has the label {labels[wrong[0]]}, "
-            f"and labels run from 0 to {classes - 1}. Mend or remove it."
-        )

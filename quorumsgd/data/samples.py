@@ -2,8 +2,8 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from quorumsgd.errors import InputError
 
 Indices = NDArray[np.int64]
 
@@ -71,36 +73,69 @@ class Pixels:
         return torch.tensor(self.mean).view(-1, 1, 1), torch.tensor(self.std).view(-1, 1, 1)
 
 
-class ArraySamples(Samples):
-    """Samples in an array, which may be mapped from a file. Images stay bytes until they are in a batch."""
+class Labelled(Samples):
+    """Samples whose targets are all at hand."""
 
-    def __init__(
-        self, inputs: NDArray[Any], targets: NDArray[Any], pixels: Pixels | None = None, augment: bool = False
-    ) -> None:
-        self.inputs, self.pixels, self._augment = inputs, pixels, augment
+    def __init__(self, targets: NDArray[Any]) -> None:
         self.targets: NDArray[Any] = targets.astype(np.float32 if targets.dtype.kind == "f" else np.int64)
 
     def __len__(self) -> int:
         return len(self.targets)
 
+    @abstractmethod
+    def stored(self, indices: Indices) -> Tensor:
+        """Return a copy of the inputs, before any augmentation and normalisation."""
+
     def batch(self, indices: Indices, seed: int = 0) -> Batch:
-        inputs = torch.from_numpy(np.ascontiguousarray(self.inputs[indices], self.inputs.dtype.newbyteorder("=")))
-        if self.pixels is not None:
-            inputs = self.pixels.normalise(self.pixels.augment(inputs, seed) if self._augment else inputs)
-        return Batch(inputs, torch.from_numpy(self.targets[indices]))
+        return Batch(self.stored(indices), torch.from_numpy(self.targets[indices]))
 
     @property
     def labels(self) -> Indices | None:
         return self.targets if self.targets.dtype.kind == "i" and self.targets.ndim == 1 else None
 
     def digest(self) -> str:
-        some = np.ascontiguousarray(self.inputs[:: max(1, len(self) // 64)])
-        return fingerprint(len(self), self.targets.tobytes() + some.tobytes())
+        some = self.stored(np.arange(0, len(self), max(1, len(self) // 32)))
+        return fingerprint(len(self), self.targets.tobytes() + some.numpy().tobytes())
+
+
+class ArraySamples(Labelled):
+    """Some rows of an array, or all. The array may be mapped from a file."""
+
+    def __init__(self, inputs: NDArray[Any], targets: NDArray[Any], rows: Indices | None = None) -> None:
+        super().__init__(targets if rows is None else targets[rows])
+        self._inputs, self._rows = inputs, rows
+
+    def stored(self, indices: Indices) -> Tensor:
+        chosen = self._inputs[indices if self._rows is None else self._rows[indices]]
+        return torch.from_numpy(np.ascontiguousarray(chosen, chosen.dtype.newbyteorder("=")))
+
+
+class Images(Labelled):
+    """Images that stay bytes until they are in a batch."""
+
+    def __init__(self, source: Labelled, pixels: Pixels, augment: bool = False) -> None:
+        super().__init__(source.targets)
+        self.source, self.pixels, self.augment = source, pixels, augment
+
+    def stored(self, indices: Indices) -> Tensor:
+        return self.source.stored(indices)
+
+    def batch(self, indices: Indices, seed: int = 0) -> Batch:
+        images, targets = self.source.batch(indices)
+        return Batch(self.pixels.normalise(self.pixels.augment(images, seed) if self.augment else images), targets)
 
 
 def in_order(samples: Samples, size: int = 256) -> Iterator[Batch]:
     for start in range(0, len(samples), size):
         yield samples.batch(np.arange(start, min(start + size, len(samples))))
+
+
+def check_labels(labels: NDArray[Any], classes: int, source: object) -> None:
+    if len(wrong := np.flatnonzero((labels < 0) | (labels >= classes))):
+        raise InputError(
+            f"data: sample {wrong[0]} of {source} has the label {labels[wrong[0]]}, "
+            f"and labels run from 0 to {classes - 1}. Mend or remove it."
+        )
 
 
 def fingerprint(count: int, content: bytes) -> str:
@@ -112,5 +147,28 @@ class Data:
     train: Samples | None  # None where each worker has its own
     test: Samples
     classes: int | None  # None for regression
-    pixels: Pixels | None = None  # None unless the inputs are images whose normalisation is known
     private: Callable[[int], Samples] | None = None  # loads a worker's own training data, by rank
+    notes: Mapping[str, Any] = field(default_factory=dict)  # what a user of the model must know, such as class names
+
+    @property
+    def pixels(self) -> Pixels | None:
+        return self.test.pixels if isinstance(self.test, Images) else None
+
+    def preprocessing(self) -> dict[str, Any]:
+        """Describe how a stored sample becomes the model's input."""
+        pixels = self.pixels
+        scaling = {"divide_by": pixels.full, "mean": pixels.mean, "std": pixels.std} if pixels else {}
+        return {**scaling, **self.notes}
+
+    def as_images(self, pixels: Pixels, augment: bool = False) -> "Data":
+        def wrap(samples: Samples, augment: bool) -> Images:
+            assert isinstance(samples, Labelled)
+            return Images(samples, pixels, augment)
+
+        load = self.private
+        return replace(
+            self,
+            train=None if self.train is None else wrap(self.train, augment),
+            test=wrap(self.test, False),
+            private=None if load is None else lambda rank: wrap(load(rank), augment),
+        )

@@ -1,6 +1,6 @@
 """The user's own data: any pair of torch data sets, read a batch at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -9,25 +9,36 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset, default_collate
 
-from quorumsgd.data.samples import Batch, Data, Indices, Samples, fingerprint, in_order
+from quorumsgd.data.samples import Batch, Data, Indices, Samples, check_labels, fingerprint, in_order
 from quorumsgd.errors import InputError, QuorumError, cause
 from quorumsgd.streams import user_stream
 
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 
 
-def as_data(loaded: Any, name: str) -> Data:
-    """Accept what a data plug-in returned."""
+def as_data(load: Callable[[int | None], Any], name: str, private: bool) -> Data:
+    """Call a data plug-in. A private one gets the rank None for the test data, and a worker's rank for its own."""
+    loaded = load(None)
     if isinstance(loaded, Data):
         return loaded
+    test = _part(loaded, 1, name)
+    train = None if private else _part(loaded, 0, name)
+    labels = [part.labels for part in (train, test) if part and part.labels is not None]
+    classes = 1 + max(int(each.max()) for each in labels) if labels else None
+
+    def own(rank: int) -> Samples:
+        samples = _part(load(rank), 0, name)
+        if samples and classes is not None and samples.labels is not None:
+            check_labels(samples.labels, classes, f"worker {rank}'s data")
+        return samples
+
+    return Data(train, test, classes, own if private else None)
+
+
+def _part(loaded: Any, index: int, name: str) -> "UserSamples":
     if not isinstance(loaded, tuple | list) or len(loaded) != 2:
         raise InputError(f"data {name} returned a {type(loaded).__name__}. Return a pair: (train, test).")
-    train, test = (
-        UserSamples(part, f"the {role} data of {name}") for part, role in zip(loaded, ("training", "test"), strict=True)
-    )
-    if not len(train) or not len(test) or test.labels is None:
-        return Data(train, test, None)
-    return Data(train, test, 1 + max(int(part.labels.max()) for part in (train, test) if part.labels is not None))
+    return UserSamples(loaded[index], f"the {('training', 'test')[index]} data of {name}")
 
 
 class UserSamples(Samples):

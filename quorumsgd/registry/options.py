@@ -1,5 +1,6 @@
 """Typed options: reading one from what a user wrote, and writing it back as plain data."""
 
+import glob
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -61,10 +62,11 @@ def invalid(key: str, value: Any, problems: Sequence[Any]) -> InputError:
 
 
 def locate(path: Path, folders: Sequence[Path]) -> Path:
-    """Make a path absolute: under the first of `folders` that holds it, or else under the current folder."""
+    """Make a path absolute: under the first of `folders` and the current one that holds it, or else under the first."""
     try:
-        path = path.expanduser()
-        return next((folder / path for folder in folders if (folder / path).exists()), path).absolute()
+        places = [folder / path.expanduser() for folder in (*folders, Path.cwd())]
+        found = (place for place in places if glob.glob(glob.escape(str(place)).replace("{rank}", "*")))
+        return next(found, places[0])
     except (OSError, RuntimeError, ValueError) as error:
         raise InputError(f"the path {shown(str(path))} cannot be used: {error}") from None
 

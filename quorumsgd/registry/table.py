@@ -44,6 +44,7 @@ class Registry:
         self._supplied = supplied
         self._by_spelling: dict[str, Entry] = {}
         self._discovered = False
+        self._costly: list[Callable[[], None]] = []
 
     def register(self, name: str, *aliases: str) -> Callable[[Factory], Factory]:
         if not isinstance(name, str) or not normalise(name).isalnum():
@@ -67,8 +68,14 @@ class Registry:
                 raise InputError(f"the {self.kind} name {entry.name} is taken by {taken.name}. Choose another name.")
             self._by_spelling[spelling] = entry
 
+    def when_needed(self, register_more: Callable[[], None]) -> None:
+        """Put off registrations that need a slow import until a name is not found, or all are listed."""
+        self._costly.append(register_more)
+
     def entries(self) -> list[Entry]:
         self._discover()
+        while self._costly:
+            self._costly.pop()()
         return sorted(set(self._by_spelling.values()), key=lambda entry: entry.name)
 
     def own(self) -> list[Entry]:
@@ -80,9 +87,9 @@ class Registry:
         if ":" in name:
             return self._load(name.strip(), key, folders)
         self._discover()
+        names = [] if normalise(name) in self._by_spelling else [entry.name for entry in self.entries()]
         if entry := self._by_spelling.get(normalise(name)):
             return entry
-        names = [entry.name for entry in self.entries()]
         raise InputError(f"{key}: there is no {self.kind} named {shown(name)}. {suggest(name, names)}")
 
     def _discover(self) -> None:

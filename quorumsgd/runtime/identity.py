@@ -16,9 +16,13 @@ SHARED_KEYS = (
 
 
 def portable(value: Any) -> Any:
-    """Drop what may differ between hosts from a config's value: folders, and whether to download."""
+    """Drop what may differ between hosts from a config's value: where the data lies, which `contents` covers."""
     if isinstance(value, dict):
-        kept = {key: portable(item) for key, item in sorted(value.items()) if key not in ("root", "download")}
+        kept = {
+            key: portable(item)
+            for key, item in sorted(value.items())
+            if key not in ("root", "path", "test", "download", "verify")
+        }
         return kept["name"] if kept.keys() == {"name"} else kept
     if isinstance(value, list):
         return [portable(item) for item in value]

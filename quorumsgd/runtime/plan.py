@@ -81,7 +81,8 @@ class Plan:
 
     def shard(self, rank: int) -> Shard:
         samples = self.data.train if self.data.private is None else self.data.private(rank)
-        assert samples is not None
+        if not samples:
+            raise InputError(f"data {self.config.data.name} has no training samples for worker {rank}. Give it some.")
         indices = self.shares[rank] if self.data.private is None else np.arange(len(samples))
         return Shard(samples, indices, self.config.batch, self.config.seed, rank)
 
@@ -99,8 +100,7 @@ def prepare(config: Config) -> Plan:
     )
     config_data(config)
     with torch_threads(1):
-        with user_stream(derive_seed(config.seed, "data")):
-            data = as_data(chosen["data"](), config.data.name)
+        data = _load_data(config, chosen["data"])
         shares = _deal(config, data, chosen["split"], chain)
         learner = build_learner(config, data, chosen["model"], loss_function(chosen["loss"].entry, chosen["loss"]))
         build_optimizer(learner.parameters)
@@ -176,6 +176,14 @@ def _model_chain(config: Config) -> Chain:
     return chain
 
 
+def _load_data(config: Config, source: Choice) -> Data:
+    def load(rank: int | None) -> Any:
+        with user_stream(derive_seed(config.seed, "data")):
+            return source(rank=rank, regression=config.loss.name in ("mse", "l1"))
+
+    return as_data(load, config.data.name, private="rank" in source.entry.parameters)
+
+
 def _deal(config: Config, data: Data, split: Choice, chain: Chain) -> list[Indices]:
     if not len(data.test):
         raise InputError(f"data {config.data.name} has no test samples. Give it at least one.")
@@ -195,7 +203,8 @@ def _deal(config: Config, data: Data, split: Choice, chain: Chain) -> list[Indic
         )
     if "labels" in split.entry.parameters and data.train.labels is None:
         raise InputError(f"split {split.entry.name} goes by class, and the data has no class labels. Set split to iid.")
-    dealt = split(count=count, labels=data.train.labels, workers=config.workers, rng=numpy_stream(config.seed, "split"))
+    labels = data.train.labels
+    dealt = split(count=count, labels=labels, workers=config.workers, rng=numpy_stream(config.seed, "split"))
     shares = [np.asarray(share, np.int64) for share in dealt]
     if len(shares) != config.workers or not all(len(s) and s.min() >= 0 and s.max() < count for s in shares):
         raise InputError(f"split {split.entry.name} must return {config.workers} non-empty lists of sample numbers.")

@@ -11,6 +11,7 @@ from typing import NoReturn
 ENVIRONMENT = {
     "OMP_WAIT_POLICY": "passive",  # idle threads would spin on the cores that other processes need
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # counts GPUs without starting CUDA, which would not survive a fork
+    "TOKENIZERS_PARALLELISM": "false",  # Hugging Face's thread pool would not survive one either
     "TORCH_CPP_LOG_LEVEL": "ERROR",  # a lost peer is reported once, under its rank
 }
 _PR_SET_PDEATHSIG = 1

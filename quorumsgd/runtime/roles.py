@@ -92,7 +92,18 @@ def _build_server(plan: Plan, rank: int, start: Start, wiring: Wiring, progress:
     replicas = None
     if wiring.servers is not None and wiring.shelf is not None:
         replicas = Replicas(config, rank, wiring.servers, wiring.shelf, _merger(plan), wiring.stop)
-    return Server(config, start.folder, plan.method, rounds, journal, states, progress, provenance(plan), replicas)
+    return Server(
+        config,
+        start.folder,
+        plan.method,
+        rounds,
+        journal,
+        states,
+        progress,
+        provenance(plan),
+        plan.data.preprocessing(),
+        replicas,
+    )
 
 
 def _merger(plan: Plan) -> Callable[[Sequence[Tensors]], Tensors]:

@@ -31,7 +31,9 @@ def assert_agrees(rule, rows, f, tolerance, **options):
     expected = reference.chain(rule, rows.double().numpy(), f, **options)
     result = aggregate(rows, rule, f=f, **options)
     assert result.dtype == rows.dtype
-    np.testing.assert_allclose(result.double().numpy(), expected, rtol=0, atol=tolerance * max(1e-3, abs(expected).max()))
+    np.testing.assert_allclose(
+        result.double().numpy(), expected, rtol=0, atol=tolerance * max(1e-3, abs(expected).max())
+    )
 
 
 def test_every_rule_has_a_reference():
@@ -43,7 +45,12 @@ def test_every_rule_has_a_reference():
 @pytest.mark.parametrize(("rule", "options"), CASES)
 @pytest.mark.parametrize(("n", "d", "f"), [(3, 5, 0), (8, 64, 1), (11, 203, 2)])
 def test_each_dtype_agrees(rule, options, n, d, f):
-    for dtype, tolerance in ((torch.float64, 1e-7), (torch.float32, 1e-5), (torch.float16, 2e-3), (torch.bfloat16, 1e-2)):
+    for dtype, tolerance in (
+        (torch.float64, 1e-7),
+        (torch.float32, 1e-5),
+        (torch.float16, 2e-3),
+        (torch.bfloat16, 1e-2),
+    ):
         assert_agrees(rule, sample(n, d, f).to(dtype), f, tolerance, **options)
 
 
@@ -52,7 +59,9 @@ def test_one_column_agrees(rule):
     assert_agrees(rule, sample(7, 1, 1), 1, 1e-5)
 
 
-@pytest.mark.parametrize("rule", ["median", "multi_krum", "geometric_median", "flag", "arc+caf", "nnm+trimmed_mean", "aksel"])
+@pytest.mark.parametrize(
+    "rule", ["median", "multi_krum", "geometric_median", "flag", "arc+caf", "nnm+trimmed_mean", "aksel"]
+)
 def test_long_rows_agree_in_any_layout(rule):
     rows = sample(7, 330_001, 1).float()  # several spans and blocks, and a tail
     for layout in (rows, rows.T.contiguous().T, rows.repeat_interleave(2, dim=1)[:, ::2], rows.repeat(2, 1)[::2]):
@@ -72,7 +81,9 @@ def test_a_thousand_rows_leave_out_the_far_ones(rule):
     assert (result / result.mean() - 1).abs().max() < 0.05 and 0.5 < result.mean() < 1.05
 
 
-@pytest.mark.parametrize("rule", ["median", "meamed", "phocas", "krum", "multi_krum", "bulyan", "aksel", "cge", "monna", "mda"])
+@pytest.mark.parametrize(
+    "rule", ["median", "meamed", "phocas", "krum", "multi_krum", "bulyan", "aksel", "cge", "monna", "mda"]
+)
 @given(seed=st.integers(0, 10**6), size=st.sampled_from([(7, 1), (8, 1), (11, 2)]), d=st.sampled_from([1, 2, 70]))
 def test_ties_are_settled_as_defined(rule, seed, size, d):
     rows = torch.from_numpy(np.random.default_rng(seed).integers(-2, 3, (size[0], d))).float()

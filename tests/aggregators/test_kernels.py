@@ -124,7 +124,8 @@ def test_machine_code_is_compiled_once_and_again_if_the_cache_is_damaged(tmp_pat
 def test_triton_kernels_agree_with_numpy_in_the_interpreter():
     pytest.importorskip("triton")
     script = (
-        "from quorumsgd.aggregators.kernels import cuda; from tests.aggregators.test_kernels import check_against_numpy;"
+        "from quorumsgd.aggregators.kernels import cuda;"
+        "from tests.aggregators.test_kernels import check_against_numpy;"
         "cuda.MOST_PROGRAMS = 2; check_against_numpy(cuda.TritonKernels, d=300)"
     )
     subprocess.run([sys.executable, "-c", script], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
@@ -140,7 +141,9 @@ def test_triton_kernels_compile_for_a_gpu(tmp_path, monkeypatch):
     pointers = {"matrix": "*fp32", "offsets": "*i64", "scales": "*fp64", "out": "*fp64", "non_finite": "*i32"}
     constants = {"ROWS": 16, "COLUMNS": 128, "SUM": triton.language.float32}
     for program in (cuda.rank_mean_program, cuda.distances_program):
-        signature = {name: "constexpr" if name in constants else pointers.get(name, "i32") for name in program.arg_names}
+        signature = {
+            name: "constexpr" if name in constants else pointers.get(name, "i32") for name in program.arg_names
+        }
         fixed = {name: constants[name] for name in program.arg_names if name in constants}
         source = triton.compiler.ASTSource(program, signature, fixed)
         assert triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"]

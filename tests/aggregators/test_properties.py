@@ -56,7 +56,9 @@ def test_scaling_all_rows_scales_the_result_or_leaves_it(rule, seed, exponent):
 @given(
     seed=seeds,
     victims=st.lists(st.integers(0, N - 2), max_size=F, unique=True),
-    poisons=st.lists(st.sampled_from([math.nan, math.inf, -math.inf, 1e36, -1e36, 3e38, 0, "copy"]), min_size=F, max_size=F),
+    poisons=st.lists(
+        st.sampled_from([math.nan, math.inf, -math.inf, 1e36, -1e36, 3e38, 0, "copy"]), min_size=F, max_size=F
+    ),
     whole=st.booleans(),
 )
 def test_f_bad_rows_leave_a_robust_rule_near_the_honest_rows(rule, seed, victims, poisons, whole):

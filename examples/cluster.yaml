@@ -1,0 +1,8 @@
+# One process for each address. As it stands, all of them are on this host.
+workers: 3
+f: 1
+rule: median
+attack: reverse
+keys: keys
+cluster:
+  workers: [127.0.0.1:29501, 127.0.0.1:29502, 127.0.0.1:29503]

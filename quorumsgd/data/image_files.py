@@ -1,0 +1,85 @@
+"""Images that stay on disk until a batch needs them."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from quorumsgd.data.samples import Indices, Labelled, fingerprint
+from quorumsgd.errors import InputError
+
+SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
+VERIFIED_UP_TO = 10_000  # a larger set would take too long to read before training starts
+Listing = list[tuple[str, int]]  # paths and labels
+
+
+class ImageFiles(Labelled):
+    def __init__(self, listing: Listing, shape: tuple[int, ...], verify: bool | None = None) -> None:
+        super().__init__(np.array([label for _, label in listing], np.int64))
+        # One array, since touching a list of strings would copy its pages into every forked worker.
+        self._paths = np.array([os.fsencode(path) for path, _ in listing])
+        self._shape = shape
+        if verify or verify is None and len(listing) <= VERIFIED_UP_TO:
+            for path, _ in listing:
+                read_image(path, shape)
+
+    def stored(self, indices: Indices) -> Tensor:
+        return torch.from_numpy(np.stack([read_image(os.fsdecode(path), self._shape) for path in self._paths[indices]]))
+
+    def digest(self) -> str:
+        """The names stand for the content, since JPEG decoders differ between hosts."""
+        return fingerprint(len(self), self.targets.tobytes() + b"/".join(map(os.path.basename, self._paths)))
+
+
+def read_image(path: str, shape: tuple[int, ...] | None = None) -> NDArray[np.uint8]:
+    """Return (channels, height, width) bytes, scaled and cropped around the centre to `shape` if one is given."""
+    try:
+        with Image.open(path) as opened:
+            image = ImageOps.exif_transpose(opened)
+            if image.mode.startswith("I"):  # converting 16 bits would clip them, not scale them
+                image = Image.fromarray((np.asarray(image) // 257).astype(np.uint8))
+            grey = image.mode in ("1", "L", "LA") if shape is None else shape[0] == 1
+            image = image.convert("L" if grey else "RGB")
+            if shape is not None and image.size != (shape[2], shape[1]):
+                image = ImageOps.fit(image, (shape[2], shape[1]), Image.Resampling.BILINEAR)
+            return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+    except Exception as error:  # each decoder has errors of its own
+        raise InputError(f"data: the image {path} is missing or corrupt ({error}). Replace or remove it.") from None
+
+
+def subfolders(folder: Path) -> list[str]:
+    try:
+        return sorted(entry.name for entry in os.scandir(folder) if entry.is_dir() and not _is_stray(entry.name))
+    except OSError as error:
+        raise InputError(f"data: cannot read the folder {folder}: {error.strerror}. Mend the path.") from None
+
+
+def class_names(folder: Path) -> list[str]:
+    if not (names := subfolders(folder)):
+        raise InputError(f"data: {folder} has no class folders. Put each class's images in a folder of its own.")
+    return names
+
+
+def list_images(folder: Path, classes: Sequence[str], allow_empty: bool = False) -> Listing:
+    """List the images at any depth below each class folder. Other files, and hidden ones, are ignored."""
+    labels, listing = {name: label for label, name in enumerate(classes)}, []
+    for name in class_names(folder):
+        if name not in labels:
+            raise InputError(f"data: {folder / name} is none of the {len(classes)} known classes. Rename or remove it.")
+        paths = []
+        for parent, children, files in os.walk(folder / name):
+            children[:] = [child for child in children if not _is_stray(child)]
+            paths += [f"{parent}/{file}" for file in files if file.lower().endswith(SUFFIXES) and not _is_stray(file)]
+        if not paths and not allow_empty:
+            raise InputError(f"data: the class folder {folder / name} has no images. Fill or remove it.")
+        listing += [(path, labels[name]) for path in sorted(paths)]
+    return listing
+
+
+def _is_stray(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir")

@@ -1,0 +1,54 @@
+from pathlib import Path
+from typing import Literal
+
+from quorumsgd.data.image_files import ImageFiles, Listing, class_names, list_images, read_image, subfolders
+from quorumsgd.data.own_files import Fraction, hold_out, is_private, path_of
+from quorumsgd.data.samples import Data, Pixels
+from quorumsgd.registry import DATASETS
+from quorumsgd.registry.options import Count
+
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+LARGEST_DEFAULT_SIDE = 224
+
+
+@DATASETS.register("image_folder")
+def image_folder(
+    root: Path,
+    test: Path | None = None,
+    test_fraction: Fraction = 0.2,
+    private: bool = False,
+    size: Count | None = None,
+    channels: Literal[1, 3] | None = None,
+    augment: bool = False,
+    verify: bool | None = None,
+) -> Data:
+    """Your images, in a folder for each class: under `root`, or under its `train` and its `test` or `val`."""
+    private = is_private(root, private, test)
+    if not private and "train" in (parts := subfolders(root)) and set(parts) <= {"train", "test", "val", "valid"}:
+        test = test or next((root / name for name in ("test", "val", "valid") if name in parts), None)
+        root = root / "train"
+    names = class_names(test if private and test else root)
+    training = [] if private else list_images(root, names)
+    if test is None:
+        training, testing = ([training[i] for i in part] for part in hold_out(len(training), test_fraction, root))
+    else:
+        testing = list_images(test, names)
+    shape = _shape(testing, size, channels)
+
+    def own(rank: int) -> ImageFiles:
+        return ImageFiles(list_images(path_of(root, rank), names, allow_empty=True), shape, verify)
+
+    train = None if private else ImageFiles(training, shape, verify)
+    notes = {"classes": names, "shape": shape}
+    data = Data(train, ImageFiles(testing, shape, verify), len(names), own if private else None, notes)
+    mean, std = (IMAGENET_MEAN, IMAGENET_STD) if shape[0] == 3 else ((0.5,), (0.25,))
+    return data.as_images(Pixels(mean, std, pad=min(shape[1:]) // 8, flip=True), augment)
+
+
+def _shape(listing: Listing, size: int | None, channels: int | None) -> tuple[int, ...]:
+    """Follow a sample of the test images, which every process has."""
+    shapes = {read_image(path).shape for path, _ in listing[:: max(1, len(listing) // 16)]}
+    sides = {shape[1:] for shape in shapes} if size is None else {(size, size)}
+    if size is None and (len(sides) > 1 or max(map(max, sides)) > LARGEST_DEFAULT_SIDE):
+        sides = {(min(LARGEST_DEFAULT_SIDE, *(min(each) for each in sides)),) * 2}
+    return (channels or max(shape[0] for shape in shapes), *sides.pop())
