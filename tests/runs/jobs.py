@@ -1,0 +1,24 @@
+"""Hand-started clusters on loopback, and the model that a job should end with."""
+
+from quorumsgd import run
+
+ENDLESS = 10**6
+
+
+def cluster(commands, **keys):
+    servers = commands.addresses(keys.get("servers", 1))
+    keys["cluster"] = {"workers": commands.addresses(keys["workers"]), "servers": servers}
+    commands.config(**keys)
+    return keys
+
+
+def start_workers(commands, ranks, *arguments, **options):
+    return [commands.start("worker", "job.yaml", "--rank", rank, *arguments, **options) for rank in ranks]
+
+
+def start_server(commands, *arguments, rank=0, **options):
+    return commands.start("server", "job.yaml", "--rank", rank, "--out", "out", *arguments, **options)
+
+
+def undisturbed(job, **changes):
+    return run(job | {"transport": "inprocess"} | changes)["model_sha256"]

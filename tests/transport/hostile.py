@@ -1,0 +1,51 @@
+"""Misbehaviour that the registry's attacks cannot express. Each function runs first in a worker's process."""
+
+import os
+import pickle
+
+import torch
+
+from quorumsgd.transport import door
+from quorumsgd.transport.codec import Frame
+from quorumsgd.transport.session import REPLY, Session
+
+
+class MakesAFolder:
+    def __reduce__(self):
+        return os.mkdir, ("unpickled",)
+
+
+def another_protocol():
+    door.PROTOCOL += 1
+
+
+def hostile_replies():
+    """From step 2 on, send each kind of bad frame once. Those that a worker can sign are signed."""
+    honest_seal, sent = Session.seal, []
+
+    def seal(session, parcel, direction, number):
+        def signed(header, tensors):
+            parcel.frame = Frame(header, tensors)
+            return honest_seal(session, parcel, REPLY, number)
+
+        header, tensors = parcel.frame
+        good = honest_seal(session, parcel, direction, number)
+        if not header.startswith(b'["grad"'):
+            return good
+        sent.append(good)
+        parcel._digest = b""
+        forgeries = [
+            lambda: Frame(pickle.dumps(MakesAFolder()), []),
+            lambda: signed(pickle.dumps(MakesAFolder()), []),
+            lambda: signed(b"[" * 100_000, []),
+            lambda: signed(b" " * 2**21 + header, tensors),
+            lambda: Frame(good.data, [tensors[0] + 1]),
+            lambda: sent[0],
+            lambda: Frame(good.data, [torch.ones(1).expand(2**40)]),
+            lambda: Frame(good.data, [tensors[0].to_sparse()]),
+            lambda: signed(header, [tensors[0].double()]),
+            lambda: signed(header.replace(b'"loss": ', b'"loss": 1e300, "was": '), tensors),
+        ]
+        return forgeries[len(sent) - 2]() if 0 <= len(sent) - 2 < len(forgeries) else good
+
+    Session.seal = seal
