@@ -86,7 +86,7 @@ class Rows:
 
     def weighted_sum(self, weights: Floats) -> Tensor:
         weights = weights if self._mix is None else weights @ self._mix
-        used = np.flatnonzero(weights)
+        (used,) = weights.nonzero()
         if not len(used):
             self.check()
             return self._input.matrix.new_zeros(self.d, dtype=self.dtype)
@@ -145,7 +145,10 @@ class Rows:
     def check(self) -> None:
         """Make sure that the input is finite, with a pass of its own if no other pass has shown it."""
         if not self._input.checked:
-            Rows(self._input, self._input.in_play).weighted_sum(np.full(len(self._input.in_play), 1e-9))
+            everything = Rows(self._input, self._input.in_play)
+            if not np.isfinite(everything._total(lambda kernels, _: kernels.distances_to(None))).all():
+                self._find_unusable(np.inf)
+            self._input.checked = True
 
     def _through_mix(self, weights: Floats) -> Floats:
         assert self._mix is not None

@@ -48,21 +48,27 @@ class CpuKernels(Kernels):
         return padded_matrix(n, self.d, dtype)
 
     def mix(self, weights: Floats, out: Tensor) -> bool:
-        counts = np.count_nonzero(weights, axis=1)
-        groups = -(-int(counts.max()) // LARGEST_GROUP) or 1
-        group = -(-int(counts.max()) // groups) or 1
+        destination, size = [out.data_ptr(), out.stride(0) * out.element_size(), len(weights)], out.element_size()
+        counts = (weights != 0).sum(axis=1)
+        most = max(1, int(counts.max()))
+        # One output is bound by memory. Many dense ones are bound by arithmetic, and summed in their own dtype.
+        if (
+            len(weights) > 1
+            and 4 * most > self.n
+            and np.abs(weights[weights != 0]).min(initial=1) > SMALLEST_FLOAT32_SUM
+        ):
+            factors = np.ascontiguousarray(weights, f"f{size}")
+            kernel = self._compiled(programs.dense_mix, size)
+            return self._launch(kernel, self.take, [*destination, self.n, factors.ctypes.data])
+        groups = -(-most // LARGEST_GROUP)
+        group = -(-most // groups)
         # Each output gets the same number of terms: the spare ones repeat its first row with weight 0.
-        term = np.arange(groups * group)
+        term, each = np.arange(groups * group), np.arange(len(weights))[:, None]
         real = term < counts[:, None]
-        sources = np.take_along_axis((weights == 0).argsort(axis=1, kind="stable"), np.where(real, term, 0), axis=1)
-        factors = np.take_along_axis(weights, sources, axis=1) * real
-        sources, factors = np.ascontiguousarray(sources), np.ascontiguousarray(factors, np.float64)
-        arguments = [out.data_ptr(), out.stride(0) * out.element_size(), len(weights), len(term)]
-        # One row is bound by memory. Many are bound by arithmetic, of which float32 sums need a quarter.
-        short = len(weights) > 1 and np.abs(factors[real]).min(initial=1) > SMALLEST_FLOAT32_SUM
-        sum_size = max(self._size, out.element_size()) if short else 8
-        kernel = self._compiled(programs.mix, out.element_size(), sum_size, group)
-        return self._launch(kernel, self.take, [*arguments, sources.ctypes.data, factors.ctypes.data])
+        sources = np.ascontiguousarray((weights == 0).argsort(axis=1, kind="stable")[each, term * real])
+        factors = np.ascontiguousarray(weights[each, sources] * real, np.float64)
+        arguments = [*destination, len(term), sources.ctypes.data, factors.ctypes.data]
+        return self._launch(self._compiled(programs.mix, size, group), self.take, arguments)
 
     def distances(self, exact: bool, scales: Floats | None = None) -> Floats:
         return self._pair_sums(8 if exact else self._size, "distance" if scales is None else "scaled", 0, scales)
@@ -79,7 +85,7 @@ class CpuKernels(Kernels):
     def _pair_sums(self, sum_size: int, term: str, centre: int, scales: Floats | None = None) -> Floats:
         take = self._in_groups(self._machine.tile)
         sums = np.zeros((self._spans + 1, len(take), len(take)))
-        scales = np.resize(1.0 if scales is None else scales, len(take))
+        scales = np.empty(0) if scales is None else np.resize(scales, len(take))
         kernel = self._compiled(programs.pair_sums, sum_size, term)
         self._launch(kernel, take, [sums.ctypes.data, len(take), centre, scales.ctypes.data])
         return mirrored(sums.sum(axis=0)[: self.n, : self.n])

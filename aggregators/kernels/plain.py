@@ -16,7 +16,7 @@ SMALLEST_FLOAT32_SUM = 1e-24  # below this the products in a float32 sum start t
 
 def column_blocks(n: int, d: int, device: torch.device) -> Iterator[slice]:
     """Cut d columns so that a temporary of n rows stays small: in cache on a CPU, and a few launches on a GPU."""
-    width = max(1024, (1 << 21 if device.type == "cpu" else 1 << 24) // n // 1024 * 1024)
+    width = max(1024, (1 << 22 if device.type == "cpu" else 1 << 24) // n // 1024 * 1024)
     return (slice(start, min(start + width, d)) for start in range(0, d, width))
 
 
@@ -99,4 +99,5 @@ class Kernels:
 
 def mirrored(square: Floats) -> Floats:
     """Copy the upper triangle to the lower one, so that ties between rows are exact."""
-    return np.triu(square) + np.triu(square, 1).T
+    index = np.arange(len(square))
+    return np.where(index[:, None] <= index, square, square.T)

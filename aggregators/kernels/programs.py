@@ -74,38 +74,68 @@ def _nearest_mean_by_row(
     return b.fdiv(b.load(total), count)
 
 
-def mix(e: Emitter, size: int, out_size: int, sum_size: int, group: int) -> None:
-    """Make each output row a sum of `terms` weighted rows, which are read `group` at a time."""
+def mix(e: Emitter, size: int, out_size: int, group: int) -> None:
+    """Make each output row a float64 sum of `terms` weighted rows, which are read `group` at a time."""
     out, out_pitch, outputs, terms, sources, weights = e.arguments(6)
     b, lanes = e.b, e.machine.vector_bytes // 4
-    partial_sums = e.scratch(PIECE * sum_size)
+    partial_sums = e.scratch(PIECE * 8)
     with (
         e.spans() as span,
-        e.watch(sum_size, lanes) as show,
+        e.watch(8, lanes) as show,
         e.pieces(span, PIECE) as (start, stop),
         e.loop(0, outputs) as output,
         e.loop(0, terms, group) as first,
     ):
         cells = [e.offset(e.offset(first, member), output, terms) for member in range(group)]
         rows = [e.integer_at(span.rows, e.integer_at(sources, cell)) for cell in cells]
-        factors = [e.resize(e.splat(e.double_at(weights, cell), lanes), sum_size) for cell in cells]
+        factors = [e.resize(e.splat(e.double_at(weights, cell), lanes), 8) for cell in cells]
         is_later, is_last = (
             b.icmp_signed("!=", first, first.type(0)),
             b.icmp_signed("==", e.offset(first, group), terms),
         )
         with e.loop(start, stop, lanes) as column:
-            total = e.variable(e.constant(0, sum_size, lanes))
+            total = e.variable(e.constant(0, 8, lanes))
             with b.if_then(is_later):
-                b.store(e.load(partial_sums, b.sub(column, start), sum_size, lanes), total)
+                b.store(e.load(partial_sums, b.sub(column, start), 8, lanes), total)
             for row, factor in zip(rows, factors, strict=True):
                 e.prefetch(row, column, size, 12 * CACHE_LINE)
-                e.add_product(total, factor, e.resize(e.load(row, column, size, lanes), sum_size))
+                e.add_product(total, factor, e.resize(e.load(row, column, size, lanes), 8))
             with b.if_else(is_last) as (finished, unfinished):
                 with finished:
                     show([b.load(total)])
                     e.store(b.load(total), e.offset(out, output, out_pitch), column, out_size)
                 with unfinished:
-                    e.store(b.load(total), partial_sums, b.sub(column, start), sum_size)
+                    e.store(b.load(total), partial_sums, b.sub(column, start), 8)
+
+
+def dense_mix(e: Emitter, size: int, sum_size: int) -> None:
+    """Multiply a dense matrix of weights with the rows, a tile of outputs at a time, and store the sums as they are."""
+    out, out_pitch, outputs, inputs, weights = e.arguments(5)
+    b, lanes, tile = e.b, e.machine.vector_bytes // sum_size, e.machine.tile**2 // 2
+    with (
+        e.spans() as span,
+        e.watch(sum_size, lanes) as show,
+        e.loop(span.start, span.stop, 2 * lanes) as column,
+        e.loop(0, outputs, tile) as first,
+    ):
+        columns = [column, e.offset(column, lanes)]
+        targets = [e.least(e.offset(first, step), e.offset(outputs, -1)) for step in range(tile)]
+        sums = [[e.variable(e.constant(0, sum_size, lanes)) for _ in columns] for _ in targets]
+        with e.loop(0, inputs) as source:
+            row = e.integer_at(span.rows, source)
+            values = [e.resize(e.load(row, at, size, lanes), sum_size) for at in columns]
+            for at in columns:
+                e.prefetch(row, at, size, 4 * CACHE_LINE)
+            for target, cells in zip(targets, sums, strict=True):
+                weight = b.extract_element(
+                    e.load(weights, e.offset(source, target, inputs), sum_size, 1), first.type(0)
+                )
+                for cell, value in zip(cells, values, strict=True):
+                    e.add_product(cell, e.splat(weight, lanes), value)
+        show([b.load(cell) for cells in sums for cell in cells])
+        for target, cells in zip(targets, sums, strict=True):
+            for at, cell in zip(columns, cells, strict=True):
+                e.store(b.load(cell), e.offset(out, target, out_pitch), at, sum_size)
 
 
 def pair_sums(e: Emitter, size: int, sum_size: int, term: str) -> None:
@@ -119,6 +149,8 @@ def pair_sums(e: Emitter, size: int, sum_size: int, term: str) -> None:
     with e.spans() as span, e.pieces(span, PIECE) as (start, stop), e.loop(0, n, tile) as i, e.loop(i, n, tile) as j:
         indices = [e.offset(corner, step) for corner in (i, j) for step in range(tile)]
         rows = [e.integer_at(span.rows, index) for index in indices]
+        # A row's next piece is fetched from memory once, on the diagonal. Other tiles find this piece in the cache.
+        ahead = b.select(b.icmp_signed("==", i, j), i.type(PIECE * size), i.type(8 * CACHE_LINE))
         origin = e.integer_at(span.rows, centre)
         if term == "scaled":
             stretches = [e.resize(e.splat(e.double_at(scales, index), lanes), sum_size) for index in indices]
@@ -126,7 +158,7 @@ def pair_sums(e: Emitter, size: int, sum_size: int, term: str) -> None:
         sums = {pair: e.variable(e.constant(0, sum_size, lanes)) for pair in pairs}
         with e.loop(start, stop, lanes) as column:
             for row in rows[tile:]:
-                e.prefetch(row, column, size, PIECE * size)
+                e.prefetch(row, column, size, ahead)
             values = [e.resize(e.load(row, column, size, lanes), sum_size) for row in rows]
             if term == "centred":
                 shift = e.resize(e.load(origin, column, size, lanes), sum_size)

@@ -65,6 +65,7 @@ class FlatOptimizer:
         self._sizes = [parameter.numel() for parameter in parameters]
         self._optimizer = build(parameters)
         self._rates = [group["lr"] for group in self._optimizer.param_groups]
+        self._in_groups = [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
         self._schedule = schedule
 
     def rate(self, step: int) -> float:
@@ -100,3 +101,8 @@ class FlatOptimizer:
             value = tensor.item() if name.endswith("#") else tensor.clone()
             state.setdefault(int(index), {})[name.removesuffix("#")] = value
         self._optimizer.load_state_dict({"state": state, "param_groups": self._optimizer.state_dict()["param_groups"]})
+        for index, entries in state.items():  # torch has cast them to the parameter's dtype, which changes rounding
+            loaded = self._optimizer.state[self._in_groups[index]]
+            for name, value in entries.items():
+                if isinstance(value, Tensor):
+                    loaded[name] = value.to(loaded[name].device)

@@ -77,14 +77,18 @@ class Entry:
                 raise InputError(f"{key} {self.name} needs the option {option.name}. Set {key}.{option.name}.")
         return arguments
 
-    def spelled_out(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the options with their defaults, as a config holds them."""
-        options = {}
+    @cached_property
+    def _defaults(self) -> dict[str, Any]:
+        defaults = {}
         for option in self.options.values():
             with suppress(TypeError, InputError):  # leave out a default that would not read back as itself
                 if not option.required and option.read(plain(option.default), "") == option.default:
-                    options[option.name] = plain(option.default)
-        return options | {name.removesuffix("_"): plain(value) for name, value in arguments.items()}
+                    defaults[option.name] = plain(option.default)
+        return defaults
+
+    def spelled_out(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the options with their defaults, as a config holds them."""
+        return self._defaults | {name.removesuffix("_"): plain(value) for name, value in arguments.items()}
 
     def call(self, arguments: Mapping[str, Any], **supplied: Any) -> Any:
         return self.factory(**arguments, **{name: supplied[name] for name in supplied if name in self.parameters})

@@ -3,9 +3,10 @@
 import hashlib
 import importlib
 import pkgutil
+import re
 import sys
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
@@ -32,9 +33,10 @@ def name_live_object(factory: Callable[..., Any]) -> str:
     return name
 
 
+@lru_cache
 def normalise(name: str) -> str:
-    """Return the form in which `Multi-Krum`, `MultiKrum` and `multi_krum` are equal."""
-    return "".join(char for char in name.lower() if char not in "-_" and not char.isspace())
+    """Return the form in which `Multi-Krum`, `MultiKrum` and `multi_krum` are equal. 1_6 stays apart from 16."""
+    return re.sub(r"(?<!\d)_|_(?!\d)", "", re.sub(r"[-_\s]+", "_", name.lower()))
 
 
 class Registry:
@@ -47,7 +49,7 @@ class Registry:
         self._costly: list[Callable[[], None]] = []
 
     def register(self, name: str, *aliases: str) -> Callable[[Factory], Factory]:
-        if not isinstance(name, str) or not normalise(name).isalnum():
+        if not isinstance(name, str) or not normalise(name).replace("_", "").isalnum():
             raise InputError(
                 f"a {self.kind} cannot be named {shown(name)}. Pass a name of letters, digits and underscores."
             )

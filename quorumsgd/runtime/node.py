@@ -78,9 +78,13 @@ def serve_as_server(
 
 
 def _agent(plan: Plan, me: Peer, listener: socket.socket | None) -> Agent:
-    interface = "lo" if listener is None else sockets.interface_of(listener.getsockname()[0])
+    ip = "127.0.0.1" if listener is None else listener.getsockname()[0]
+    interface = sockets.interface_of(ip)
     # Each server's call may wait for the others', and a restarted server's old call may still be waiting too.
-    return Agent(f"{me.role}{me.rank}", interface, threads=2 * plan.config.servers)
+    agent = Agent(f"{me.role}{me.rank}", interface, threads=2 * plan.config.servers)
+    if agent.ip != ip and not sockets.is_loopback(ip):  # torch falls back to loopback without a word
+        raise InputError(f"cluster: RPC cannot listen at {ip}, since the interface {interface} is down. Bring it up.")
+    return agent
 
 
 def _linger(callee: Callee, seconds: float) -> None:

@@ -6,6 +6,7 @@ import math
 import os
 import socket
 import struct
+import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 
@@ -46,6 +47,9 @@ def interface_of(ip: str) -> str:
         return "lo"
     for name, addresses in psutil.net_if_addrs().items():
         if next((entry.address for entry in addresses if entry.family == socket.AF_INET), None) == ip:
+            end = time.monotonic() + 5  # a new link takes a moment to come up, and TensorPipe skips it until then
+            while not psutil.net_if_stats()[name].isup and time.monotonic() < end:
+                time.sleep(0.05)
             return name
     raise InputError(
         f"cluster: {ip} is not the first IPv4 address of any interface here. List this host by one that is."

@@ -18,7 +18,8 @@ from tests.aggregators import reference
 PROGRAMS = [
     (programs.rank_mean, 4, 4, 15, 7, 8, None),
     (programs.rank_mean, 8, 8, 9, 4, 5, 3),
-    (programs.mix, 4, 4, 8, 5),
+    (programs.mix, 4, 4, 5),
+    (programs.dense_mix, 4, 4),
     (programs.pair_sums, 4, 4, "scaled"),
     (programs.row_sums, 4, 8, "distance"),
 ]
@@ -36,6 +37,8 @@ def check_against_numpy(kind, device="cpu", d=1131, dtypes=(torch.float32, torch
         weights, scales = rng.random((3, 11)) * (rng.random((3, 11)) < 0.8), np.linspace(0.5, 1, 11)
         mixed = kernels.new_matrix(3, dtype)
         assert kernels.mix(weights, mixed)
+        single = kernels.new_matrix(1, dtype)
+        assert kernels.mix(weights[:1], single)
         trimmed, finite = kernels.rank_mean(2, 9, None, dtype)
         assert finite and kernels.distances(False)[3, 4] == 0
         scaled = x * scales[:, None]
@@ -43,6 +46,7 @@ def check_against_numpy(kind, device="cpu", d=1131, dtypes=(torch.float32, torch
             (trimmed.cpu(), reference.trimmed_mean(x, 2)),
             (kernels.rank_mean(5, 6, 9, dtype)[0].cpu(), reference.meamed(x, 2)),
             (mixed.cpu(), weights @ x),
+            (single.cpu(), weights[:1] @ x),
             (kernels.distances(False), ((x[:, None] - x) ** 2).sum(2)),
             (kernels.distances(True, scales), ((scaled[:, None] - scaled) ** 2).sum(2)),
             (kernels.gram(True, 1), (x - x[1]) @ (x - x[1]).T),

@@ -10,8 +10,8 @@ JOB = {"workers": 7, "f": 2, "steps": 60, "transport": "inprocess", "optimizer":
 
 
 @cache
-def clean(rule):
-    return run(JOB | {"rule": rule})
+def clean(rule, split="iid"):
+    return run(JOB | {"rule": rule, "split": split})
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,8 @@ def test_unbounded_attacks_ruin_the_average_but_not_the_default(attack):
     ],
 )
 def test_subtle_attacks_raise_the_test_loss_under_a_robust_rule(attack, rule):
-    assert run(JOB | {"attack": attack, "rule": rule})["test_loss"] > 1.15 * clean(rule)["test_loss"]
+    attacked = run(JOB | {"attack": attack, "rule": rule, "split": "dirichlet"})
+    assert attacked["test_loss"] > 1.15 * clean(rule, "dirichlet")["test_loss"]
 
 
 def test_mimic_hurts_where_the_workers_data_differ():

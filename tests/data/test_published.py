@@ -131,10 +131,10 @@ def mirror(tmp_path, monkeypatch):
     server.server_close()
 
 
-def test_several_loaders_download_once(tmp_path, mirror):
+def test_several_loaders_download_once(tmp_path, mirror, caplog):
     with ThreadPoolExecutor(3) as pool:
         found = list(pool.map(lambda _: MNIST.find(tmp_path / "data", True), range(3)))
-    assert len(mirror) == len(set(mirror)) == 4 and found[0] == found[1] == found[2]
+    assert caplog.text.count("downloading mnist") == 1 and len(set(mirror)) == 4 and found[0] == found[1] == found[2]
     assert len(plan({"name": "mnist", "root": tmp_path / "data"}).data.train) == 20
 
 

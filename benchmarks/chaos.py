@@ -1,0 +1,148 @@
+"""2,000 rounds of 15 hand-started workers, of which up to 3 at a time are killed or frozen by a seeded plan."""
+
+import argparse
+import json
+import multiprocessing
+import os
+import random
+import socket
+import statistics
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from itertools import pairwise
+from pathlib import Path
+
+import psutil
+import yaml
+
+from benchmarks.local_run import ENDLESS, LocalRun, Tail, example, until
+from benchmarks.table import Table
+from quorumsgd.runtime.process import ENVIRONMENT, die_with
+
+STEPS, WORKERS, F, DEADLINE = 2000, 15, 3, 1.0
+STEPS_BETWEEN_FAULTS = 30
+JOB = example("fashion_mnist", steps=STEPS, attack="none", deadline=DEADLINE)
+JOB["schedule"] |= {"milestones": [1500]}
+FORKS = multiprocessing.get_context("forkserver")  # a restart then takes a moment, not seconds of importing
+
+
+def command(arguments: list[str], folder: Path) -> None:
+    from quorumsgd.cli import main
+
+    die_with(os.getppid())
+    os.chdir(folder)
+    for stream in (1, 2):
+        os.dup2(os.open("log.txt", os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
+    sys.exit(main(arguments))
+
+
+class Cluster:
+    def __init__(self, stack: ExitStack) -> None:
+        self.folder, self._stack = Path(stack.enter_context(tempfile.TemporaryDirectory())), stack
+        job = JOB | {"keys": "keys", "cluster": {"workers": [self._reserve_port() for _ in range(WORKERS)]}}
+        (self.folder / "job.yaml").write_text(yaml.safe_dump(job))
+        self.metrics, self.events = (Tail(self.folder / f"out/{name}.jsonl") for name in ("metrics", "events"))
+        self.start("keys").join()
+        self.workers = [self.start("worker", "--rank", str(rank)) for rank in range(WORKERS)]
+        self.server = self.start("server", "--out", "out")
+
+    def start(self, name: str, *arguments: str) -> multiprocessing.Process:
+        process = FORKS.Process(target=command, args=([name, "job.yaml", *arguments], self.folder))
+        process.start()
+        self._stack.callback(process.join)
+        self._stack.callback(process.kill)
+        return process
+
+    def joins(self, rank: int) -> int:
+        return sum((event["kind"], event["worker"]) == ("joined", rank) for event in self.events())
+
+    def _reserve_port(self) -> str:
+        hold = self._stack.enter_context(socket.socket())
+        hold.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        hold.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{hold.getsockname()[1]}"
+
+
+def with_faults(cluster: Cluster, seed: int) -> tuple[int, list[tuple[int, int]]]:
+    """Every so many steps, mend the oldest fault if there are f, and add one. Return the count and the server's use."""
+    chance, server = random.Random(seed), psutil.Process(cluster.server.pid)
+    faults: dict[int, str] = {}
+    usage = []
+    due = range(50, STEPS - 50, STEPS_BETWEEN_FAULTS)
+    until(lambda: all(map(cluster.joins, range(WORKERS))))
+    for step in due:
+        until(lambda step=step: len(cluster.metrics()) >= step, 60)
+        if len(faults) == F:
+            rank = next(iter(faults))
+            if faults.pop(rank) == "freeze":
+                psutil.Process(cluster.workers[rank].pid).resume()
+            else:
+                before = cluster.joins(rank)
+                cluster.workers[rank].kill()
+                cluster.workers[rank].join()
+                cluster.workers[rank] = cluster.start("worker", "--rank", str(rank))
+                until(lambda rank=rank, before=before: cluster.joins(rank) > before, 60)
+        if not cluster.server.is_alive():
+            break
+        rank = chance.choice([rank for rank in range(WORKERS) if rank not in faults])
+        faults[rank] = chance.choice(["kill", "freeze", "freeze", "freeze, then kill"])
+        victim = psutil.Process(cluster.workers[rank].pid)
+        victim.kill() if faults[rank] == "kill" else victim.suspend()
+        usage.append((server.memory_info().rss, server.num_fds()))
+    cluster.server.join(300)
+    return len(usage), usage
+
+
+def dead_against_alive() -> float:
+    """Two runs take turns, so that the machine's mood affects both alike."""
+    job = JOB | {"steps": ENDLESS, "deadline": 600, "patience": 600, "eval_every": 0, "checkpoint_every": 0}
+    with LocalRun(job) as alive, LocalRun(job) as bereft:
+        for run in (alive, bereft):
+            run.reach(20)
+        for rank in range(F):
+            bereft.process("worker", rank).kill()
+        first = [len(run.metrics()) for run in (alive, bereft)]
+        for going, paused in [(alive, bereft), (bereft, alive)] * 4:
+            paused.process("server", 0).suspend()
+            going.process("server", 0).resume()
+            time.sleep(1)
+        paces = [
+            statistics.median(b["seconds"] - a["seconds"] for a, b in pairwise(run.metrics()[start:]))
+            for run, start in zip((alive, bereft), first, strict=True)
+        ]
+    return paces[1] / paces[0]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0, help="of the faults")
+    seed = parser.parse_args().seed
+    os.environ.update(ENVIRONMENT)
+    FORKS.set_forkserver_preload(["torch._dynamo", "quorumsgd.runtime.cluster", "quorumsgd.cli.display"])
+    with ExitStack() as stack:
+        cluster = Cluster(stack)
+        count, usage = with_faults(cluster, seed)
+        chaotic = json.loads((cluster.folder / "out/summary.json").read_text())
+        longest = max(b["seconds"] - a["seconds"] for a, b in pairwise(cluster.metrics()))
+    with LocalRun(JOB | {"transport": "inprocess"}) as run:
+        quiet = run.summary()
+    early, late = usage[len(usage) // 4 : len(usage) // 2], usage[-len(usage) // 4 :]
+    table = Table("what", "measured")
+    table.row("faults", table.against(count, 50, at_least=True, digits=0))
+    table.row("rounds", table.against(chaotic["steps"], STEPS, at_least=True, digits=0))
+    table.row("longest round, in deadlines", table.against(longest / DEADLINE, None))
+    accuracies = f"{chaotic['accuracy']:.1%} against {quiet['accuracy']:.1%}"
+    table.row(
+        f"accuracy lost, points ({accuracies})", table.against(100 * (quiet["accuracy"] - chaotic["accuracy"]), 2)
+    )
+    for index, name in enumerate(("memory", "open files")):
+        growth = max(each[index] for each in late) / max(each[index] for each in early)
+        table.row(f"the server's {name}: peak of the last quarter / of the second", table.against(growth, 1.05))
+    table.row("a round with 3 workers dead / with all alive", table.against(dead_against_alive(), 1))
+    return table.missed
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
