@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint wheel-check docs
+
+demo: .venv/installed
+	@out=runs/demo-$$(date +%Y%m%d-%H%M%S); \
+	echo "== 2 of 9 workers lie. First the plain average:"; \
+	$(BIN)/quorumsgd run examples/digits.yaml --set rule=average --out $$out/average && \
+	echo && echo "== The same job with the median:" && \
+	$(BIN)/quorumsgd run examples/digits.yaml --set rule=median --out $$out/median
+
+test: .venv/installed-dev
+	$(BIN)/pytest -q
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+wheel-check: .venv/installed-dev
+	.ci/check-install $(BIN)/python
+
+docs: .venv/installed
+	$(BIN)/python -m docs.generate
+
+.venv/installed: setup.cfg
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -e .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install -e '.[dev,tensorboard,text]'
+	touch $@

@@ -1,0 +1,33 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from docs.generate import pages
+from quorumsgd.config.load import load_config
+from quorumsgd.runtime.plan import prepare
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_the_reference_pages_match_the_code():
+    for path, text in pages().items():
+        assert path.read_text() == text, "run `make docs`"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_named_examples_exist(page):
+    text = page.read_text()
+    links = [page.parent / link for link in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", text)]
+    files = [ROOT / name for name in re.findall(r"\b(?:examples|tests)/[\w/.-]*\w", text)]
+    files += [ROOT / f"benchmarks/{name}.py" for name in re.findall(r"-m benchmarks\.([a-z_]+)", text)]
+    assert [path for path in links + files if not path.exists()] == []
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.name)
+def test_each_example_passes_the_check(path):
+    config = load_config(path)
+    if config.data.name == "fashion_mnist" and not Path("/usr/share/datasets/fashion-mnist").is_dir():
+        pytest.skip("install Debian's dataset-fashion-mnist")
+    assert prepare(config).config.attackers == config.f > 0
