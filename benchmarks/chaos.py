@@ -5,8 +5,8 @@ import json
 import multiprocessing
 import os
 import random
+import signal
 import socket
-import statistics
 import sys
 import tempfile
 import time
@@ -17,12 +17,12 @@ from pathlib import Path
 import psutil
 import yaml
 
-from benchmarks.local_run import ENDLESS, LocalRun, Tail, example, until
+from benchmarks.local_run import ENDLESS, LocalRun, Tail, example, paces
 from benchmarks.table import Table
 from quorumsgd.runtime.process import ENVIRONMENT, die_with
 
 STEPS, WORKERS, F, DEADLINE = 2000, 15, 3, 1.0
-STEPS_BETWEEN_FAULTS = 30
+STEPS_BETWEEN_FAULTS = 20
 JOB = example("fashion_mnist", steps=STEPS, attack="none", deadline=DEADLINE)
 JOB["schedule"] |= {"milestones": [1500]}
 FORKS = multiprocessing.get_context("forkserver")  # a restart then takes a moment, not seconds of importing
@@ -65,54 +65,44 @@ class Cluster:
         return f"127.0.0.1:{hold.getsockname()[1]}"
 
 
-def with_faults(cluster: Cluster, seed: int) -> tuple[int, list[tuple[int, int]]]:
-    """Every so many steps, mend the oldest fault if there are f, and add one. Return the count and the server's use."""
+def with_faults(cluster: Cluster, seed: int) -> list[tuple[int, int]]:
+    """Strike until the run is nearly over. Return the server's memory and open files at each fault."""
     chance, server = random.Random(seed), psutil.Process(cluster.server.pid)
-    faults: dict[int, str] = {}
-    usage = []
-    due = range(50, STEPS - 50, STEPS_BETWEEN_FAULTS)
-    until(lambda: all(map(cluster.joins, range(WORKERS))))
-    for step in due:
-        until(lambda step=step: len(cluster.metrics()) >= step, 60)
-        if len(faults) == F:
-            rank = next(iter(faults))
-            if faults.pop(rank) == "freeze":
+    faults: dict[int, tuple[str, int]] = {}  # by rank: the kind, and the step at which to mend it
+    returning: dict[int, int] = {}  # restarted workers, with their joins so far; they are faulty until they join
+    usage, next_fault, end = [], 50, time.monotonic() + 1800
+    while (step := len(cluster.metrics())) < STEPS - 100:
+        if not cluster.server.is_alive() or time.monotonic() > end:
+            raise RuntimeError((cluster.folder / "log.txt").read_text())
+        returning = {rank: joins for rank, joins in returning.items() if cluster.joins(rank) == joins}
+        for rank in [rank for rank, (_, due) in faults.items() if step >= due]:
+            if faults.pop(rank)[0] == "freeze":
                 psutil.Process(cluster.workers[rank].pid).resume()
             else:
-                before = cluster.joins(rank)
+                returning[rank] = cluster.joins(rank)
                 cluster.workers[rank].kill()
                 cluster.workers[rank].join()
                 cluster.workers[rank] = cluster.start("worker", "--rank", str(rank))
-                until(lambda rank=rank, before=before: cluster.joins(rank) > before, 60)
-        if not cluster.server.is_alive():
-            break
-        rank = chance.choice([rank for rank in range(WORKERS) if rank not in faults])
-        faults[rank] = chance.choice(["kill", "freeze", "freeze", "freeze, then kill"])
-        victim = psutil.Process(cluster.workers[rank].pid)
-        victim.kill() if faults[rank] == "kill" else victim.suspend()
-        usage.append((server.memory_info().rss, server.num_fds()))
+        if step >= next_fault and len(faults) + len(returning) < F:
+            rank = chance.choice([rank for rank in range(WORKERS) if rank not in faults | returning])
+            faults[rank] = chance.choice(["kill", "freeze", "freeze", "freeze, then kill"]), step + chance.randint(20, 60)
+            os.kill(cluster.workers[rank].pid, signal.SIGKILL if faults[rank][0] == "kill" else signal.SIGSTOP)
+            usage.append((server.memory_info().rss, server.num_fds()))
+            next_fault = step + STEPS_BETWEEN_FAULTS
+        time.sleep(0.02)
     cluster.server.join(300)
-    return len(usage), usage
+    return usage
 
 
 def dead_against_alive() -> float:
-    """Two runs take turns, so that the machine's mood affects both alike."""
     job = JOB | {"steps": ENDLESS, "deadline": 600, "patience": 600, "eval_every": 0, "checkpoint_every": 0}
     with LocalRun(job) as alive, LocalRun(job) as bereft:
         for run in (alive, bereft):
             run.reach(20)
         for rank in range(F):
             bereft.process("worker", rank).kill()
-        first = [len(run.metrics()) for run in (alive, bereft)]
-        for going, paused in [(alive, bereft), (bereft, alive)] * 4:
-            paused.process("server", 0).suspend()
-            going.process("server", 0).resume()
-            time.sleep(1)
-        paces = [
-            statistics.median(b["seconds"] - a["seconds"] for a, b in pairwise(run.metrics()[start:]))
-            for run, start in zip((alive, bereft), first, strict=True)
-        ]
-    return paces[1] / paces[0]
+        seconds = paces([alive, bereft], steps=30, turns=8)
+    return seconds[1] / seconds[0]
 
 
 def main() -> int:
@@ -123,14 +113,14 @@ def main() -> int:
     FORKS.set_forkserver_preload(["torch._dynamo", "quorumsgd.runtime.cluster", "quorumsgd.cli.display"])
     with ExitStack() as stack:
         cluster = Cluster(stack)
-        count, usage = with_faults(cluster, seed)
+        usage = with_faults(cluster, seed)
         chaotic = json.loads((cluster.folder / "out/summary.json").read_text())
         longest = max(b["seconds"] - a["seconds"] for a, b in pairwise(cluster.metrics()))
     with LocalRun(JOB | {"transport": "inprocess"}) as run:
         quiet = run.summary()
     early, late = usage[len(usage) // 4 : len(usage) // 2], usage[-len(usage) // 4 :]
     table = Table("what", "measured")
-    table.row("faults", table.against(count, 50, at_least=True, digits=0))
+    table.row("faults", table.against(len(usage), 50, at_least=True, digits=0))
     table.row("rounds", table.against(chaotic["steps"], STEPS, at_least=True, digits=0))
     table.row("longest round, in deadlines", table.against(longest / DEADLINE, None))
     accuracies = f"{chaotic['accuracy']:.1%} against {quiet['accuracy']:.1%}"

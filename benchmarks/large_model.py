@@ -2,40 +2,29 @@
 
 import statistics
 from contextlib import ExitStack
-from itertools import pairwise
 from pathlib import Path
 
-from benchmarks.local_run import ENDLESS, LocalRun, example
+from benchmarks.local_run import ENDLESS, LocalRun, example, paces
 from benchmarks.table import Table
 
-RULES, TURNS = ("average", "median", "krum", "flag"), 10
-D = 11_000_000
+RULES = ("average", "median", "krum", "flag")
+WIDTH = 3280
+D = 65 * WIDTH + (WIDTH + 1) * (WIDTH + 10)  # 11.0M, for two hidden layers on the digits
 
 
 def step_times(table: Table) -> None:
-    """The four runs take turns of one step, and a step's time is the sum of its parts, without the pauses."""
     job = example("resnet18", steps=ENDLESS, attack="none", deadline=3600, eval_every=0, checkpoint_every=0)
     with ExitStack() as stack:
-        runs, seconds, shares = {}, {rule: [] for rule in RULES}, {}
+        runs = []
         for rule in RULES:
-            runs[rule] = stack.enter_context(LocalRun(job | {"rule": rule}))
-            runs[rule].reach(2)
-            runs[rule].process("server", 0).suspend()
-        for _ in range(TURNS):
-            for rule, run in runs.items():
-                run.process("server", 0).resume()
-                run.reach(len(run.metrics()) + 2)  # the first of the two holds the pause
-                run.process("server", 0).suspend()
-                ((before, after),) = pairwise(run.metrics()[-2:])
-                seconds[rule].append(after["seconds"] - before["seconds"])
-                shares[rule] = statistics.median(record["rule_seconds"] for record in run.metrics())
-    for rule in RULES[1:]:
-        ratio = statistics.median(own / base for own, base in zip(seconds[rule], seconds["average"], strict=True))
-        rule_times = f"{shares[rule] * 1e3:.0f} ms against {shares['average'] * 1e3:.0f} ms"
-        step = statistics.median(seconds["average"])
-        table.row(
-            f"a step with {rule} / with average ({step:.1f} s; the rule takes {rule_times})", table.against(ratio, 1.05)
-        )
+            runs.append(stack.enter_context(LocalRun(job | {"rule": rule})))
+            runs[-1].reach(2)
+            runs[-1].process("server", 0).suspend()
+        seconds = paces(runs, steps=3, turns=8)
+        in_rule = [statistics.median(record["rule_seconds"] for record in run.metrics()) * 1e3 for run in runs]
+    for rule, pace, own in list(zip(RULES, seconds, in_rule, strict=True))[1:]:
+        parts = f"{seconds[0]:.1f} s; the rule takes {own:.0f} ms against {in_rule[0]:.0f} ms"
+        table.row(f"a step with {rule} / with average ({parts})", table.against(pace / seconds[0], 1.05))
 
 
 def short_run(table: Table) -> None:
@@ -51,10 +40,10 @@ def short_run(table: Table) -> None:
 def server_memory(table: Table, workers: int) -> None:
     """The peak resident size over rounds, evaluations and checkpoints, less that of a server with a tiny model."""
     peaks = []
-    for hidden in (1, D // 75):
+    for hidden in (1, [WIDTH, WIDTH]):
         job = {"workers": workers, "f": 1, "rule": "median", "model": {"hidden": hidden}, "batch": 2, "steps": ENDLESS}
         with LocalRun(
-            job | {"optimizer": {"lr": 1e-4, "momentum": 0.9}, "checkpoint_every": 3, "eval_every": 0}
+            job | {"optimizer": {"lr": 1e-4, "momentum": 0.9}, "checkpoint_every": 3, "eval_every": 3}
         ) as run:
             run.reach(8)
             status = Path(f"/proc/{run.process('server', 0).pid}/status").read_text()

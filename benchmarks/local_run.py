@@ -1,11 +1,13 @@
 """A `quorumsgd run` in the background, watched through its folder."""
 
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
 
@@ -81,3 +83,17 @@ class LocalRun:
         if self.launcher.wait():
             raise RuntimeError(self._log.read_text())
         return json.loads((self.out / "summary.json").read_text())
+
+
+def paces(runs: list[LocalRun], steps: int, turns: int) -> list[float]:
+    """Return each run's median seconds a step. They take turns, so that the machine's mood affects them alike."""
+    seconds: list[list[float]] = [[] for _ in runs]
+    for run in runs:
+        run.process("server", 0).suspend()
+    for _ in range(turns):
+        for run, times in zip(runs, seconds, strict=True):
+            run.process("server", 0).resume()
+            run.reach(len(run.metrics()) + 1 + steps)  # the first step holds the pause
+            run.process("server", 0).suspend()
+            times += [after["seconds"] - before["seconds"] for before, after in pairwise(run.metrics()[-1 - steps :])]
+    return list(map(statistics.median, seconds))

@@ -23,7 +23,8 @@ from benchmarks.table import Table
 from quorumsgd.config.cluster import Address
 from quorumsgd.messages import Message
 from quorumsgd.transport.agent import Agent
-from quorumsgd.transport.base import Peer, StopRequest
+from quorumsgd.config.cluster import Peer
+from quorumsgd.transport.base import StopRequest
 from quorumsgd.transport.callee import Callee
 from quorumsgd.transport.caller import RpcTransport
 from quorumsgd.transport.door import Credentials
@@ -67,7 +68,7 @@ def server(n: int, keyed: bool, results: "multiprocessing.SimpleQueue[dict[int, 
             arguments = (peer, rings[peer] if keyed else None, listener, store, n, os.getpid())
             multiprocessing.get_context("fork").Process(target=worker, args=arguments).start()
     credentials = Credentials(SERVER, {}, rings[SERVER] if keyed else None)
-    transport = RpcTransport(Agent("server", "lo", 2), credentials, addresses, 60, StopRequest())
+    transport = RpcTransport(Agent("server", "lo", 2), credentials, list(addresses), addresses.get, 60, StopRequest())
     dist.init_process_group("gloo", f"file://{store}", rank=0, world_size=n + 1)
     while len(transport.connected()) < n:
         transport.wait(0.1)

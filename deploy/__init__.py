@@ -1,1 +1,1 @@
-"""Preparing a job for a cluster."""
+"""Starting, watching and stopping a job on ssh hosts, Slurm or Kubernetes."""

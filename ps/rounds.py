@@ -171,7 +171,8 @@ class Rounds:
     def _no_quorum(self, step: int, count: int, failures: Mapping[int, Failure]) -> NoQuorum:
         by_reason: dict[str, list[int]] = {}
         for rank, failure in sorted(failures.items()):
-            by_reason.setdefault(self.roster.refusals.get(rank, failure.detail), []).append(rank)
+            reason = self.transport.absence(rank) if failure.kind == "lost" else failure.detail
+            by_reason.setdefault(self.roster.refusals.get(rank, reason), []).append(rank)
         needs = f"quorum is {self._quorum}" if count < self._quorum else f"rule {self.chain.name} needs more"
         return NoQuorum(
             f"no quorum at step {step}: {count} of {self.config.workers} workers gave a valid reply, and {needs}.\n"

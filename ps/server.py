@@ -100,7 +100,8 @@ class Server:
         record = {"step": step, **scalars, "seconds": self._seconds(), "lr": self.rounds.optimizer.rate(step)}
         record |= {"replies": len(self.rounds.roster.answering), **self.rounds.take_costs()}
         self.progress.stepped(record, self.rounds.roster.suspects())
-        self.journal.record(record, self.rounds.learner.snapshot() if self._is_due(config.eval_every) else None)
+        evaluated = self._is_due(config.eval_every) or self.progress.wants_evaluation(step)
+        self.journal.record(record, self.rounds.learner.snapshot() if evaluated else None)
         if self._is_due(config.checkpoint_every):
             self._save()
 

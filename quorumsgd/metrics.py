@@ -16,6 +16,10 @@ class Progress:
 
     def started(self, done: int, steps: int, workers: int) -> None: ...
 
+    def wants_evaluation(self, step: int) -> bool:
+        """Whether to evaluate this step, besides those that the config names."""
+        return False
+
     def stepped(self, record: Record, suspects: Mapping[int, float]) -> None: ...
 
     def evaluated(self, record: Record) -> None:

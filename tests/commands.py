@@ -18,7 +18,7 @@ CLONE_NEWNET = 0x40000000
 
 
 def _main(arguments, folder, output, namespace, prelude):
-    from quorumsgd.cli import main
+    from quorumsgd.cli import main, trainer
 
     os.setsid()
     os.chdir(folder)
@@ -29,7 +29,7 @@ def _main(arguments, folder, output, namespace, prelude):
     os.dup2(descriptor, 2)
     if prelude:
         prelude()
-    sys.exit(main(arguments))
+    sys.exit(trainer.main(arguments[1:]) if arguments[0] == "trainer.py" else main(arguments))
 
 
 class Command:

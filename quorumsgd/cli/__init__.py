@@ -3,7 +3,7 @@
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from quorumsgd.cli.arguments import build_parser
@@ -22,25 +22,34 @@ class _Console(logging.Handler):
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
+
+    def dispatch() -> None:
+        from quorumsgd.cli import commands
+
+        getattr(commands, f"{arguments.command}_command")(arguments)
+
+    status = guarded(dispatch)
+    if arguments.command in ("server", "worker"):
+        exit_now(status)
+    return status
+
+
+def guarded(command: Callable[[], None]) -> int:
+    """Run a command with its log on the console, and turn its outcome into an exit status."""
     for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     debug = bool(os.environ.get("QUORUMSGD_DEBUG"))
     log.handlers, log.propagate = [_Console()], False
     log.setLevel(logging.DEBUG if debug else logging.INFO)
     sys.path.append(os.getcwd())  # for `module:attribute` plug-ins; last, so that the user's files shadow nothing
-    status = 0
     try:
-        from quorumsgd.cli import commands
-
-        getattr(commands, f"{arguments.command}_command")(arguments)
+        command()
         sys.stdout.flush()
     except QuorumError as error:
-        status = error.exit_status
-        log.log(logging.INFO if status == 130 else logging.ERROR, error, exc_info=debug)
+        log.log(logging.INFO if error.exit_status == 130 else logging.ERROR, error, exc_info=debug)
+        return error.exit_status
     except KeyboardInterrupt:
-        status = 130
+        return 130
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    if arguments.command in ("server", "worker"):
-        exit_now(status)
-    return status
+    return 0

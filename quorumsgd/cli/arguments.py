@@ -1,7 +1,9 @@
 """The command line's grammar."""
 
 import argparse
+import sys
 from pathlib import Path
+from typing import Any
 
 from quorumsgd.registry import REGISTRIES
 from quorumsgd.version import __version__
@@ -17,17 +19,7 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, purpose: str, config: str | None = None) -> argparse.ArgumentParser:
-        sub = commands.add_parser(name, help=purpose, description=purpose.capitalize() + ".", allow_abbrev=False)
-        if config is not None:
-            sub.add_argument("config", type=_path, metavar="CONFIG", nargs=config or None, help="a YAML config")
-            sub.add_argument(
-                "--set",
-                action="append",
-                default=[],
-                metavar="KEY=VALUE",
-                help="override a key, as in rule=krum or attack.z=2; may be repeated",
-            )
-        return sub
+        return _add_command(commands, name, purpose, config)
 
     run = command("run", "run a whole job on this host", config="?")
     run.add_argument("--out", type=_path, metavar="DIR", help="the run's folder (default: a new one under runs/)")
@@ -40,6 +32,7 @@ def build_parser() -> argparse.ArgumentParser:
     worker.add_argument("--rank", type=int, required=True, help="its place in cluster.workers")
     keys = command("keys", "make the key files for a cluster", config="")
     keys.add_argument("--out", type=_path, metavar="DIR", help="where to write them (default: the config's `keys`)")
+    _add_deploy(command("deploy", "start, watch and stop a job on a cluster"))
     corrupt = command("corrupt", "write the training images, warped, for the attack lotka_volterra", config="?")
     corrupt.add_argument("--out", type=_path, metavar="DIR", required=True, help="a new folder")
     command("check", "check a config, and print it with every default filled in", config="?")
@@ -47,6 +40,48 @@ def build_parser() -> argparse.ArgumentParser:
     listing.add_argument("kind", choices=list(REGISTRIES))
     listing.add_argument("--json", action="store_true", help="print a JSON list of objects")
     return parser
+
+
+def _add_command(group: Any, name: str, purpose: str, config: str | None = None) -> argparse.ArgumentParser:
+    """`config` is None for a command without one, "?" if it is optional, and "" if it is required."""
+    description = f"{purpose[0].upper()}{purpose[1:]}."
+    sub: argparse.ArgumentParser = group.add_parser(name, help=purpose, description=description, allow_abbrev=False)
+    if config is not None:
+        sub.add_argument("config", type=_path, metavar="CONFIG", nargs=config or None, help="a YAML config")
+        purpose = "override a key, as in rule=krum or attack.z=2; may be repeated"
+        sub.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help=purpose)
+    return sub
+
+
+def _add_deploy(deploy: argparse.ArgumentParser) -> None:
+    actions = deploy.add_subparsers(dest="action", required=True, metavar="ACTION")
+    ssh = _add_command(actions, "ssh", "run a job on hosts that you can reach with ssh", config="")
+    slurm = _add_command(actions, "slurm", "submit a job to Slurm", config="")
+    kubernetes = _add_command(actions, "kubernetes", "write manifests, a Dockerfile and a Compose file", config="")
+    for target in (ssh, slurm, kubernetes):
+        target.add_argument("--out", type=_path, metavar="DIR", required=True, help="the job's folder")
+    for target in (ssh, slurm):
+        target.add_argument("--resume", action="store_true", help="go on with the job in --out")
+        target.add_argument("--dry-run", action="store_true", help="print what would be started, and start nothing")
+        target.add_argument("--detach", action="store_true", help="return once the job has started")
+        target.add_argument("--python", default=sys.executable, help="the hosts' Python (default: this one's path)")
+    for target in (slurm, kubernetes):
+        target.add_argument("--gpus", type=int, default=0, metavar="N", help="GPUs for each process (default: 0)")
+    for role in ("servers", "workers"):
+        ssh.add_argument(f"--{role}", type=_path, metavar="FILE", help=f"one host a line (default: cluster.{role})")
+    ssh.add_argument("--ssh-config", type=_path, metavar="FILE", help="in place of ~/.ssh/config")
+    ssh.add_argument("--workdir", default="~/.quorumsgd", metavar="DIR", help="on the hosts (default: %(default)s)")
+    slurm.add_argument("--sbatch", action="append", default=[], metavar="OPTION", help="as in --sbatch=--time=60")
+    kubernetes.add_argument("--name", default="quorumsgd", help="of the job (default: %(default)s)")
+    kubernetes.add_argument("--image", default="quorumsgd:local", help="default: %(default)s")
+    kubernetes.add_argument("--storage", default="10Gi", help="of each server's volume (default: %(default)s)")
+    kubernetes.add_argument("--data-claim", metavar="NAME", help="a PersistentVolumeClaim to mount at /data")
+    status = _add_command(actions, "status", "show the state of each process")
+    logs = _add_command(actions, "logs", "print each process's log")
+    logs.add_argument("--follow", action="store_true", help="go on until the job ends, and fetch its results")
+    logs.add_argument("--only", metavar="NAME", help="one process, as in worker-3")
+    for action in (status, logs, _add_command(actions, "stop", "checkpoint and end the job, and fetch what it has")):
+        action.add_argument("out", type=_path, metavar="DIR", help="the job's folder")
 
 
 def _path(text: str) -> Path:

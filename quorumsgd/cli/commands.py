@@ -32,15 +32,17 @@ def server_command(arguments: Namespace) -> None:
     config = load_config(arguments.config, arguments.set)
     from quorumsgd.cli.display import choose_display, print_results
     from quorumsgd.runtime.cluster import start_server
+    from quorumsgd.runtime.plan import prepare
 
-    print_results(start_server(config, arguments.rank, arguments.out, arguments.resume, choose_display()))
+    print_results(start_server(prepare(config), arguments.rank, arguments.out, arguments.resume, choose_display()))
 
 
 def worker_command(arguments: Namespace) -> None:
     config = load_config(arguments.config, arguments.set)
     from quorumsgd.runtime.cluster import start_worker
+    from quorumsgd.runtime.plan import prepare
 
-    start_worker(config, arguments.rank)
+    start_worker(prepare(config), arguments.rank)
 
 
 def keys_command(arguments: Namespace) -> None:
@@ -52,6 +54,12 @@ def keys_command(arguments: Namespace) -> None:
 
     files = write_keys(folder, config.servers, config.workers)
     print(f"wrote {len(files)} key files to {folder}. Give each process only its own, and set keys to its folder.")
+
+
+def deploy_command(arguments: Namespace) -> None:
+    from quorumsgd.cli import deploy
+
+    getattr(deploy, f"{arguments.action}_action")(arguments)
 
 
 def corrupt_command(arguments: Namespace) -> None:

@@ -1,7 +1,7 @@
 """Where a cluster's processes listen."""
 
 import re
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator
 
@@ -14,7 +14,19 @@ class Address(NamedTuple):
         return f"{self.host}:{self.port}"
 
 
-def _read_address(value: Any) -> Address:
+class Peer(NamedTuple):
+    role: Literal["server", "worker"]
+    rank: int
+
+    def __str__(self) -> str:
+        return f"{self.role} {self.rank}"
+
+    @property
+    def slug(self) -> str:
+        return f"{self.role}-{self.rank}"
+
+
+def read_address(value: Any) -> Address:
     if isinstance(value, Address):
         return value
     match = (
@@ -25,11 +37,12 @@ def _read_address(value: Any) -> Address:
     return Address(match[1].lower(), int(match[2]))
 
 
-Listed = tuple[Annotated[Address, PlainValidator(_read_address), PlainSerializer(str)], ...]
+AddressField = Annotated[Address, PlainValidator(read_address), PlainSerializer(str)]
 
 
 class Cluster(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    servers: Listed = ()  # a lone server does not listen, and needs no address
-    workers: Listed = ()
+    servers: tuple[AddressField, ...] = ()  # a lone server does not listen, and needs no address
+    workers: tuple[AddressField, ...] = ()
+    master: AddressField | None = None  # in place of the lists: where everyone announces itself to server 0

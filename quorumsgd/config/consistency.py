@@ -67,6 +67,10 @@ def _check_servers(config: Config) -> None:
 def _check_cluster(config: Config) -> None:
     if config.cluster is None:
         return
+    if config.cluster.master is not None:
+        if config.cluster.servers or config.cluster.workers:
+            raise InputError("cluster has both master and lists of addresses. Keep one or the other.")
+        return
     for role, allowed in (
         ("workers", {config.workers}),
         ("servers", {config.servers, config.servers - (config.servers == 1)}),

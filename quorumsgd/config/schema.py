@@ -18,7 +18,7 @@ from pydantic import (
     field_validator,
 )
 
-from quorumsgd.config.cluster import Cluster
+from quorumsgd.config.cluster import AddressField, Cluster
 from quorumsgd.config.plugin import Plugin, read_chain, read_plugin
 from quorumsgd.errors import InputError, shown, suggest
 from quorumsgd.registry.options import invalid
@@ -122,15 +122,19 @@ class Config(BaseModel):
     eval_every: Whole = Field(100, ge=0, description="Steps between evaluations; 0 evaluates only at the end.")
     checkpoint_every: Whole = Field(100, ge=0, description="Steps between checkpoints; 0 saves only at the end.")
     tensorboard: bool = Field(False, description="Also write the metrics to `tensorboard/` in the run's folder.")
+    prometheus: AddressField | None = Field(
+        None, description="The `host:port` at which server 0 serves Prometheus metrics. Server I adds I to the port."
+    )
     servers: Whole = Field(1, ge=1, le=100, description="How many servers there are.")
     f_servers: Whole = Field(0, ge=0, description="How many servers may be Byzantine.")
     server_attack: OnePlugin = Field(Plugin("none"), description="What the `f_servers` highest servers do.")
     model_rule: RuleChain = Field((Plugin("median"),), description="The rule that merges several servers' models.")
     agree_every: Whole = Field(1, ge=1, description="Steps between two merges of the servers' models.")
     cluster: Cluster | None = Field(
-        None, description="`servers` and `workers`, each a list of `host:port` by rank. `run` ignores it."
+        None, description="`servers` and `workers`, each a list of `host:port` by rank, or just `master`."
     )
-    keys: Path | None = Field(None, description="The folder with the key files that `quorumsgd keys` wrote.")
+    interface: str | None = Field(None, description="The network interface that a cluster's processes listen on.")
+    keys: Path | None = Field(None, description="The folder that `quorumsgd keys` wrote, or this process's file.")
     insecure: bool = Field(False, description="Allow a cluster beyond loopback to run without keys.")
 
     _folders: tuple[Path, ...] = PrivateAttr(())

@@ -1,68 +1,114 @@
-"""`quorumsgd server` and `quorumsgd worker`: one process of a cluster, at the address that the config gives it."""
+"""One process of a cluster: at the address that the config lists for it, or announced at the master."""
 
 import logging
+import socket
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from quorumsgd.config.cluster import Cluster
+from quorumsgd.config.cluster import Address, Cluster, Peer
 from quorumsgd.config.schema import Config
 from quorumsgd.errors import InputError
 from quorumsgd.metrics import Progress
+from quorumsgd.runtime.addresses import listed_address, means_this_host, own_ip
 from quorumsgd.runtime.folder import claim, server_folder
 from quorumsgd.runtime.identity import identity
 from quorumsgd.runtime.node import peers_of, serve_as_server, serve_as_worker
-from quorumsgd.runtime.plan import Plan, prepare
+from quorumsgd.runtime.plan import Plan
 from quorumsgd.runtime.signals import stop_on_signals
 from quorumsgd.transport import sockets
-from quorumsgd.transport.base import Peer
+from quorumsgd.transport.directory import MASTER, Announcement, Directory
 from quorumsgd.transport.door import Credentials
 from quorumsgd.transport.keys import read_keyring
 
 log = logging.getLogger("quorumsgd")
 
-
-def start_worker(config: Config, rank: int) -> None:
-    plan, cluster, credentials = _join(config, Peer("worker", rank))
-    with sockets.listen_at(cluster.workers[rank]) as listener:
-        log.info(f"worker {rank} listens at {cluster.workers[rank]}.")
-        serve_as_worker(plan, credentials, listener)
+Locate = Callable[[Peer], Address | None]
 
 
-def start_server(config: Config, rank: int, out: Path, resume: bool, progress: Progress) -> Path:
+def start_worker(plan: Plan, rank: int) -> None:
+    credentials = _credentials(plan, Peer("worker", rank))
+    plan.shard(rank)
+    listener = open_port(plan.config, credentials.me)
+    assert listener is not None
+    log.info(f"worker {rank} listens at {Address(*listener.getsockname())}.")
+    _meet(plan, credentials, listener)
+    serve_as_worker(plan, credentials, listener)
+
+
+def start_server(plan: Plan, rank: int, out: Path, resume: bool, progress: Progress) -> Path:
     """Run one server to the end, and return the folder with its results."""
-    plan, cluster, credentials = _join(config, Peer("server", rank))
-    listener = sockets.listen_at(cluster.servers[rank]) if plan.config.servers > 1 else None
+    credentials = _credentials(plan, Peer("server", rank))
+    listener = open_port(plan.config, credentials.me)
+    locate = _meet(plan, credentials, listener)
     with claim(out, plan, [rank], resume) as starts, stop_on_signals() as stop:
         log.info(f"server {rank} waits for {plan.config.workers} workers.")
-        serve_as_server(plan, credentials, cluster, listener, starts[rank], stop, progress)
+        serve_as_server(plan, credentials, locate, listener, starts[rank], stop, progress)
     return server_folder(out, rank)
 
 
-def _join(config: Config, me: Peer) -> tuple[Plan, Cluster, Credentials]:
-    cluster, count = config.cluster, getattr(config, f"{me.role}s")
-    if cluster is None:
+def open_port(config: Config, me: Peer) -> socket.socket | None:
+    """Bind a process's fixed port. A lone server has none, and under a master any port will do."""
+    if me.role == "server" and config.servers == 1:
+        return None
+    cluster = _cluster(config, me)
+    ip = own_ip(cluster, me, config.interface)
+    listener = sockets.listen_at(ip, 0 if cluster.master else listed_address(cluster, me).port)
+    sockets.interface_of(ip)
+    return listener
+
+
+def _meet(plan: Plan, credentials: Credentials, listener: socket.socket | None) -> Locate:
+    config, me = plan.config, credentials.me
+    cluster = _cluster(config, me)
+    if (master := cluster.master) is None:
+        return partial(listed_address, cluster)
+    own = Address(*listener.getsockname()) if listener else Address("", 0)
+    if me == MASTER:
+        ip = "0.0.0.0" if means_this_host(master) and not config.interface else own_ip(cluster, me, config.interface)
+        return Directory(sockets.listen_at(ip, master.port), credentials, peers_of(plan, me), own.port, config.deadline).locate
+    announcement = Announcement(master, credentials, own, config.deadline)
+    announcement.make(config.patience)
+    return announcement.locate
+
+
+def _cluster(config: Config, me: Peer) -> Cluster:
+    if config.cluster is None:
         raise InputError(
             f"a {me.role} needs the key cluster, as in `cluster: {{workers: [a:29501, b:29501]}}`.\n"
             "Add it, or use `quorumsgd run` for a job on one host."
         )
-    if not 0 <= me.rank < count:
+    if not 0 <= me.rank < (count := getattr(config, f"{me.role}s")):
         raise InputError(f"--rank is {me.rank}, but {me.role}s is {count}. Give a rank from 0 to {count - 1}.")
     if config.transport != "rpc":
         raise InputError(f"a {me.role} of its own talks RPC, but transport is inprocess. Set transport to rpc.")
-    plan = prepare(config)
-    keys = None if plan.config.keys is None else read_keyring(plan.config.keys, me, peers_of(plan, me))
-    if keys is None:
-        _check_unkeyed(plan.config, cluster, me)
-    return plan, cluster, Credentials(me, identity(plan), keys)
+    return config.cluster
 
 
-def _check_unkeyed(config: Config, cluster: Cluster, me: Peer) -> None:
-    used = (*cluster.workers, *cluster.servers[: config.servers if config.servers > 1 else 0])
-    used = (cluster.workers[me.rank],) if me.role == "worker" else used
-    exposed = next((address for address in used if not sockets.is_loopback(sockets.resolve(address))), None)
-    if exposed is not None and not config.insecure:
+def _credentials(plan: Plan, me: Peer) -> Credentials:
+    config, cluster = plan.config, _cluster(plan.config, me)
+    if config.keys is not None:
+        return Credentials(me, identity(plan), read_keyring(config.keys, me, peers_of(plan, me)))
+    if config.insecure:
+        log.warning("this job has no keys, so anyone who can reach its ports can pose as one of its processes.")
+    elif exposed := next((address for address in _addresses_in_use(config, cluster, me) if _is_exposed(address)), None):
         raise InputError(
             f"{exposed} is beyond loopback, and the config has no keys.\n"
             "Run `quorumsgd keys CONFIG --out DIR` and set keys to DIR, or set insecure to true on a trusted network."
         )
-    if exposed is not None:
-        log.warning("insecure is true: anyone who can reach a worker can pose as a server.")
+    return Credentials(me, identity(plan), None)
+
+
+def _addresses_in_use(config: Config, cluster: Cluster, me: Peer) -> list[Address]:
+    if cluster.master is not None:
+        known = [cluster.master]
+    elif me.role == "worker":
+        known = [listed_address(cluster, me)]
+    else:
+        known = [*cluster.workers, *(cluster.servers if config.servers > 1 else ())]
+    listens = cluster.master is not None or me.role == "worker" or config.servers > 1
+    return known + ([Address(own_ip(cluster, me, config.interface), known[0].port)] if listens else [])
+
+
+def _is_exposed(address: Address) -> bool:
+    return means_this_host(address) or not sockets.is_loopback(sockets.resolve(address))

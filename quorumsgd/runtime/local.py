@@ -20,7 +20,7 @@ from pathlib import Path
 
 import torch
 
-from quorumsgd.config.cluster import Address, Cluster
+from quorumsgd.config.cluster import Address
 from quorumsgd.errors import InputError, QuorumError, RunError, cause, error_with_status
 from quorumsgd.files import strict_json, write_text
 from quorumsgd.metrics import Progress
@@ -29,7 +29,8 @@ from quorumsgd.runtime.identity import identity
 from quorumsgd.runtime.node import serve_as_server, serve_as_worker
 from quorumsgd.runtime.plan import Plan
 from quorumsgd.runtime.process import die_with, exit_now
-from quorumsgd.transport.base import Peer, StopRequest
+from quorumsgd.config.cluster import Peer
+from quorumsgd.transport.base import StopRequest
 from quorumsgd.transport.door import Credentials
 from quorumsgd.transport.keys import new_keyrings
 
@@ -83,17 +84,13 @@ def _fork_all(
         peer: socket.create_server(("127.0.0.1", 0)) for peer in rings if peer.role == "worker" or config.servers > 1
     }
     addresses = {peer: Address(*listener.getsockname()) for peer, listener in listeners.items()}
-    cluster = Cluster(
-        servers=tuple(address for peer, address in addresses.items() if peer.role == "server"),
-        workers=tuple(address for peer, address in addresses.items() if peer.role == "worker"),
-    )
     gc.freeze()  # a collection in a child would write to every shared object, and so copy its page
     try:
         for peer, ring in rings.items():
             credentials, listener = Credentials(peer, job, ring), listeners.get(peer)
             if peer.role == "server":
                 shown = Progress() if peer.rank else progress
-                main = partial(serve_as_server, plan, credentials, cluster, listener, starts[peer.rank], stop, shown)
+                main = partial(serve_as_server, plan, credentials, addresses.get, listener, starts[peer.rank], stop, shown)
             else:
                 main = partial(serve_as_worker, plan, credentials, listeners[peer])
             children.append(_fork(peer, main, [other for other in listeners.values() if other is not listener]))

@@ -2,10 +2,11 @@
 
 import socket
 import time
+from collections.abc import Callable
 
 import torch
 
-from quorumsgd.config.cluster import Cluster
+from quorumsgd.config.cluster import Address
 from quorumsgd.errors import InputError, RunError
 from quorumsgd.metrics import Progress
 from quorumsgd.runtime.folder import Start
@@ -13,7 +14,8 @@ from quorumsgd.runtime.plan import Plan
 from quorumsgd.runtime.roles import Wiring, build_worker, new_shelf, run_server
 from quorumsgd.transport import sockets
 from quorumsgd.transport.agent import MOST_IDS, Agent
-from quorumsgd.transport.base import Peer, StopRequest
+from quorumsgd.config.cluster import Peer
+from quorumsgd.transport.base import StopRequest
 from quorumsgd.transport.callee import Callee
 from quorumsgd.transport.caller import RpcTransport
 from quorumsgd.transport.door import Credentials
@@ -52,7 +54,7 @@ def serve_as_worker(plan: Plan, credentials: Credentials, listener: socket.socke
 def serve_as_server(
     plan: Plan,
     credentials: Credentials,
-    cluster: Cluster,
+    locate: Callable[[Peer], Address | None],
     listener: socket.socket | None,  # only one of several servers listens
     start: Start,
     stop: StopRequest,
@@ -63,8 +65,8 @@ def serve_as_server(
     agent, peers = _agent(plan, me, listener), peers_of(plan, me)
 
     def dial(role: str, deadline: float) -> RpcTransport:
-        addresses = {peer: getattr(cluster, f"{role}s")[peer.rank] for peer in peers if peer.role == role}
-        return RpcTransport(agent, credentials, addresses, deadline, stop, MOST_IDS * len(addresses) // len(peers))
+        dialled = [peer for peer in peers if peer.role == role]
+        return RpcTransport(agent, credentials, dialled, locate, deadline, stop, MOST_IDS * len(dialled) // len(peers))
 
     if listener is None:
         sockets.close_listener(agent.ip, agent.port)

@@ -130,6 +130,17 @@ def prepare(config: Config) -> Plan:
     )
 
 
+def check_built_in(config: Config) -> None:
+    """Check the names and options that need neither the data nor the user's files, which may be elsewhere."""
+    for key in _REGISTRY_OF:
+        if ":" not in getattr(config, key).name:
+            _choose(config, key)
+    if not any(":" in stage.name for stage in config.rule):
+        _worker_chain(config)
+    if ":" not in config.optimizer.name:
+        resolve_optimizer(config.optimizer)
+
+
 def schedule_of(config: Config) -> Callable[[int], float]:
     choice = _choose(config, "schedule")
     return lambda done: float(choice(done=done, total=config.steps))
@@ -145,8 +156,9 @@ def _check_machine(config: Config) -> None:
     choose_device(config.device)
     if config.transport == "rpc":
         check_torch()
-    if config.tensorboard and importlib.util.find_spec("tensorboard") is None:
-        raise InputError("tensorboard is true, but it is not installed. Run: pip install tensorboard")
+    for key, package in (("tensorboard", "tensorboard"), ("prometheus", "prometheus_client")):
+        if getattr(config, key) and importlib.util.find_spec(package) is None:
+            raise InputError(f"{key} is set, but {package} is not installed. Run: pip install {package}")
 
 
 def _worker_chain(config: Config) -> Chain:

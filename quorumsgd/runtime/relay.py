@@ -46,6 +46,9 @@ class Relay:
     def connected(self) -> set[int]:
         return self.inner.connected()
 
+    def absence(self, rank: int) -> str:
+        return self.inner.absence(rank)
+
     def changes(self) -> list[Change]:
         return self.inner.changes()
 

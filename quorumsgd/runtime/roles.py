@@ -84,6 +84,10 @@ def _build_server(plan: Plan, rank: int, start: Start, wiring: Wiring, progress:
         rounds.root_gradient = _root_gradient(plan, learner)
     if rank >= config.servers - config.f_servers:
         rounds.served = partial(_attacked, plan, rank)
+    if config.prometheus is not None:
+        from quorumsgd.ps.prometheus import Exporter
+
+        progress = Exporter(config.prometheus.host, config.prometheus.port + rank, rounds.roster, progress)
     metrics = MetricsLog(start.folder, start.checkpoint.step if start.checkpoint else 0, config.tensorboard)
     journal = Journal(metrics, partial(_evaluate, plan, learner.copy(learner.device)), progress, config.threads)
     states = WorkerStates(

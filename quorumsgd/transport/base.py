@@ -9,18 +9,6 @@ from quorumsgd.messages import ERROR, Answer, Failure, Message, Outcome
 LATE = Failure("late", "no reply within the deadline")
 
 
-class Peer(NamedTuple):
-    role: Literal["server", "worker"]
-    rank: int
-
-    def __str__(self) -> str:
-        return f"{self.role} {self.rank}"
-
-    @property
-    def slug(self) -> str:
-        return f"{self.role}-{self.rank}"
-
-
 class Change(NamedTuple):
     rank: int
     kind: Literal["joined", "lost", "rejected"]
@@ -45,6 +33,9 @@ class Transport(Protocol):
         """
 
     def connected(self) -> set[int]: ...
+
+    def absence(self, rank: int) -> str:
+        """Say why a peer is not connected."""
 
     def changes(self) -> list[Change]:
         """Return who joined, was lost or was refused since the last call."""

@@ -5,20 +5,19 @@ import os
 import socket
 import threading
 import time
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from quorumsgd.messages import HELLO, Crash, Delayed, Message
 from quorumsgd.transport import sockets
 from quorumsgd.transport.agent import NOTHING, Agent
-from quorumsgd.transport.base import Peer, Service
+from quorumsgd.config.cluster import Peer
+from quorumsgd.transport.base import Service
 from quorumsgd.transport.codec import Frame, Refused
-from quorumsgd.transport.door import Credentials, Door, OtherJob
+from quorumsgd.transport.door import Credentials, Door, OtherJob, accept_forever
 from quorumsgd.transport.session import REPLY, REQUEST, Parcel, session_id
 
 log = logging.getLogger("quorumsgd")
 
-MOST_CONNECTIONS = 256
 
 
 @dataclass
@@ -49,7 +48,6 @@ class Callee:
         self._service, self._deadline = service, deadline
         self._callers: dict[int, _Caller] = {}
         self._lock = threading.Lock()
-        self._places = threading.Semaphore(MOST_CONNECTIONS)
         self.changed = threading.Event()
         self.finished: set[int] = set()  # servers that have ended the run
         self.other_jobs: dict[int, str] = {}  # servers whose config differs from ours, and how
@@ -58,36 +56,24 @@ class Callee:
         _, self._rpc_port = sockets.find_listener(agent.ip, agent.port)
         self._set_gate()
         agent.answer = self._answer
-        threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
+        accept_forever(listener, self._attend)
 
     def seconds_alone(self) -> float | None:
         """How long no server has been connected, or None if one is."""
         with self._lock:
             return None if self._callers else time.monotonic() - self._alone_since
 
-    def _accept(self, listener: socket.socket) -> None:
-        while self._places.acquire():
-            try:
-                connection, (ip, _) = listener.accept()
-            except OSError:
-                self._places.release()
-                time.sleep(0.1)
-            else:
-                threading.Thread(target=self._attend, args=(connection, ip), daemon=True).start()
-
     def _attend(self, connection: socket.socket, ip: str) -> None:
         try:
-            with connection, suppress(OSError):
-                sockets.keep_alive(connection, self._deadline)
-                door = Door(connection, self._credentials)
-                door.introduce(self._servers)
-                self._stay_with(_Caller(door, "127.0.0.1" if sockets.is_loopback(ip) else ip))
+            sockets.keep_alive(connection, self._deadline)
+            door = Door(connection, self._credentials)
+            door.introduce(self._servers)
+            self._stay_with(_Caller(door, "127.0.0.1" if sockets.is_loopback(ip) else ip))
         except OtherJob as refusal:
             self.other_jobs[refusal.peer.rank] = str(refusal)
         except Refused as refusal:
             self._note_refusal(f"a caller from {ip}: {refusal}")
         finally:
-            self._places.release()
             self.changed.set()
 
     def _stay_with(self, caller: _Caller) -> None:

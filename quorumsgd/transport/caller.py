@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -10,7 +10,8 @@ from queue import Empty, SimpleQueue
 from quorumsgd.config.cluster import Address
 from quorumsgd.messages import Failure, Message, Outcome
 from quorumsgd.transport.agent import MOST_IDS, Agent
-from quorumsgd.transport.base import LATE, Change, Peer, StopRequest, as_outcome
+from quorumsgd.config.cluster import Peer
+from quorumsgd.transport.base import LATE, Change, StopRequest, as_outcome
 from quorumsgd.transport.codec import Frame, Refused
 from quorumsgd.transport.door import Credentials
 from quorumsgd.transport.link import Connection, Link
@@ -26,7 +27,8 @@ class RpcTransport:
         self,
         agent: Agent,
         credentials: Credentials,
-        peers: Mapping[Peer, Address],
+        peers: Sequence[Peer],
+        locate: Callable[[Peer], Address | None],
         deadline: float,
         stop: StopRequest,
         ids: int = MOST_IDS,
@@ -35,8 +37,8 @@ class RpcTransport:
         self._changes: deque[Change] = deque()
         self._arrivals: SimpleQueue[Arrival] = SimpleQueue()
         self._links = {
-            peer.rank: Link(agent, credentials, peer, address, deadline, ids // len(peers), self._note)
-            for peer, address in peers.items()
+            peer.rank: Link(agent, credentials, peer, locate, deadline, ids // len(peers), self._note)
+            for peer in peers
         }
 
     def ask(self, requests: Mapping[int, Message], enough: Callable[[], bool]) -> Iterator[tuple[int, Outcome]]:
@@ -66,6 +68,9 @@ class RpcTransport:
 
     def connected(self) -> set[int]:
         return {rank for rank, link in self._links.items() if link.connection is not None}
+
+    def absence(self, rank: int) -> str:
+        return self._links[rank].absence
 
     def changes(self) -> list[Change]:
         return [self._changes.popleft() for _ in range(len(self._changes))]

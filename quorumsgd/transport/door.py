@@ -6,15 +6,17 @@ The connection then stays open, so that each side notices when the other is gone
 import hmac
 import json
 import secrets
+import select
 import socket
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from quorumsgd.errors import printable, shown
-from quorumsgd.transport.base import Peer
+from quorumsgd.config.cluster import Peer
 from quorumsgd.transport.codec import Refused, parse_json
 from quorumsgd.transport.keys import Keyring
 from quorumsgd.transport.session import Session
@@ -88,6 +90,12 @@ class Door:
             raise Refused("its key differs from ours. Copy both key files from the same `quorumsgd keys`")
         return _object(str(text).encode())
 
+    def has_ended(self) -> bool:
+        """For a side that expects nothing: whether the other has hung up, or has spoken out of turn."""
+        watch = select.poll()
+        watch.register(self.connection, select.POLLIN)
+        return bool(watch.poll(0))
+
     def hang_up(self) -> None:
         """Wake whichever thread is listening."""
         with suppress(OSError):
@@ -123,6 +131,30 @@ class Door:
             self._received += chunk
         line, _, self._received = self._received.partition(b"\n")
         return _object(line)
+
+
+def accept_forever(listener: socket.socket, attend: Callable[[socket.socket, str], None], places: int = 256) -> None:
+    """In the background, give each caller a thread until `attend` returns, for so many callers at a time."""
+    free = threading.Semaphore(places)
+
+    def serve(connection: socket.socket, ip: str) -> None:
+        try:
+            with connection, suppress(OSError):
+                attend(connection, ip)
+        finally:
+            free.release()
+
+    def accept() -> None:
+        while free.acquire():
+            try:
+                connection, (ip, _) = listener.accept()
+            except OSError:
+                free.release()
+                time.sleep(0.1)
+            else:
+                threading.Thread(target=serve, args=(connection, ip), daemon=True).start()
+
+    threading.Thread(target=accept, daemon=True).start()
 
 
 def _object(data: bytes) -> dict[str, Any]:

@@ -20,6 +20,9 @@ class InProcessTransport:
     def connected(self) -> set[int]:
         return set(self._services)
 
+    def absence(self, rank: int) -> str:
+        return "it crashed"
+
     def changes(self) -> list[Change]:
         changes, self._changes = self._changes, []
         return changes

@@ -8,7 +8,7 @@ from itertools import combinations, product
 from pathlib import Path
 
 from quorumsgd.errors import InputError
-from quorumsgd.transport.base import Peer
+from quorumsgd.config.cluster import Peer
 
 log = logging.getLogger("quorumsgd")
 
@@ -36,7 +36,7 @@ def keyring_text(ring: Keyring) -> str:
 
 
 def read_keyring(folder: Path, owner: Peer, peers: Iterable[Peer]) -> Keyring:
-    path = key_file(folder, owner)
+    path = folder if folder.is_file() else key_file(folder, owner)
     remedy = "Make keys for this config with `quorumsgd keys`, and copy each process its own file."
     try:
         stored = json.loads(path.read_bytes())

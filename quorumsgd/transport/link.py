@@ -14,7 +14,8 @@ from quorumsgd.config.cluster import Address
 from quorumsgd.messages import HELLO, Message
 from quorumsgd.transport import sockets
 from quorumsgd.transport.agent import Agent
-from quorumsgd.transport.base import Change, Peer
+from quorumsgd.config.cluster import Peer
+from quorumsgd.transport.base import Change
 from quorumsgd.transport.codec import Frame, Refused
 from quorumsgd.transport.door import HANDSHAKE_SECONDS, Credentials, Door
 from quorumsgd.transport.session import REPLY, REQUEST, Parcel
@@ -61,7 +62,7 @@ class Link:
     agent: Agent
     credentials: Credentials
     peer: Peer
-    address: Address
+    locate: Callable[[Peer], Address | None]  # asked at each dial, since a peer may announce a new address
     deadline: float
     dials_left: int  # its share of the agent's ids, so that one flapping peer cannot lock the others out
     report: Callable[[Change], None]
@@ -70,6 +71,8 @@ class Link:
     def __post_init__(self) -> None:
         self._closed = threading.Event()
         self._refusal = ""
+        self.address: Address | None = None
+        self.absence = "not connected"
         threading.Thread(target=self._keep_dialling, daemon=True).start()
 
     def close(self, finished: bool) -> None:
@@ -85,13 +88,11 @@ class Link:
         while not self._closed.is_set() and self.dials_left:
             started, dials = time.monotonic(), self.dials_left
             try:
-                with socket.create_connection((socket.gethostbyname(self.address.host), self.address.port), 2) as line:
-                    sockets.keep_alive(line, self.deadline)
-                    self._stay_connected(Door(line, self.credentials))
+                self._dial()
             except Refused as refusal:
                 self._refuse(str(refusal))
-            except OSError:
-                pass
+            except OSError as error:
+                self.absence = f"not connected at {self.address or 'an unknown address'} ({error.strerror or error})"
             if dials == self.dials_left:
                 poll = min(2 * poll, LONGEST_POLL)
                 self._closed.wait(poll)
@@ -100,6 +101,15 @@ class Link:
                 self._closed.wait(backoff)
         if not self.dials_left:
             self._refuse("it has reconnected too often. Restart the server with --resume")
+
+    def _dial(self) -> None:
+        self.address = address = self.locate(self.peer)
+        if address is None:
+            self.absence = "it has not announced itself at the master"
+            return
+        with socket.create_connection((socket.gethostbyname(address.host), address.port), 2) as line:
+            sockets.keep_alive(line, self.deadline)
+            self._stay_connected(Door(line, self.credentials))
 
     def _refuse(self, reason: str) -> None:
         if reason != self._refusal:

@@ -31,12 +31,28 @@ def resolve(address: Address) -> str:
         raise InputError(f"cluster: the host {address.host} has no IPv4 address ({error}). Mend its name.") from None
 
 
-def listen_at(address: Address) -> socket.socket:
+def route_source(ip: str) -> str:
+    """Return the address from which this host would reach another. Nothing is sent."""
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        try:
+            probe.connect((ip, 9))
+        except OSError as error:
+            raise InputError(f"cluster: this host has no route to {ip}: {error.strerror}. Mend the address.") from None
+        return str(probe.getsockname()[0])
+
+
+def first_addresses() -> dict[str, str]:
+    """Return each interface's first IPv4 address, which is where TensorPipe listens."""
+    interfaces = psutil.net_if_addrs().items()
+    return {name: e.address for name, entries in interfaces for e in reversed(entries) if e.family == socket.AF_INET}
+
+
+def listen_at(ip: str, port: int) -> socket.socket:
     try:
-        return socket.create_server((resolve(address), address.port), backlog=128)
+        return socket.create_server((ip, port), backlog=128)
     except OSError as error:
         raise InputError(
-            f"cluster: cannot listen at {address}: {os.strerror(error.errno or 0)}. "
+            f"cluster: cannot listen at {ip}:{port}: {os.strerror(error.errno or 0)}. "
             "Check that this rank belongs on this host and is not running already, or choose another port."
         ) from None
 
@@ -45,8 +61,8 @@ def interface_of(ip: str) -> str:
     """Return the interface on which TensorPipe would listen at this address: it takes an interface's first one."""
     if is_loopback(ip):
         return "lo"
-    for name, addresses in psutil.net_if_addrs().items():
-        if next((entry.address for entry in addresses if entry.family == socket.AF_INET), None) == ip:
+    for name, first in first_addresses().items():
+        if first == ip:
             end = time.monotonic() + 5  # a new link takes a moment to come up, and TensorPipe skips it until then
             while not psutil.net_if_stats()[name].isup and time.monotonic() < end:
                 time.sleep(0.05)

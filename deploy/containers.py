@@ -1,0 +1,169 @@
+"""Writes what runs a job in containers: Kubernetes manifests, a Compose file and a Dockerfile."""
+
+import os
+import re
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from quorumsgd.config.cluster import Peer
+from quorumsgd.config.schema import Config
+from quorumsgd.config.yaml_text import dump_yaml
+from quorumsgd.deploy.job import all_peers, check_folder, deployed
+from quorumsgd.deploy.keys import write_keys, write_private
+from quorumsgd.errors import InputError, shown
+
+PORT, USER = 29500, 1000
+CONFIG, KEYS, OUT = "/job/config/job.yaml", "/job/keys", "/job/out"
+Manifest = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Containers:
+    config: Config
+    name: str
+    image: str
+    gpus: int
+    storage: str
+    data_claim: str | None
+
+    def write(self, out: Path) -> None:
+        if not re.fullmatch(r"[a-z]([-a-z0-9]{0,38}[a-z0-9])?", self.name):
+            raise InputError(f"--name is {shown(self.name)}. Use up to 40 small letters, digits and hyphens.")
+        if not re.fullmatch(r"[1-9][0-9]*[KMGT]i?", self.storage):
+            raise InputError(f"--storage is {shown(self.storage)}. Give a size such as 10Gi.")
+        if self.gpus < 0 or not self.gpus and self.config.device.startswith("cuda"):
+            raise InputError(f"--gpus is {self.gpus}, and device is {self.config.device}. Add --gpus 1.")
+        check_folder(out, resume=False)
+        job = self._job()
+        keys = write_keys(out / "keys", self.config.servers, self.config.workers)
+        manifests = [
+            self._object("v1", "ConfigMap", self.name, data={"job.yaml": job}),
+            self._service(),
+            self._network_policy(),
+            *map(self._stateful_set, ("server", "worker")),
+        ]
+        (out / "manifests").mkdir()
+        (out / "manifests/job.yaml").write_text(_documents(manifests), encoding="utf-8")
+        write_private(out / "manifests/secrets.yaml", _documents([self._secret(role, keys) for role in ("server", "worker")]))
+        (out / "job.yaml").write_text(job, encoding="utf-8")
+        (out / "compose.yaml").write_text(dump_yaml(self._compose()), encoding="utf-8")
+        (out / "Dockerfile").write_text(files("quorumsgd.deploy").joinpath("Dockerfile").read_text())
+        (out / "out").mkdir()
+
+    @property
+    def _peers(self) -> list[Peer]:
+        return all_peers(self.config.servers, self.config.workers)
+
+    def _host(self, peer: Peer) -> str:
+        return f"{self.name}-{peer.slug}.{self.name}"  # a pod's name in its headless Service
+
+    def _job(self) -> str:
+        cluster = {
+            f"{role}s": [f"{self._host(peer)}:{PORT}" for peer in self._peers if peer.role == role]
+            for role in ("server", "worker")
+        }
+        return dump_yaml(deployed(self.config, cluster) | {"keys": KEYS})
+
+    def _labels(self, role: str | None = None) -> dict[str, str]:
+        labels = {"app.kubernetes.io/name": "quorumsgd", "app.kubernetes.io/instance": self.name}
+        return labels | ({"app.kubernetes.io/component": role} if role else {})
+
+    def _object(self, version: str, kind: str, name: str, **body: Any) -> Manifest:
+        return {"apiVersion": version, "kind": kind, "metadata": {"name": name, "labels": self._labels()}, **body}
+
+    def _secret(self, role: str, keys: list[Path]) -> Manifest:
+        own = {path.name: path.read_text() for path in keys if path.name.startswith(role)}
+        return self._object("v1", "Secret", f"{self.name}-{role}", stringData=own)
+
+    def _service(self) -> Manifest:
+        spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": self._labels()}
+        return self._object("v1", "Service", self.name, spec=spec | {"ports": [{"name": "door", "port": PORT}]})
+
+    def _network_policy(self) -> Manifest:
+        """Only this job's servers reach its pods, on any port, since the system picks the one for RPC."""
+        ingress: list[Manifest] = [{"from": [{"podSelector": {"matchLabels": self._labels("server")}}]}]
+        if metrics := self.config.prometheus:
+            ingress.append({"ports": [{"port": metrics.port + rank} for rank in range(self.config.servers)]})
+        spec = {"podSelector": {"matchLabels": self._labels()}, "policyTypes": ["Ingress"], "ingress": ingress}
+        return self._object("networking.k8s.io/v1", "NetworkPolicy", self.name, spec=spec)
+
+    def _stateful_set(self, role: str) -> Manifest:
+        volumes: list[Manifest] = [
+            {"name": "config", "configMap": {"name": self.name}},
+            {"name": "keys", "secret": {"secretName": f"{self.name}-{role}", "defaultMode": 0o440}},
+        ]
+        if self.data_claim:
+            volumes.append({"name": "data", "persistentVolumeClaim": {"claimName": self.data_claim, "readOnly": True}})
+        pod = {
+            "automountServiceAccountToken": False,
+            "securityContext": {"runAsNonRoot": True, "runAsUser": USER, "fsGroup": USER},
+            "containers": [self._container(role)],
+            "volumes": volumes,
+        }
+        spec = {
+            "serviceName": self.name,
+            "replicas": getattr(self.config, f"{role}s"),
+            "podManagementPolicy": "Parallel",
+            "selector": {"matchLabels": self._labels(role)},
+            "template": {"metadata": {"labels": self._labels(role)}, "spec": pod},
+        }
+        if role == "server":
+            claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": self.storage}}}
+            spec["volumeClaimTemplates"] = [{"metadata": {"name": "out"}, "spec": claim}]
+        else:
+            volumes.append({"name": "out", "emptyDir": {}})
+        return self._object("apps/v1", "StatefulSet", f"{self.name}-{role}", spec=spec)
+
+    def _container(self, role: str) -> Manifest:
+        wrapper = ["python", "-m", "quorumsgd.deploy.pod"]
+        port = PORT if role == "worker" or self.config.servers > 1 else 0
+        probe = {"exec": {"command": [*wrapper, "probe", f"{OUT}/pod", str(port)]}, "timeoutSeconds": 10}
+        index = {"fieldRef": {"fieldPath": "metadata.labels['apps.kubernetes.io/pod-index']"}}
+        mounts = [
+            {"name": "config", "mountPath": os.path.dirname(CONFIG), "readOnly": True},
+            # Only this pod's file of the Secret is mounted.
+            {"name": "keys", "mountPath": f"{KEYS}/own.key", "subPathExpr": f"{role}-$(RANK).key", "readOnly": True},
+            {"name": "out", "mountPath": OUT},
+            *([{"name": "data", "mountPath": "/data", "readOnly": True}] if self.data_claim else []),
+        ]
+        arguments = [*_arguments(role, "$(RANK)"), f"--set=keys={KEYS}/own.key"]
+        return {
+            "name": role,
+            "image": self.image,
+            "command": [*wrapper, "run", f"{OUT}/pod", "quorumsgd", *arguments],
+            "env": [{"name": "RANK", "valueFrom": index}],
+            "volumeMounts": mounts,
+            "resources": {"requests": {"cpu": str(self.config.threads)}}
+            | ({"limits": {"nvidia.com/gpu": str(self.gpus)}} if self.gpus else {}),
+            "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+            "startupProbe": probe | {"periodSeconds": 5, "failureThreshold": 240},
+            "livenessProbe": probe | {"periodSeconds": 30},
+        }
+
+    def _compose(self) -> Manifest:
+        gpus = {"driver": "nvidia", "count": self.gpus, "capabilities": ["gpu"]}
+        services = {
+            peer.slug: {
+                "image": self.image.replace("$", "$$"),
+                "command": _arguments(peer.role, str(peer.rank)),
+                "user": f"{os.getuid()}:{os.getgid()}",  # who can read the key files
+                "restart": "on-failure:10",
+                "stop_grace_period": "30s",
+                "networks": {"default": {"aliases": [self._host(peer)]}},
+                "volumes": [f"./job.yaml:{CONFIG}:ro", f"./keys/{peer.slug}.key:{KEYS}/{peer.slug}.key:ro"]
+                + [f"./out:{OUT}"] * (peer.role == "server"),
+            }
+            | ({"deploy": {"resources": {"reservations": {"devices": [gpus]}}}} if self.gpus else {})
+            for peer in self._peers
+        }
+        return {"name": self.name, "services": services}
+
+
+def _arguments(role: str, rank: str) -> list[str]:
+    return [role, CONFIG, f"--rank={rank}", *([f"--out={OUT}", "--resume"] if role == "server" else [])]
+
+
+def _documents(manifests: list[Manifest]) -> str:
+    return "---\n".join(map(dump_yaml, manifests))

@@ -1,0 +1,114 @@
+"""A deployed job: its record in the job's folder, and following it to its end."""
+
+import json
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from quorumsgd.config.cluster import Peer
+from quorumsgd.config.consistency import settle
+from quorumsgd.config.load import config_data, load_config
+from quorumsgd.config.schema import Config
+from quorumsgd.errors import InputError, Interrupted, RunError, printable
+from quorumsgd.files import write_text
+
+FORMAT = 1
+ENDED = ("finished", "failed", "stopped", "vanished")
+LINGER_SECONDS = 30  # for the other servers, once one has finished
+
+
+class Report(NamedTuple):
+    peer: Peer
+    state: dict[str, Any]
+    lines: list[str]
+
+
+def record_path(out: Path) -> Path:
+    return out / "deploy" / "job.json"
+
+
+def read_record(out: Path) -> dict[str, Any]:
+    try:
+        record = dict(json.loads(record_path(out).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        raise InputError(f"{out} holds no deployed job. Name the folder that was given as --out.") from None
+    if record.get("format") != FORMAT:
+        raise InputError(f"{record_path(out)} has format {record.get('format')}, not {FORMAT}. Upgrade quorumsgd.")
+    return record
+
+
+def check_folder(out: Path, resume: bool) -> None:
+    if not resume and out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} is not a new or empty folder. Choose another --out, or add --resume.")
+
+
+def deployed(config: Config, cluster: dict[str, Any] | None) -> dict[str, Any]:
+    """Return the config that the processes get. Its paths are left for their hosts to resolve."""
+    data = config_data(config) | {"cluster": cluster, "transport": "rpc", "keys": "keys"}
+    settle(load_config(data))
+    return data
+
+
+def all_peers(servers: int, workers: int) -> list[Peer]:
+    return [*(Peer("server", rank) for rank in range(servers)), *(Peer("worker", rank) for rank in range(workers))]
+
+
+class Job(ABC):
+    def __init__(self, out: Path, record: dict[str, Any]) -> None:
+        self.out, self.record = out.absolute(), record
+        self.peers = all_peers(record["servers"], record["workers"])
+
+    @abstractmethod
+    def reports(self, follow: bool) -> Iterator[Report | None]:
+        """Yield each process's state and new log lines, once or for ever. None only says that time has passed."""
+
+    @abstractmethod
+    def stop(self) -> None:
+        """End whatever still runs, the servers first so that they can save, and bring their folders here."""
+
+    @abstractmethod
+    def place(self, peer: Peer) -> str: ...
+
+    def save(self) -> None:
+        try:
+            record_path(self.out).parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"cannot use {self.out}: {error.strerror}. Choose another --out.") from None
+        write_text(record_path(self.out), json.dumps({"format": FORMAT, **self.record}, indent=1) + "\n")
+
+    def states(self) -> dict[Peer, dict[str, Any]]:
+        return dict(sorted((report.peer, report.state) for report in self.reports(follow=False) if report))
+
+    def print_logs(self, only: str | None = None) -> None:
+        for report in filter(None, self.reports(follow=False)):
+            _print(report, only)
+
+    def follow(self, only: str | None = None) -> Path:
+        """Print the logs until the servers have ended, clean up, and return the folder with the results."""
+        servers = {peer: "waiting" for peer in self.peers if peer.role == "server"}
+        end = float("inf")
+        try:
+            for report in self.reports(follow=True):
+                if report is not None:
+                    _print(report, only)
+                    if report.peer in servers:
+                        servers[report.peer] = report.state["state"]
+                if list(servers.values()).count("finished") > self.record["f_servers"]:
+                    end = min(end, time.monotonic() + LINGER_SECONDS)
+                if all(state in ENDED for state in servers.values()) or time.monotonic() > end:
+                    break
+        except KeyboardInterrupt:
+            raise Interrupted(f"the job goes on. Watch it with `quorumsgd deploy logs --follow {self.out}`.") from None
+        self.stop()
+        honest = list(servers.items())[: len(servers) - self.record["f_servers"]]
+        if finisher := next((peer for peer, state in honest if state == "finished"), None):
+            return self.out / finisher.slug if finisher.rank else self.out
+        outcomes = ", ".join(f"{peer} on {self.place(peer)} {state}" for peer, state in honest)
+        raise RunError(f"the job did not finish: {outcomes}. See its log above, then deploy it again with --resume.")
+
+
+def _print(report: Report, only: str | None) -> None:
+    for line in report.lines if only in (None, report.peer.slug) else ():
+        print(f"[{report.peer}] {printable(line, 2000)}", flush=True)

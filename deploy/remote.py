@@ -1,0 +1,146 @@
+"""What `deploy ssh` runs on a host: `python -m quorumsgd.deploy.remote`, with one JSON request on standard input.
+
+Nothing of the user's passes through the host's shell. Replies are marked, since a login script may print too.
+"""
+
+import base64
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from quorumsgd.config.cluster import Peer
+from quorumsgd.config.load import load_config
+from quorumsgd.config.yaml_text import dump_yaml
+from quorumsgd.deploy import supervisor
+from quorumsgd.deploy.keys import write_private
+from quorumsgd.errors import QuorumError, cause
+from quorumsgd.runtime.process import ENVIRONMENT
+from quorumsgd.version import __version__
+
+MARK = "quorumsgd-reply "
+
+
+def reply(**content: Any) -> None:
+    print(f"\n{MARK}{json.dumps(content)}", flush=True)
+
+
+class Host:
+    def __init__(self, request: dict[str, Any]) -> None:
+        self.request, self.root = request, Path(request["folder"]).expanduser().absolute()
+        self.peers = [Peer(*peer) for peer in request["peers"]]
+        with suppress(OSError):  # relative paths start where the config lay, if this host has that folder too
+            os.chdir(request["cwd"])
+        sys.path.append(os.getcwd())
+
+    def check(self) -> None:
+        from quorumsgd.runtime.cluster import open_port
+        from quorumsgd.runtime.identity import contents
+        from quorumsgd.runtime.plan import prepare
+
+        config, plan = load_config(self.request["config"]), None
+        if not os.access(existing := next(path for path in self.root.parents if path.exists()), os.W_OK) or existing.is_file():
+            reply(problem=f"cannot write to {existing}. Choose another --workdir.")
+        try:
+            plan = prepare(config)
+            reply(contents=contents(plan))
+        except QuorumError as error:
+            reply(problem=str(error))
+        for peer in self.peers:
+            try:
+                if supervisor.running_supervisor(self.root / peer.slug):
+                    raise QuorumError("it is still running. Stop the job first.")
+                if listener := open_port(config, peer):
+                    listener.close()
+                if plan is not None and peer.role == "worker":
+                    plan.shard(peer.rank)
+            except QuorumError as error:
+                reply(problem=f"{peer}: {error}")
+
+    def start(self) -> None:
+        self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for peer in self.peers:
+            folder = self.root / peer.slug
+            (folder / "keys").mkdir(mode=0o700, parents=True, exist_ok=True)
+            for stale in (f"keys/{peer.slug}.key", supervisor.STATE):
+                (folder / stale).unlink(missing_ok=True)
+            write_private(folder / f"keys/{peer.slug}.key", self.request["keys"][peer.slug])
+            (folder / "job.yaml").write_text(dump_yaml(self.request["config"]), encoding="utf-8")
+            command = supervisor.node_command(peer, folder / "job.yaml", self.root / "out")
+            with (folder / supervisor.LOG).open("a") as log:
+                subprocess.Popen(
+                    [sys.executable, "-P", "-m", supervisor.__name__, str(folder), *command],
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                )
+        end = time.monotonic() + 30
+        while any(self._state(peer)["state"] == "waiting" for peer in self.peers):
+            if time.monotonic() > end:
+                raise QuorumError(f"a supervisor did not start. See the logs in {self.root}.")
+            time.sleep(0.05)
+
+    def watch(self) -> None:
+        """Report until the connection closes, which the next write then notices."""
+        offsets = self.request["offsets"]
+        while True:
+            for index, peer in enumerate(self.peers):
+                state = self._state(peer)  # first, so that an ended process's last lines are never missed
+                lines, offsets[index] = supervisor.new_log_lines(self.root / peer.slug, offsets[index])
+                reply(index=index, state=state, lines=lines, offset=offsets[index])
+            if not self.request["follow"]:
+                return
+            time.sleep(0.5)
+
+    def stop(self) -> None:
+        running = [process for peer in self.peers if (process := supervisor.running_supervisor(self.root / peer.slug))]
+        for process in running:
+            with suppress(psutil.Error):
+                process.terminate()
+        end = time.monotonic() + supervisor.GRACE_SECONDS + 5
+        while time.monotonic() < end and any(supervisor.running_supervisor(self.root / p.slug) for p in self.peers):
+            time.sleep(0.05)
+
+    def fetch(self) -> None:
+        (peer,) = self.peers
+        folder = self.root / "out" / (peer.slug if peer.rank else "")
+        for path in sorted(folder.rglob("*")):
+            name = path.relative_to(folder)
+            if path.is_file() and not name.parts[0].startswith("server-"):
+                with path.open("rb") as file:
+                    reply(file=str(name))
+                    while chunk := file.read(1 << 20):
+                        reply(chunk=base64.b64encode(chunk).decode())
+
+    def _state(self, peer: Peer) -> dict[str, Any]:
+        alive = supervisor.running_supervisor(self.root / peer.slug)
+        state = supervisor.read_state(self.root / peer.slug)
+        if state["state"] == "running" and not alive and not supervisor.running_supervisor(self.root / peer.slug):
+            return state | {"state": "vanished"}
+        return state
+
+
+def main() -> None:
+    request = json.load(sys.stdin)
+    if request["version"] != __version__:
+        reply(problem=f"it has quorumsgd {__version__}, and this host has {request['version']}. Install the same.")
+    else:
+        os.environ.update(ENVIRONMENT | dict(os.environ))
+        try:
+            getattr(Host(request), request["action"])()
+        except BrokenPipeError:
+            return
+        except (QuorumError, OSError) as error:
+            reply(problem=cause(error))
+    reply(done=True)
+
+
+if __name__ == "__main__":
+    main()

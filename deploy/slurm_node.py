@@ -1,0 +1,61 @@
+"""What runs inside the Slurm job: `batch` once, and `task` for each server and worker."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from quorumsgd.deploy import supervisor
+from quorumsgd.deploy.job import ENDED, read_record
+from quorumsgd.deploy.slurm import PAUSE, STOP, SlurmJob, slurm
+
+MASTER = "QUORUMSGD_MASTER"
+
+
+def batch(job: SlurmJob) -> int:
+    """Start the tasks, and requeue the job if its time runs out. Slurm itself requeues a preempted one."""
+    out_of_time, _ = supervisor.signalled(signal.SIGUSR1), supervisor.signalled(signal.SIGTERM)
+    job_id = os.environ["SLURM_JOB_ID"]
+    job.clear_states()
+    first = slurm("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]).stdout.split()[0]
+    address = re.search(r"NodeAddr=(\S+)", slurm("scontrol", "show", "node", first).stdout)
+    master = f"{address[1] if address else first}:{20000 + int(job_id) % 10000}"
+    # Task 0 lands on the first node. No task's end may end the others.
+    options = ["--kill-on-bad-exit=0", "--wait=0", "--no-kill", "--distribution=block", "--export=ALL"]
+    options.append(f"--cpus-per-task={os.environ.get('SLURM_CPUS_PER_TASK', '1')}")
+    srun = subprocess.Popen(["srun", *options, *job.task_command("task")], env=os.environ | {MASTER: master})
+    while srun.poll() is None:
+        if out_of_time():
+            (job.folder / PAUSE).touch()
+        time.sleep(0.2)
+    if "finished" in _server_states(job):
+        return 0
+    if out_of_time() and not (job.folder / STOP).exists():
+        print("the time limit is near, so the job has saved and goes back into the queue", flush=True)
+        print(slurm("scontrol", "requeue", job_id).stderr, end="")
+    return 1
+
+
+def task(job: SlurmJob) -> int:
+    peer, terminated = job.peers[int(os.environ["SLURM_PROCID"])], supervisor.signalled(signal.SIGTERM)
+    command = supervisor.node_command(peer, job.folder / "job.yaml", job.out, f"cluster={{master: {os.environ[MASTER]}}}")
+
+    def must_stop() -> bool:
+        if peer.role == "worker":  # a server that saves needs its workers, so they go after it
+            return all(state in ENDED for state in _server_states(job))
+        return terminated() or any((job.folder / name).exists() for name in (STOP, PAUSE))
+
+    supervisor.supervise(job.folder / peer.slug, command, must_stop, deaf=peer.role == "worker")
+    return 0
+
+
+def _server_states(job: SlurmJob) -> list[str]:
+    return [supervisor.read_state(job.folder / peer.slug)["state"] for peer in job.peers if peer.role == "server"]
+
+
+if __name__ == "__main__":
+    out = Path(sys.argv[2])
+    sys.exit({"batch": batch, "task": task}[sys.argv[1]](SlurmJob(out, read_record(out))))

@@ -1,0 +1,113 @@
+"""Keeps one process of a job running, and records its state and log in a folder.
+
+`python -m quorumsgd.deploy.supervisor FOLDER COMMAND...` needs no terminal and no parent.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from quorumsgd.config.cluster import Peer
+from quorumsgd.files import write_text
+from quorumsgd.runtime.process import die_with
+
+STATE, LOG = "state.json", "log.txt"
+MOST_QUICK_DEATHS = 10
+GRACE_SECONDS = 25
+
+
+def node_command(peer: Peer, config: Path, out: Path, *overrides: str) -> list[str]:
+    command = [sys.executable, "-P", "-m", "quorumsgd", peer.role, str(config), f"--rank={peer.rank}"]
+    return command + [f"--set={each}" for each in overrides] + ([f"--out={out}", "--resume"] * (peer.role == "server"))
+
+
+def supervise(folder: Path, command: Sequence[str], must_stop: Callable[[], bool], deaf: bool = False, own_log: bool = True) -> int:
+    """Run the command, and again whenever a signal kills it. An exit of its own is final: it has said why.
+
+    A `deaf` process ignores SIGTERM, so that it can still answer a server that saves after one.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    parent, restarts, quick_deaths = os.getpid(), 0, 0
+
+    def prepare_child() -> None:
+        die_with(parent)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN if deaf else signal.SIG_DFL)
+
+    with (folder / LOG).open("a", buffering=1) if own_log else nullcontext(sys.stdout) as log:
+        while True:
+            started = time.monotonic()
+            child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, preexec_fn=prepare_child)
+            _record(folder, state="running", pid=child.pid, restarts=restarts)
+            status = _wait(child, must_stop, deaf)
+            quick_deaths = quick_deaths + 1 if time.monotonic() - started < 60 else 0
+            if status >= 0 or must_stop() or quick_deaths > MOST_QUICK_DEATHS:
+                break
+            restarts += 1
+            log.write(f"killed by signal {-status}, and restarted\n")
+            time.sleep(0.2 * quick_deaths)
+    stopped = must_stop() or status == 130
+    _record(folder, state="finished" if status == 0 else "stopped" if stopped else "failed", restarts=restarts)
+    return status
+
+
+def read_state(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((folder / STATE).read_bytes()))
+    except (OSError, ValueError):
+        return {"state": "waiting"}
+
+
+def running_supervisor(folder: Path) -> psutil.Process | None:
+    """Find it on this host. The folder must be among its arguments, since a process id can be reused."""
+    with suppress(psutil.Error, KeyError):
+        process = psutil.Process(read_state(folder)["supervisor"])
+        if str(folder) in process.cmdline():
+            return process
+    return None
+
+
+def new_log_lines(folder: Path, offset: int) -> tuple[list[str], int]:
+    try:
+        with (folder / LOG).open("rb") as log:
+            log.seek(offset)
+            content = log.read()
+    except OSError:
+        return [], offset
+    whole = content[: content.rfind(b"\n") + 1]
+    return whole.decode(errors="replace").splitlines(), offset + len(whole)
+
+
+def signalled(*numbers: int) -> Callable[[], bool]:
+    received = []
+    for number in numbers:
+        signal.signal(number, lambda number, _: received.append(number))
+    return lambda: bool(received)
+
+
+def _wait(child: "subprocess.Popen[bytes]", must_stop: Callable[[], bool], deaf: bool) -> int:
+    while child.poll() is None and not must_stop():
+        time.sleep(0.2)
+    child.send_signal(signal.SIGKILL if deaf else signal.SIGTERM)
+    with suppress(subprocess.TimeoutExpired):
+        child.wait(GRACE_SECONDS)
+    child.kill()
+    return child.wait()
+
+
+def _record(folder: Path, **state: Any) -> None:
+    write_text(folder / STATE, json.dumps(state | {"supervisor": os.getpid()}))
+
+
+if __name__ == "__main__":
+    supervise(Path(sys.argv[1]), sys.argv[2:], signalled(signal.SIGTERM))
+    for key in Path(sys.argv[1]).glob("keys/*.key"):
+        key.unlink()

@@ -1,0 +1,53 @@
+"""Serves a server's latest metrics to Prometheus, and passes them on to the display."""
+
+from collections.abc import Iterator, Mapping
+
+from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from quorumsgd.errors import InputError
+from quorumsgd.metrics import Progress, Record
+from quorumsgd.ps.roster import Roster
+
+
+class Exporter(Progress):
+    def __init__(self, host: str, port: int, roster: Roster, display: Progress) -> None:
+        self._roster, self._display = roster, display
+        self._latest: Record = {}
+        self._evaluation: Record = {}
+        registry = CollectorRegistry()
+        registry.register(self)
+        try:
+            self._http, _ = start_http_server(port, host, registry)
+        except (OSError, OverflowError) as error:
+            raise InputError(f"prometheus: cannot listen at {host}:{port} ({error}). Choose another address.") from None
+
+    def collect(self) -> Iterator[Metric]:
+        for name, value in {**self._evaluation, **self._latest}.items():
+            yield GaugeMetricFamily(f"quorumsgd_{name}", f"The latest {name} in metrics.jsonl.", value)
+        workers = self._roster.summary()
+        for name in ("replies", "rejected", "late", "suspicion"):
+            kind = GaugeMetricFamily if name == "suspicion" else CounterMetricFamily
+            family = kind(f"quorumsgd_worker_{name}", f"A worker's {name}, as in summary.json.", labels=["rank"])
+            for worker in workers:
+                family.add_metric([str(worker["rank"])], worker[name])
+            yield family
+
+    def started(self, done: int, steps: int, workers: int) -> None:
+        self._display.started(done, steps, workers)
+
+    def wants_evaluation(self, step: int) -> bool:
+        return self._display.wants_evaluation(step)
+
+    def stepped(self, record: Record, suspects: Mapping[int, float]) -> None:
+        self._latest = record
+        self._display.stepped(record, suspects)
+
+    def evaluated(self, record: Record) -> None:
+        self._evaluation = record
+        self._display.evaluated(record)
+
+    def ended(self) -> None:
+        self._http.shutdown()
+        self._http.server_close()
+        self._display.ended()

@@ -1,0 +1,81 @@
+"""What each action of `quorumsgd deploy` does."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from quorumsgd.config.load import load_config
+from quorumsgd.deploy.containers import Containers
+from quorumsgd.deploy.hosts import seats_of
+from quorumsgd.deploy.job import Job, read_record
+from quorumsgd.deploy.slurm import SlurmJob
+from quorumsgd.deploy.ssh import SshJob
+from quorumsgd.errors import InputError, printable, suggest
+
+
+def ssh_action(arguments: Namespace) -> None:
+    config = load_config(arguments.config, arguments.set)
+    seats = seats_of(config, {"servers": arguments.servers, "workers": arguments.workers})
+    where = {"python": arguments.python, "workdir": arguments.workdir, "ssh_config": arguments.ssh_config}
+    _launch(SshJob.plan(config, seats, arguments.out, arguments.resume, **where), arguments)
+
+
+def slurm_action(arguments: Namespace) -> None:
+    config = load_config(arguments.config, arguments.set)
+    how = {"python": arguments.python, "gpus": arguments.gpus, "options": arguments.sbatch}
+    job = SlurmJob.plan(config, arguments.out, arguments.resume, **how)
+    from quorumsgd.runtime.plan import prepare
+
+    prepare(config.model_copy(update={"device": "cpu", "cluster": None}))  # now, and not after hours in the queue
+    _launch(job, arguments)
+
+
+def kubernetes_action(arguments: Namespace) -> None:
+    config = load_config(arguments.config, arguments.set)
+    from quorumsgd.runtime.plan import check_built_in
+
+    check_built_in(config.model_copy(update={"cluster": None}))
+    Containers(config, arguments.name, arguments.image, arguments.gpus, arguments.storage, arguments.data_claim).write(
+        arguments.out
+    )
+    print(f"wrote {arguments.out}. Build the image from its Dockerfile, then run `kubectl apply -f` on its manifests/.")
+
+
+def status_action(arguments: Namespace) -> None:
+    job = _open(arguments.out)
+    for peer, state in job.states().items():
+        details = [f"{key} {state[key]}" for key in ("pid", "restarts") if state.get(key)]
+        print(printable(", ".join([f"{peer} on {job.place(peer)}: {state['state']}", *details])))
+
+
+def logs_action(arguments: Namespace) -> None:
+    job = _open(arguments.out)
+    if arguments.only not in (None, *(names := [peer.slug for peer in job.peers])):
+        raise InputError(f"--only names no process of this job. {suggest(arguments.only, names)}")
+    if arguments.follow:
+        _finish(job.follow(arguments.only))
+    else:
+        job.print_logs(arguments.only)
+
+
+def stop_action(arguments: Namespace) -> None:
+    _open(arguments.out).stop()
+    print(f"the job has ended, and what it has is in {arguments.out}")
+
+
+def _launch(job: SshJob | SlurmJob, arguments: Namespace) -> None:
+    if arguments.dry_run:
+        print(job.describe())
+        return
+    job.start()
+    print(f"started {len(job.peers)} processes. `quorumsgd deploy status|logs|stop` take the folder {arguments.out}", flush=True)
+    if not arguments.detach:
+        _finish(job.follow())
+
+
+def _open(out: Path) -> Job:
+    record = read_record(out)
+    return SshJob(out, record) if record["kind"] == "ssh" else SlurmJob(out, record)
+
+
+def _finish(folder: Path) -> None:
+    print(f"results are in {folder}")

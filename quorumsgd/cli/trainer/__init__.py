@@ -1,0 +1,47 @@
+"""`trainer.py`: the command line of Garfield and Flag Aggregator, translated onto the same runtime."""
+
+import tempfile
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn
+
+from quorumsgd.cli import guarded
+from quorumsgd.cli.trainer.flags import build_parser, csv_path, translate
+from quorumsgd.config.load import load_config
+from quorumsgd.config.plugin import Plugin
+from quorumsgd.errors import InputError
+from quorumsgd.runtime.process import exit_now
+
+
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    flags = build_parser().parse_args(argv)
+    exit_now(guarded(lambda: _train(flags)))
+
+
+def _train(flags: Namespace) -> None:
+    config = load_config(translate(flags), flags.set)
+    from quorumsgd.cli.trainer.output import OldOutput
+    from quorumsgd.metrics import Progress
+    from quorumsgd.runtime.cluster import start_server, start_worker
+    from quorumsgd.runtime.plan import prepare, schedule_of
+
+    plan = prepare(config)
+    samples = sum(map(len, plan.shares))
+    epoch = samples // (config.workers * config.batch)
+    if not epoch:
+        raise InputError(f"one step takes {config.workers * config.batch} samples, and there are {samples}. Lower --batch.")
+    if flags.lr_update_freq and plan.config.schedule.is_named("constant"):
+        schedule = Plugin("step", {"step_size": epoch * flags.lr_update_freq, "gamma": 0.2, "warmup": 0})
+        config = plan.config.model_copy(update={"schedule": schedule})
+        plan = replace(plan, config=config, schedule=schedule_of(config))
+    if flags.rank >= flags.num_ps:
+        start_worker(plan, flags.rank - flags.num_ps)
+    elif flags.rank:
+        with tempfile.TemporaryDirectory() as scratch:
+            start_server(plan, flags.rank, Path(scratch), False, Progress())
+    else:
+        table = csv_path(flags, plan.config.optimizer.options["lr"])
+        output = OldOutput(table, epoch, flags.acc_freq, flags.log, flags.bench)
+        print(f"results are in {table} and {start_server(plan, 0, output.run_folder, False, output)}")

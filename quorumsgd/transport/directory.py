@@ -1,0 +1,124 @@
+"""For a cluster that knows only its master's address: every process announces its own there, and servers look them up."""
+
+import logging
+import socket
+import threading
+import time
+from contextlib import suppress
+
+from quorumsgd.config.cluster import Address, Peer
+from quorumsgd.errors import InputError, printable
+from quorumsgd.transport import sockets
+from quorumsgd.transport.codec import Refused
+from quorumsgd.transport.door import Credentials, Door, OtherJob, accept_forever
+
+log = logging.getLogger("quorumsgd")
+
+MASTER = Peer("server", 0)
+
+
+class Directory:
+    """Runs in server 0. An entry lasts as long as its connection, so a rank is free again once its process is gone."""
+
+    def __init__(
+        self, listener: socket.socket, credentials: Credentials, peers: list[Peer], own_port: int, deadline: float
+    ) -> None:
+        self._credentials, self._peers, self._own_port, self._deadline = credentials, peers, own_port, deadline
+        self._addresses: dict[Peer, Address] = {}
+        self._refusals: set[str] = set()
+        accept_forever(listener, self._attend, places=len(peers) + 256)
+
+    def locate(self, peer: Peer) -> Address | None:
+        return self._addresses.get(peer)
+
+    def _attend(self, connection: socket.socket, ip: str) -> None:
+        try:
+            sockets.keep_alive(connection, self._deadline)
+            door = Door(connection, self._credentials)
+            door.introduce(self._peers)
+            port = door.hear("announce").get("port")
+            if type(port) is not int or not 0 < port < 65536:
+                raise Refused("it names no port")
+            address = Address(ip, port)  # never a host of the caller's choosing
+            if (holder := self._addresses.setdefault(door.peer, address)) is not address:
+                door.say("verdict", {"taken": holder.host})
+                raise Refused(f"{door.peer} is running already on {holder.host}")
+            try:
+                door.say("verdict")
+                self._answer_questions(door)
+            finally:
+                del self._addresses[door.peer]
+        except Refused as refusal:
+            if (text := f"refused a process on {ip}: {refusal}.") not in self._refusals and len(self._refusals) < 1000:
+                self._refusals.add(text)
+                log.warning(text)
+
+    def _answer_questions(self, door: Door) -> None:
+        while door.peer.role == "server":
+            wanted = door.hear("where", seconds=None).get("peer")
+            known = self._addresses | {MASTER: Address(door.connection.getsockname()[0], self._own_port)}
+            door.say("there", {"address": next((known[peer] for peer in known if peer.slug == wanted), None)})
+        door.hear("nothing", seconds=None)
+
+
+class Announcement:
+    """Keeps this process listed at the master, also after the master restarts."""
+
+    def __init__(self, master: Address, credentials: Credentials, own: Address, deadline: float) -> None:
+        self._master, self._credentials, self._own, self._deadline = master, credentials, own, deadline
+        self._door: Door | None = None
+        self._lock = threading.Lock()
+        self._known: dict[Peer, Address] = {}
+
+    def make(self, seconds: float) -> None:
+        """Wait for the master, and raise if it does not come or refuses us."""
+        end, me = time.monotonic() + seconds, self._credentials.me
+        while True:
+            try:
+                self._connect()
+                break
+            except OtherJob as refusal:
+                raise InputError(f"{me} was refused at {self._master}: {refusal}.\nStart it with the master's settings.") from None
+            except Refused as refusal:
+                raise InputError(f"{me} cannot join the master at {self._master}: {refusal}.") from None
+            except OSError as error:
+                if time.monotonic() > end:
+                    raise InputError(
+                        f"{me} cannot reach the master at {self._master} within {seconds:g} seconds "
+                        f"({error.strerror or error}).\nStart rank 0 there, and check the address, the ranks and the firewall."
+                    ) from None
+                time.sleep(0.2)
+        threading.Thread(target=self._renew, daemon=True).start()
+
+    def locate(self, peer: Peer) -> Address | None:
+        """Ask the master. While it is gone, the last answer stands."""
+        with self._lock, suppress(OSError, Refused, TypeError, ValueError):
+            if self._door is not None:
+                self._door.say("where", {"peer": peer.slug})
+                host, port = self._door.hear("there").get("address")  # type: ignore[misc]
+                self._known[peer] = Address(socket.inet_ntoa(socket.inet_aton(host)), int(port) % 65536)
+        return self._known.get(peer)
+
+    def _connect(self) -> None:
+        connection = socket.create_connection((socket.gethostbyname(self._master.host), self._master.port), 2, (self._own.host, 0))
+        try:
+            sockets.keep_alive(connection, self._deadline)
+            door = Door(connection, self._credentials)
+            door.introduce([MASTER])
+            door.say("announce", {"port": self._own.port})
+            if holder := door.hear("verdict").get("taken"):
+                raise Refused(f"its rank is taken by a process on {printable(str(holder))}. Give each its own")
+        except BaseException:
+            connection.close()
+            raise
+        self._door = door
+
+    def _renew(self) -> None:
+        while True:
+            time.sleep(0.5)
+            with self._lock, suppress(OSError, Refused):
+                if self._door is not None and self._door.has_ended():
+                    self._door.connection.close()
+                    self._door = None
+                if self._door is None:
+                    self._connect()

@@ -1,0 +1,75 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from quorumsgd.config.load import load_config
+from quorumsgd.deploy import pod, supervisor
+from tests.commands import until
+from tests.runs.jobs import cluster, start_server
+
+JOB = {"workers": 5, "f": 1, "servers": 4, "f_servers": 1, "prometheus": "0.0.0.0:9100"}
+
+
+@pytest.fixture
+def written(commands, tmp_path):
+    options = ["--name", "job", "--gpus", 1, "--data-claim", "data"]
+    commands.start("deploy", "kubernetes", commands.config(**JOB), "--out", "out", *options).succeeds()
+    documents = [each for path in (tmp_path / "out/manifests").iterdir() for each in yaml.safe_load_all(path.read_text())]
+    return tmp_path / "out", {(each["kind"], each["metadata"]["name"]): each for each in documents}
+
+
+def test_manifests_and_the_compose_file_fit_their_schemas(written):
+    out, manifests = written
+    for manifest in manifests.values():
+        kubernetes_validate.validate(manifest, "1.30", strict=True)
+    with pytest.raises(kubernetes_validate.utils.ValidationError):
+        kubernetes_validate.validate(manifests["Service", "job"] | {"spec": {"clusterIp": "None"}}, "1.30", strict=True)
+    subprocess.run([sys.executable, "-m", "check_jsonschema", "--builtin-schema=vendor.compose-spec", out / "compose.yaml"], check=True)
+    assert "ENTRYPOINT" in (out / "Dockerfile").read_text()
+
+
+def test_the_parts_refer_to_each_other(written):
+    out, manifests = written
+    config = load_config(yaml.safe_load(manifests["ConfigMap", "job"]["data"]["job.yaml"]))
+    workers, servers = (manifests["StatefulSet", f"job-{role}"]["spec"] for role in ("worker", "server"))
+    assert (workers["replicas"], servers["replicas"], workers["serviceName"]) == (5, 4, "job")
+    assert str(config.cluster.workers[4]) == "job-worker-4.job:29500"
+    (admitted,) = manifests["NetworkPolicy", "job"]["spec"]["ingress"][0]["from"]
+    assert admitted["podSelector"]["matchLabels"] == servers["template"]["metadata"]["labels"] != workers["template"]["metadata"]["labels"]
+    for spec in (workers, servers):
+        (container,) = spec["template"]["spec"]["containers"]
+        volumes = [each["name"] for each in spec["template"]["spec"]["volumes"]]
+        volumes += [each["metadata"]["name"] for each in spec.get("volumeClaimTemplates", [])]
+        assert sorted(mount["name"] for mount in container["volumeMounts"]) == sorted(volumes)
+        assert container["resources"]["limits"] == {"nvidia.com/gpu": "1"}
+    worker_keys, server_keys = (manifests["Secret", f"job-{role}"]["stringData"] for role in ("worker", "server"))
+    assert json.loads(worker_keys["worker-3.key"])["keys"]["server-2"] == json.loads(server_keys["server-2.key"])["keys"]["worker-3"]
+    assert (out / "manifests/secrets.yaml").stat().st_mode & 0o077 == 0
+    services = yaml.safe_load((out / "compose.yaml").read_text())["services"]
+    assert services["worker-4"]["networks"]["default"]["aliases"] == ["job-worker-4.job"]
+    assert all((out / volume.partition(":")[0]).exists() for each in services.values() for volume in each["volumes"])
+
+
+def test_a_pod_is_healthy_while_it_listens_and_rests_once_its_job_has_finished(commands, tmp_path):
+    port = int(cluster(commands, workers=1, steps=3, keys="keys")["cluster"]["workers"][0].partition(":")[2])
+    commands.start("keys", "job.yaml").succeeds()
+    worker = [sys.executable, "-m", "quorumsgd", "worker", tmp_path / "job.yaml", "--rank=0", f"--set=keys={tmp_path}/keys/worker-0.key"]
+    command, folder = [sys.executable, "-m", pod.__name__, "run", tmp_path / "pod", *worker], tmp_path / "pod"
+    assert not pod.is_healthy(folder, port)
+    for is_restart in (False, True):
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=Path(__file__).parents[2]) as container:
+            try:
+                if not is_restart:
+                    until(lambda: pod.is_healthy(folder, port))
+                    assert not pod.is_healthy(folder, port + 1)
+                    start_server(commands).succeeds()
+                    assert "listens" in container.stdout.readline()
+                assert "rests" in container.stdout.readline() and container.poll() is None
+                assert supervisor.read_state(folder)["state"] == "finished" and pod.is_healthy(folder, port)
+            finally:
+                container.terminate()

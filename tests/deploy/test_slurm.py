@@ -1,0 +1,96 @@
+"""A real Slurm, which slurm.sh starts on this host."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from tests.commands import Commands, events, metrics, reach, summary, until
+from tests.runs.jobs import ENDLESS, undisturbed
+
+JOB = {"workers": 3, "f": 1, "attack": "reverse", "steps": ENDLESS, "checkpoint_every": 0}
+OUT = "a b %j $(touch hit)"
+
+
+def use_slurm(conf):
+    os.environ.update(SLURM_CONF=conf, PYTHONPATH=str(Path(__file__).parents[2]))
+
+
+@pytest.fixture(scope="module")
+def conf():
+    if os.getuid() or not all(map(shutil.which, ("slurmctld", "slurmd", "munged"))):
+        pytest.skip("Slurm needs root, slurm-wlm and munge")
+    with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "w") as log:  # short, for the sockets' names
+        reserved = Commands(Path(folder))
+        ports = [address.partition(":")[2] for address in reserved.addresses(2)]
+        with subprocess.Popen([Path(__file__).with_name("slurm.sh"), folder, *ports], stdout=log, stderr=log) as cluster:
+            path = f"{folder}/slurm.conf"
+            try:
+                until(lambda: os.path.exists(f"{folder}/slurmd.pid") and "idle" in slurm(path, "sinfo"), 60)
+                yield path
+            finally:
+                slurm(path, "scancel", "--partition=main")
+                until(lambda: cluster.poll() is not None or not slurm(path, "squeue", "--noheader"))
+                cluster.terminate()
+                reserved.close()
+
+
+def slurm(conf, *command):
+    return subprocess.run(command, env=os.environ | {"SLURM_CONF": conf}, capture_output=True, text=True).stdout
+
+
+@pytest.fixture
+def deploy(commands, conf):
+    return partial(commands.start, "deploy", prelude=partial(use_slurm, conf))
+
+
+def test_a_job_is_preempted_runs_out_of_time_and_still_ends_with_the_same_model(commands, deploy, conf, tmp_path):
+    out = tmp_path / OUT
+    commands.config(**JOB)
+    deploy("slurm", "job.yaml", "--out", OUT, "--detach").succeeds()
+    job = json.loads((out / "deploy/job.json").read_text())["id"]
+
+    def comes_back(times):
+        until(lambda: slurm(conf, "squeue", "--noheader", "--format=%T").strip() == "PENDING")
+        saved = len(metrics(out))
+        slurm(conf, "scontrol", "update", f"JobId={job}", "StartTime=now")
+        until(lambda: len(events(out, "joined")) == 3 * times, 150)
+        assert f"resuming after step {saved}." in (out / "deploy/server-0/log.txt").read_text()
+        reach(out, saved + 10)
+
+    reach(out, 10)
+    slurm(conf, "scontrol", "requeue", job)  # as preemption does
+    comes_back(2)
+    slurm(conf, "scancel", "--batch", "--signal=USR1", job)  # as --signal does before the time limit
+    comes_back(3)
+    deploy("stop", OUT).succeeds()
+    assert not slurm(conf, "squeue", "--noheader")
+    steps = len(metrics(out)) + 10
+    finished = deploy("slurm", "job.yaml", "--out", OUT, "--resume", "--set", f"steps={steps}").succeeds(200)
+    assert f"[server 0] finished after {steps} steps" in finished.output
+    assert summary(out)["model_sha256"] == undisturbed(JOB, steps=steps)
+    assert [record["step"] for record in metrics(out)] == list(range(1, steps + 1)) and not list(tmp_path.rglob("hit"))
+
+
+def test_a_dead_worker_does_not_end_the_job(commands, deploy, tmp_path):
+    out = tmp_path / "out"
+    commands.config(**JOB | {"attack": {"name": "crash", "start": 5}, "steps": 400})
+    command = deploy("slurm", "job.yaml", "--out", "out")
+    reach(out, 20)
+    os.kill(json.loads((out / "deploy/worker-2/state.json").read_text())["pid"], signal.SIGKILL)
+    command.succeeds(200)
+    assert [len(events(out, "joined", rank)) for rank in range(3)] == [1, 1, 2] and summary(out)["steps"] == 400
+
+
+def test_a_dry_run_shows_the_request_and_a_refusal_leaves_nothing(commands, deploy, tmp_path):
+    arguments = ["slurm", commands.config(**JOB), "--out", "out", "--gpus", 2, "--sbatch=--partition=absent"]
+    shown = deploy(*arguments, "--dry-run").succeeds().output
+    assert all(option in shown for option in ("--ntasks=4", "--gpus-per-task=2", "--partition=absent"))
+    refused = deploy(*arguments)
+    assert refused.wait() == 2 and "Slurm refused the job" in refused.output and not list(tmp_path.glob("out/*"))

@@ -1,0 +1,3 @@
+from quorumsgd.cli.trainer import main
+
+raise SystemExit(main())
