@@ -31,5 +31,5 @@ docs: .venv/installed
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install -e '.[dev,tensorboard,text]'
+	$(BIN)/pip install -e '.[dev,prometheus,tensorboard,text]'
 	touch $@

@@ -85,7 +85,10 @@ def with_faults(cluster: Cluster, seed: int) -> list[tuple[int, int]]:
                 cluster.workers[rank] = cluster.start("worker", "--rank", str(rank))
         if step >= next_fault and len(faults) + len(returning) < F:
             rank = chance.choice([rank for rank in range(WORKERS) if rank not in faults | returning])
-            faults[rank] = chance.choice(["kill", "freeze", "freeze", "freeze, then kill"]), step + chance.randint(20, 60)
+            faults[rank] = (
+                chance.choice(["kill", "freeze", "freeze", "freeze, then kill"]),
+                step + chance.randint(20, 60),
+            )
             os.kill(cluster.workers[rank].pid, signal.SIGKILL if faults[rank][0] == "kill" else signal.SIGSTOP)
             usage.append((server.memory_info().rss, server.num_fds()))
             next_fault = step + STEPS_BETWEEN_FAULTS

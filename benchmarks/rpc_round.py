@@ -11,6 +11,8 @@ import statistics
 import tempfile
 import threading
 import time
+import timeit
+from functools import partial
 
 from quorumsgd.runtime.process import ENVIRONMENT, die_with, exit_now
 
@@ -20,15 +22,15 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.table import Table
-from quorumsgd.config.cluster import Address
+from quorumsgd.config.cluster import Address, Peer
 from quorumsgd.messages import Message
 from quorumsgd.transport.agent import Agent
-from quorumsgd.config.cluster import Peer
 from quorumsgd.transport.base import StopRequest
 from quorumsgd.transport.callee import Callee
 from quorumsgd.transport.caller import RpcTransport
 from quorumsgd.transport.door import Credentials
 from quorumsgd.transport.keys import new_keyrings
+from quorumsgd.transport.session import digest
 
 SIZES = {19_090: 40, 1_000_000: 6, 11_000_000: 2}  # d, and rounds in one turn
 TURNS = 5
@@ -111,12 +113,15 @@ def main() -> int:
         process.start()
         measured.append(results.get())
         process.join()
-    table = Table(f"d, with {n} workers", "gloo, ms", "RPC / gloo", "RPC with MACs / gloo", "MACs, ms a round")
+    table = Table(f"d, with {n} workers", "gloo, ms", "RPC / gloo", "RPC with MACs / gloo", "hashing, ms of CPU in all")
     for d in SIZES:
         (plain, gloo), (keyed, other_gloo) = (each[d] for each in measured)
         ratios = plain / gloo, keyed / other_gloo
-        extra = (ratios[1] - ratios[0]) * gloo * 1e3
-        table.row(f"{d:,}", f"{gloo * 1e3:.1f}", *(table.against(ratio, 1.5) for ratio in ratios), f"{extra:.1f}")
+        # The server hashes the request once and each reply; each worker hashes the request and its reply.
+        hashing = min(timeit.repeat(partial(digest, [torch.ones(d)]), number=1, repeat=9)) * (3 * n + 1)
+        table.row(
+            f"{d:,}", f"{gloo * 1e3:.1f}", *(table.against(ratio, 1.5) for ratio in ratios), f"{hashing * 1e3:.1f}"
+        )
     return table.missed
 
 

@@ -46,7 +46,9 @@ class Containers:
         ]
         (out / "manifests").mkdir()
         (out / "manifests/job.yaml").write_text(_documents(manifests), encoding="utf-8")
-        write_private(out / "manifests/secrets.yaml", _documents([self._secret(role, keys) for role in ("server", "worker")]))
+        write_private(
+            out / "manifests/secrets.yaml", _documents([self._secret(role, keys) for role in ("server", "worker")])
+        )
         (out / "job.yaml").write_text(job, encoding="utf-8")
         (out / "compose.yaml").write_text(dump_yaml(self._compose()), encoding="utf-8")
         (out / "Dockerfile").write_text(files("quorumsgd.deploy").joinpath("Dockerfile").read_text())

@@ -44,7 +44,7 @@ def read_hosts(path: Path) -> list[Seat]:
 
 
 def seats_of(config: Config, files: dict[str, Path | None]) -> dict[Peer, Seat]:
-    seats = {}
+    seats: dict[Peer, Seat] = {}
     for role in ("server", "worker"):
         key, wanted = f"{role}s", getattr(config, f"{role}s")
         if path := files[key]:
@@ -54,7 +54,7 @@ def seats_of(config: Config, files: dict[str, Path | None]) -> dict[Peer, Seat]:
         if len(listed) != wanted:
             fix = f"List one host for each, or add --set {key}={len(listed)}." if listed else f"Add --{key} FILE."
             raise InputError(f"{key} is {wanted}, but {source} lists {len(listed)}. {fix}")
-        seats |= {Peer(role, rank): seat for rank, seat in enumerate(listed)}  # type: ignore[arg-type]
+        seats |= {Peer(role, rank): seat for rank, seat in enumerate(listed)}
     return seats
 
 

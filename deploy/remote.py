@@ -45,7 +45,10 @@ class Host:
         from quorumsgd.runtime.plan import prepare
 
         config, plan = load_config(self.request["config"]), None
-        if not os.access(existing := next(path for path in self.root.parents if path.exists()), os.W_OK) or existing.is_file():
+        if (
+            not os.access(existing := next(path for path in self.root.parents if path.exists()), os.W_OK)
+            or existing.is_file()
+        ):
             reply(problem=f"cannot write to {existing}. Choose another --workdir.")
         try:
             plan = prepare(config)

@@ -66,7 +66,9 @@ class SlurmJob(Job):
         try:
             submitted = slurm(*self._sbatch())
             if submitted.returncode:
-                raise InputError(f"Slurm refused the job: {submitted.stderr.strip()}\nMend the --sbatch options or --gpus.")
+                raise InputError(
+                    f"Slurm refused the job: {submitted.stderr.strip()}\nMend the --sbatch options or --gpus."
+                )
         except InputError:
             if is_new:
                 shutil.rmtree(self.folder)

@@ -41,7 +41,9 @@ def batch(job: SlurmJob) -> int:
 
 def task(job: SlurmJob) -> int:
     peer, terminated = job.peers[int(os.environ["SLURM_PROCID"])], supervisor.signalled(signal.SIGTERM)
-    command = supervisor.node_command(peer, job.folder / "job.yaml", job.out, f"cluster={{master: {os.environ[MASTER]}}}")
+    command = supervisor.node_command(
+        peer, job.folder / "job.yaml", job.out, f"cluster={{master: {os.environ[MASTER]}}}"
+    )
 
     def must_stop() -> bool:
         if peer.role == "worker":  # a server that saves needs its workers, so they go after it

@@ -29,11 +29,21 @@ MOST_AT_ONCE = 32
 class SshJob(Job):
     @classmethod
     def plan(
-        cls, config: Config, seats: dict[Peer, Seat], out: Path, resume: bool, *, python: str, workdir: str, ssh_config: Path | None
+        cls,
+        config: Config,
+        seats: dict[Peer, Seat],
+        out: Path,
+        resume: bool,
+        *,
+        python: str,
+        workdir: str,
+        ssh_config: Path | None,
     ) -> Self:
         check_folder(out, resume)
         ssh_file = None if ssh_config is None else str(ssh_config.absolute())
-        names = {login: SshLine(login, python, ssh_file).hostname() for login in {seat.login for seat in seats.values()}}
+        names = {
+            login: SshLine(login, python, ssh_file).hostname() for login in {seat.login for seat in seats.values()}
+        }
         addresses = with_ports([(names[seat.login], seat.port) for seat in seats.values()])
         record = {
             "kind": "ssh",
@@ -43,11 +53,13 @@ class SshJob(Job):
             "python": python,
             "ssh_config": ssh_file,
             "cwd": str(config._folders[0] if config._folders else Path.cwd()),
-            "config": deployed(config, {"servers": addresses[: config.servers], "workers": addresses[config.servers :]}),
+            "config": deployed(
+                config, {"servers": addresses[: config.servers], "workers": addresses[config.servers :]}
+            ),
         }
         if resume and record_path(out).exists():
             before = read_record(out)
-            if before.get("logins", {}).get("server-0") != record["logins"]["server-0"]:  # type: ignore[index]
+            if before.get("logins", {}).get("server-0") != record["logins"]["server-0"]:
                 raise InputError(f"the checkpoints of {out} are on the host that ran its server. List that one again.")
             record["folder"] = before["folder"]
         return cls(out, record)
@@ -98,18 +110,22 @@ class SshJob(Job):
         servers = [peer for peer in self.peers if peer.role == "server"]
         for group in (servers, self.peers[len(servers) :]):
             if problems := self._end(group):
-                log.warning(f"some hosts could not be told to stop. Their processes end once they are alone:\n{problems}")
+                log.warning(
+                    f"some hosts could not be told to stop. Their processes end once they are alone:\n{problems}"
+                )
         for peer in servers:
             try:
                 self._fetch(peer)
             except (HostError, OSError) as error:
-                problem = f"the folder of {peer} stays on {self.place(peer)}: {error}\nRun `quorumsgd deploy stop` to try again."
+                problem = f"the folder of {peer} stays on {self.place(peer)}: {error}\n`deploy stop` tries again."
                 if len(servers) == 1:
                     raise RunError(problem) from None
                 log.warning(problem)
 
     def _check(self) -> None:
-        replies = self._on_each_host(self.peers, lambda peers: list(self._ask(peers, "check", config=self.record["config"])))
+        replies = self._on_each_host(
+            self.peers, lambda peers: list(self._ask(peers, "check", config=self.record["config"]))
+        )
         found = [(login, reply["contents"]) for login, some in replies.items() for reply in some if "contents" in reply]
         for login, contents in found[1:]:
             first, expected = found[0]
@@ -121,7 +137,9 @@ class SshJob(Job):
         if problems := _problems(replies):
             raise InputError(f"nothing was started, since not every host is ready:\n{problems}")
 
-    def _watch(self, peers: list[Peer], follow: bool, queue: SimpleQueue[Report | None], leaving: threading.Event) -> None:
+    def _watch(
+        self, peers: list[Peer], follow: bool, queue: SimpleQueue[Report | None], leaving: threading.Event
+    ) -> None:
         offsets, reachable = [0] * len(peers), True
         while not leaving.is_set():
             try:
@@ -134,7 +152,9 @@ class SshJob(Job):
                     queue.put(Report(peers[reply["index"]], reply["state"], reply["lines"]))
             except HostError as error:
                 for peer in peers if reachable else ():
-                    queue.put(Report(peer, {"state": "unreachable"}, [f"out of reach, and may still be running: {error}"]))
+                    queue.put(
+                        Report(peer, {"state": "unreachable"}, [f"out of reach, and may still be running: {error}"])
+                    )
                 reachable = False
             if not follow or leaving.wait(1):
                 break
@@ -152,7 +172,9 @@ class SshJob(Job):
         for reply in self._ask([peer], "fetch"):
             if "file" in reply:
                 path = (draft / reply["file"]).resolve()
-                if not path.is_relative_to(draft.resolve()) or path.relative_to(draft.resolve()).parts[:1] == ("deploy",):
+                if not path.is_relative_to(draft.resolve()) or path.relative_to(draft.resolve()).parts[:1] == (
+                    "deploy",
+                ):
                     raise HostError(f"it sent a file for another folder: {printable(reply['file'])}")
                 path.parent.mkdir(parents=True, exist_ok=True)
             elif "problem" in reply:

@@ -64,7 +64,9 @@ class SshLine:
             errors.seek(0)
             last = errors.read().decode(errors="replace").strip().splitlines()[-1:] or ["the connection broke off"]
         missing = any(sign in last[0] for sign in ("No module named", "not found", "No such file"))
-        advice = "Install quorumsgd there, and name its Python with --python." if missing else f"Try `ssh {self.login}`."
+        advice = (
+            "Install quorumsgd there, and name its Python with --python." if missing else f"Try `ssh {self.login}`."
+        )
         raise HostError(f"{printable(last[0]).rstrip('.')}. {advice}")
 
     def _ssh(self) -> list[str]:

@@ -30,7 +30,9 @@ def node_command(peer: Peer, config: Path, out: Path, *overrides: str) -> list[s
     return command + [f"--set={each}" for each in overrides] + ([f"--out={out}", "--resume"] * (peer.role == "server"))
 
 
-def supervise(folder: Path, command: Sequence[str], must_stop: Callable[[], bool], deaf: bool = False, own_log: bool = True) -> int:
+def supervise(
+    folder: Path, command: Sequence[str], must_stop: Callable[[], bool], deaf: bool = False, own_log: bool = True
+) -> int:
     """Run the command, and again whenever a signal kills it. An exit of its own is final: it has said why.
 
     A `deaf` process ignores SIGTERM, so that it can still answer a server that saves after one.
@@ -45,7 +47,9 @@ def supervise(folder: Path, command: Sequence[str], must_stop: Callable[[], bool
     with (folder / LOG).open("a", buffering=1) if own_log else nullcontext(sys.stdout) as log:
         while True:
             started = time.monotonic()
-            child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, preexec_fn=prepare_child)
+            child = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, preexec_fn=prepare_child
+            )
             _record(folder, state="running", pid=child.pid, restarts=restarts)
             status = _wait(child, must_stop, deaf)
             quick_deaths = quick_deaths + 1 if time.monotonic() - started < 60 else 0

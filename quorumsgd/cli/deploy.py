@@ -67,7 +67,10 @@ def _launch(job: SshJob | SlurmJob, arguments: Namespace) -> None:
         print(job.describe())
         return
     job.start()
-    print(f"started {len(job.peers)} processes. `quorumsgd deploy status|logs|stop` take the folder {arguments.out}", flush=True)
+    print(
+        f"started {len(job.peers)} processes. `quorumsgd deploy status|logs|stop` take the folder {arguments.out}",
+        flush=True,
+    )
     if not arguments.detach:
         _finish(job.follow())
 

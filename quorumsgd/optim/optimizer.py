@@ -101,8 +101,8 @@ class FlatOptimizer:
             value = tensor.item() if name.endswith("#") else tensor.clone()
             state.setdefault(int(index), {})[name.removesuffix("#")] = value
         self._optimizer.load_state_dict({"state": state, "param_groups": self._optimizer.state_dict()["param_groups"]})
-        for index, entries in state.items():  # torch has cast them to the parameter's dtype, which changes rounding
-            loaded = self._optimizer.state[self._in_groups[index]]
+        for position, entries in state.items():  # torch has cast them to the parameter's dtype, which rounds otherwise
+            loaded = self._optimizer.state[self._in_groups[position]]
             for name, value in entries.items():
                 if isinstance(value, Tensor):
                     loaded[name] = value.to(loaded[name].device)

@@ -21,7 +21,9 @@ def own_ip(cluster: Cluster, me: Peer, interface: str | None) -> str:
     if interface:
         chosen = _interface_ip(interface)
         if chosen != listed and listed in sockets.first_addresses().values() and not means_this_host(own):
-            raise InputError(f"interface {interface} has {chosen}, but {me} is listed at {own}. Remove or mend interface.")
+            raise InputError(
+                f"interface {interface} has {chosen}, but {me} is listed at {own}. Remove or mend interface."
+            )
         return chosen
     if means_this_host(own):
         for other in (*cluster.servers, *cluster.workers):
@@ -32,7 +34,7 @@ def own_ip(cluster: Cluster, me: Peer, interface: str | None) -> str:
 
 
 def means_this_host(address: Address) -> bool:
-    """Whether a host's name leads to loopback here, as Debian arranges, though other hosts know it by another address."""
+    """Whether a host's name leads to loopback here, as on Debian, though others know it by another address."""
     with suppress(ValueError):
         ipaddress.ip_address(address.host)
         return False
@@ -42,5 +44,7 @@ def means_this_host(address: Address) -> bool:
 def _interface_ip(interface: str) -> str:
     known = sockets.first_addresses()
     if interface not in known:
-        raise InputError(f"interface: this host has no {shown(interface)} with an IPv4 address. {suggest(interface, known)}")
+        raise InputError(
+            f"interface: this host has no {shown(interface)} with an IPv4 address. {suggest(interface, known)}"
+        )
     return known[interface]

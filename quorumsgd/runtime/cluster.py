@@ -66,7 +66,9 @@ def _meet(plan: Plan, credentials: Credentials, listener: socket.socket | None) 
     own = Address(*listener.getsockname()) if listener else Address("", 0)
     if me == MASTER:
         ip = "0.0.0.0" if means_this_host(master) and not config.interface else own_ip(cluster, me, config.interface)
-        return Directory(sockets.listen_at(ip, master.port), credentials, peers_of(plan, me), own.port, config.deadline).locate
+        return Directory(
+            sockets.listen_at(ip, master.port), credentials, peers_of(plan, me), own.port, config.deadline
+        ).locate
     announcement = Announcement(master, credentials, own, config.deadline)
     announcement.make(config.patience)
     return announcement.locate

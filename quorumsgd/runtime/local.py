@@ -20,7 +20,7 @@ from pathlib import Path
 
 import torch
 
-from quorumsgd.config.cluster import Address
+from quorumsgd.config.cluster import Address, Peer
 from quorumsgd.errors import InputError, QuorumError, RunError, cause, error_with_status
 from quorumsgd.files import strict_json, write_text
 from quorumsgd.metrics import Progress
@@ -29,7 +29,6 @@ from quorumsgd.runtime.identity import identity
 from quorumsgd.runtime.node import serve_as_server, serve_as_worker
 from quorumsgd.runtime.plan import Plan
 from quorumsgd.runtime.process import die_with, exit_now
-from quorumsgd.config.cluster import Peer
 from quorumsgd.transport.base import StopRequest
 from quorumsgd.transport.door import Credentials
 from quorumsgd.transport.keys import new_keyrings
@@ -90,7 +89,9 @@ def _fork_all(
             credentials, listener = Credentials(peer, job, ring), listeners.get(peer)
             if peer.role == "server":
                 shown = Progress() if peer.rank else progress
-                main = partial(serve_as_server, plan, credentials, addresses.get, listener, starts[peer.rank], stop, shown)
+                main = partial(
+                    serve_as_server, plan, credentials, addresses.get, listener, starts[peer.rank], stop, shown
+                )
             else:
                 main = partial(serve_as_worker, plan, credentials, listeners[peer])
             children.append(_fork(peer, main, [other for other in listeners.values() if other is not listener]))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from quorumsgd.config.cluster import Address
+from quorumsgd.config.cluster import Address, Peer
 from quorumsgd.errors import InputError, RunError
 from quorumsgd.metrics import Progress
 from quorumsgd.runtime.folder import Start
@@ -14,7 +14,6 @@ from quorumsgd.runtime.plan import Plan
 from quorumsgd.runtime.roles import Wiring, build_worker, new_shelf, run_server
 from quorumsgd.transport import sockets
 from quorumsgd.transport.agent import MOST_IDS, Agent
-from quorumsgd.config.cluster import Peer
 from quorumsgd.transport.base import StopRequest
 from quorumsgd.transport.callee import Callee
 from quorumsgd.transport.caller import RpcTransport

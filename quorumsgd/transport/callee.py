@@ -7,17 +7,16 @@ import threading
 import time
 from dataclasses import dataclass, field
 
+from quorumsgd.config.cluster import Peer
 from quorumsgd.messages import HELLO, Crash, Delayed, Message
 from quorumsgd.transport import sockets
 from quorumsgd.transport.agent import NOTHING, Agent
-from quorumsgd.config.cluster import Peer
 from quorumsgd.transport.base import Service
 from quorumsgd.transport.codec import Frame, Refused
 from quorumsgd.transport.door import Credentials, Door, OtherJob, accept_forever
 from quorumsgd.transport.session import REPLY, REQUEST, Parcel, session_id
 
 log = logging.getLogger("quorumsgd")
-
 
 
 @dataclass

@@ -7,10 +7,9 @@ from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 
-from quorumsgd.config.cluster import Address
+from quorumsgd.config.cluster import Address, Peer
 from quorumsgd.messages import Failure, Message, Outcome
 from quorumsgd.transport.agent import MOST_IDS, Agent
-from quorumsgd.config.cluster import Peer
 from quorumsgd.transport.base import LATE, Change, StopRequest, as_outcome
 from quorumsgd.transport.codec import Frame, Refused
 from quorumsgd.transport.door import Credentials
@@ -37,8 +36,7 @@ class RpcTransport:
         self._changes: deque[Change] = deque()
         self._arrivals: SimpleQueue[Arrival] = SimpleQueue()
         self._links = {
-            peer.rank: Link(agent, credentials, peer, locate, deadline, ids // len(peers), self._note)
-            for peer in peers
+            peer.rank: Link(agent, credentials, peer, locate, deadline, ids // len(peers), self._note) for peer in peers
         }
 
     def ask(self, requests: Mapping[int, Message], enough: Callable[[], bool]) -> Iterator[tuple[int, Outcome]]:

@@ -1,4 +1,4 @@
-"""For a cluster that knows only its master's address: every process announces its own there, and servers look them up."""
+"""For a cluster that knows only its master's address: each process announces its own there for the servers."""
 
 import logging
 import socket
@@ -78,14 +78,17 @@ class Announcement:
                 self._connect()
                 break
             except OtherJob as refusal:
-                raise InputError(f"{me} was refused at {self._master}: {refusal}.\nStart it with the master's settings.") from None
+                raise InputError(
+                    f"{me} was refused at {self._master}: {refusal}.\nStart it with the master's settings."
+                ) from None
             except Refused as refusal:
                 raise InputError(f"{me} cannot join the master at {self._master}: {refusal}.") from None
             except OSError as error:
                 if time.monotonic() > end:
                     raise InputError(
                         f"{me} cannot reach the master at {self._master} within {seconds:g} seconds "
-                        f"({error.strerror or error}).\nStart rank 0 there, and check the address, the ranks and the firewall."
+                        f"({error.strerror or error}).\n"
+                        "Start rank 0 there, and check the address, the ranks and the firewall."
                     ) from None
                 time.sleep(0.2)
         threading.Thread(target=self._renew, daemon=True).start()
@@ -100,7 +103,9 @@ class Announcement:
         return self._known.get(peer)
 
     def _connect(self) -> None:
-        connection = socket.create_connection((socket.gethostbyname(self._master.host), self._master.port), 2, (self._own.host, 0))
+        connection = socket.create_connection(
+            (socket.gethostbyname(self._master.host), self._master.port), 2, (self._own.host, 0)
+        )
         try:
             sockets.keep_alive(connection, self._deadline)
             door = Door(connection, self._credentials)

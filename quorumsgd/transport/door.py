@@ -15,8 +15,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from quorumsgd.errors import printable, shown
 from quorumsgd.config.cluster import Peer
+from quorumsgd.errors import printable, shown
 from quorumsgd.transport.codec import Refused, parse_json
 from quorumsgd.transport.keys import Keyring
 from quorumsgd.transport.session import Session

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from itertools import combinations, product
 from pathlib import Path
 
-from quorumsgd.errors import InputError
 from quorumsgd.config.cluster import Peer
+from quorumsgd.errors import InputError
 
 log = logging.getLogger("quorumsgd")
 

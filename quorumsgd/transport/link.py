@@ -10,11 +10,10 @@ from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from quorumsgd.config.cluster import Address
+from quorumsgd.config.cluster import Address, Peer
 from quorumsgd.messages import HELLO, Message
 from quorumsgd.transport import sockets
 from quorumsgd.transport.agent import Agent
-from quorumsgd.config.cluster import Peer
 from quorumsgd.transport.base import Change
 from quorumsgd.transport.codec import Frame, Refused
 from quorumsgd.transport.door import HANDSHAKE_SECONDS, Credentials, Door

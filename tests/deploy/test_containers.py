@@ -19,7 +19,9 @@ JOB = {"workers": 5, "f": 1, "servers": 4, "f_servers": 1, "prometheus": "0.0.0.
 def written(commands, tmp_path):
     options = ["--name", "job", "--gpus", 1, "--data-claim", "data"]
     commands.start("deploy", "kubernetes", commands.config(**JOB), "--out", "out", *options).succeeds()
-    documents = [each for path in (tmp_path / "out/manifests").iterdir() for each in yaml.safe_load_all(path.read_text())]
+    documents = [
+        each for path in (tmp_path / "out/manifests").iterdir() for each in yaml.safe_load_all(path.read_text())
+    ]
     return tmp_path / "out", {(each["kind"], each["metadata"]["name"]): each for each in documents}
 
 
@@ -29,7 +31,10 @@ def test_manifests_and_the_compose_file_fit_their_schemas(written):
         kubernetes_validate.validate(manifest, "1.30", strict=True)
     with pytest.raises(kubernetes_validate.utils.ValidationError):
         kubernetes_validate.validate(manifests["Service", "job"] | {"spec": {"clusterIp": "None"}}, "1.30", strict=True)
-    subprocess.run([sys.executable, "-m", "check_jsonschema", "--builtin-schema=vendor.compose-spec", out / "compose.yaml"], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "check_jsonschema", "--builtin-schema=vendor.compose-spec", out / "compose.yaml"],
+        check=True,
+    )
     assert "ENTRYPOINT" in (out / "Dockerfile").read_text()
 
 
@@ -40,7 +45,11 @@ def test_the_parts_refer_to_each_other(written):
     assert (workers["replicas"], servers["replicas"], workers["serviceName"]) == (5, 4, "job")
     assert str(config.cluster.workers[4]) == "job-worker-4.job:29500"
     (admitted,) = manifests["NetworkPolicy", "job"]["spec"]["ingress"][0]["from"]
-    assert admitted["podSelector"]["matchLabels"] == servers["template"]["metadata"]["labels"] != workers["template"]["metadata"]["labels"]
+    assert (
+        admitted["podSelector"]["matchLabels"]
+        == servers["template"]["metadata"]["labels"]
+        != workers["template"]["metadata"]["labels"]
+    )
     for spec in (workers, servers):
         (container,) = spec["template"]["spec"]["containers"]
         volumes = [each["name"] for each in spec["template"]["spec"]["volumes"]]
@@ -48,7 +57,10 @@ def test_the_parts_refer_to_each_other(written):
         assert sorted(mount["name"] for mount in container["volumeMounts"]) == sorted(volumes)
         assert container["resources"]["limits"] == {"nvidia.com/gpu": "1"}
     worker_keys, server_keys = (manifests["Secret", f"job-{role}"]["stringData"] for role in ("worker", "server"))
-    assert json.loads(worker_keys["worker-3.key"])["keys"]["server-2"] == json.loads(server_keys["server-2.key"])["keys"]["worker-3"]
+    assert (
+        json.loads(worker_keys["worker-3.key"])["keys"]["server-2"]
+        == json.loads(server_keys["server-2.key"])["keys"]["worker-3"]
+    )
     assert (out / "manifests/secrets.yaml").stat().st_mode & 0o077 == 0
     services = yaml.safe_load((out / "compose.yaml").read_text())["services"]
     assert services["worker-4"]["networks"]["default"]["aliases"] == ["job-worker-4.job"]
@@ -58,7 +70,15 @@ def test_the_parts_refer_to_each_other(written):
 def test_a_pod_is_healthy_while_it_listens_and_rests_once_its_job_has_finished(commands, tmp_path):
     port = int(cluster(commands, workers=1, steps=3, keys="keys")["cluster"]["workers"][0].partition(":")[2])
     commands.start("keys", "job.yaml").succeeds()
-    worker = [sys.executable, "-m", "quorumsgd", "worker", tmp_path / "job.yaml", "--rank=0", f"--set=keys={tmp_path}/keys/worker-0.key"]
+    worker = [
+        sys.executable,
+        "-m",
+        "quorumsgd",
+        "worker",
+        tmp_path / "job.yaml",
+        "--rank=0",
+        f"--set=keys={tmp_path}/keys/worker-0.key",
+    ]
     command, folder = [sys.executable, "-m", pod.__name__, "run", tmp_path / "pod", *worker], tmp_path / "pod"
     assert not pod.is_healthy(folder, port)
     for is_restart in (False, True):

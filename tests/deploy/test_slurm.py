@@ -29,7 +29,9 @@ def conf():
     with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "w") as log:  # short, for the sockets' names
         reserved = Commands(Path(folder))
         ports = [address.partition(":")[2] for address in reserved.addresses(2)]
-        with subprocess.Popen([Path(__file__).with_name("slurm.sh"), folder, *ports], stdout=log, stderr=log) as cluster:
+        with subprocess.Popen(
+            [Path(__file__).with_name("slurm.sh"), folder, *ports], stdout=log, stderr=log
+        ) as cluster:
             path = f"{folder}/slurm.conf"
             try:
                 until(lambda: os.path.exists(f"{folder}/slurmd.pid") and "idle" in slurm(path, "sinfo"), 60)

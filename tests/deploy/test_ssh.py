@@ -38,10 +38,17 @@ def sshds(hosts, tmp_path):
     with ExitStack() as stack:
         daemons = []
         for index, host in enumerate(hosts):
-            command = [SSHD, "-D", "-f", "/dev/null", *(f"-o{each}" for each in (*options, f"ListenAddress={address(index)}"))]
+            command = [
+                SSHD,
+                "-D",
+                "-f",
+                "/dev/null",
+                *(f"-o{each}" for each in (*options, f"ListenAddress={address(index)}")),
+            ]
             daemons.append(stack.enter_context(psutil.Popen(["ip", "netns", "exec", host, *command])))
             stack.callback(daemons[-1].kill)
-            until(daemons[-1].net_connections, 10)
+            port_22 = "004D0A:0016"  # on an address in 10.77.0.0/24
+            until(lambda port=port_22: port in Path(f"/proc/{daemons[-1].pid}/net/tcp").read_text(), 10)
         yield daemons
         for state in tmp_path.glob("*/*/*/state.json"):  # the supervisors of a test that failed
             pid = json.loads(state.read_text())["supervisor"]
@@ -90,7 +97,12 @@ def test_fashion_mnist_under_attack_ends_with_the_local_runs_model(commands, dep
 
 def test_what_dies_comes_back_and_stop_ends_only_this_job(commands, deploy, tmp_path):
     commands.config(workers=3, f=1, steps=ENDLESS, checkpoint_every=20)
-    bystander = commands.start("worker", commands.config("other.yaml", workers=1, patience=600, cluster={"workers": commands.addresses(1)}), "--rank", 0)
+    bystander = commands.start(
+        "worker",
+        commands.config("other.yaml", workers=1, patience=600, cluster={"workers": commands.addresses(1)}),
+        "--rank",
+        0,
+    )
     deploy("ssh", "--detach").succeeds(200)
     remote = remote_folder(tmp_path)
     assert [path.name for path in (remote / "worker-1/keys").iterdir()] == ["worker-1.key"]
@@ -122,12 +134,17 @@ def test_every_hosts_problems_are_reported_at_once_and_nothing_starts(commands, 
     shutil.copytree(Path(__file__).parents[2] / "quorumsgd", tmp_path / "old/quorumsgd")
     (tmp_path / "old/quorumsgd/version.py").write_text('__version__ = "0.0.1"\n')
     python.write_text(
-        f'#!/bin/sh\necho "a login banner"\ncase "$SSH_CONNECTION" in *" {address(3)} "*) export PYTHONPATH={tmp_path}/old;; esac\n'
+        f'#!/bin/sh\necho "a login banner"\n'
+        f'case "$SSH_CONNECTION" in *" {address(3)} "*) export PYTHONPATH={tmp_path}/old;; esac\n'
         f'exec {sys.executable} "$@"\n'
     )
     python.chmod(0o700)
     command = deploy("ssh", "--python", python)
     assert command.wait() == 2
-    for problem in ("node1: .*Connection refused", "root@node2: worker 1: .*already in use", "node3: it has quorumsgd 0.0.1"):
+    for problem in (
+        "node1: .*Connection refused",
+        "root@node2: worker 1: .*already in use",
+        "node3: it has quorumsgd 0.0.1",
+    ):
         assert re.search(problem, command.output), command.output
     assert "node0" not in command.output and not (tmp_path / "out").exists() and not (tmp_path / AWKWARD).exists()

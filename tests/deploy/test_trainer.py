@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from quorumsgd import QuorumError
+from quorumsgd import QuorumError, run
 from quorumsgd.cli.trainer.flags import build_parser, csv_path, translate
 from quorumsgd.config.load import load_config
 from quorumsgd.runtime.plan import check_built_in
@@ -19,14 +19,18 @@ def flags(line=""):
 
 
 def trainer(commands, port, rank, line, **options):
-    return commands.start("trainer.py", "--master", "127.0.0.1", "--port", port, "--rank", rank, *line.split(), **options)
+    return commands.start(
+        "trainer.py", "--master", "127.0.0.1", "--port", port, "--rank", rank, *line.split(), **options
+    )
 
 
 @needs_fashion
 def test_six_processes_in_any_order_train_with_flag_and_write_the_csv(commands, tmp_path):
     port = commands.addresses(1)[0].partition(":")[2]
     line = "--dataset fmnist --model mlp --num_workers 5 --fw 1 --gar flag --r_col 3 --attack reverse --batch 300"
-    line += ' --num_iter 90 --lr_update_freq 2 --acc_freq 50 --log True --bench True --opt_args {"lr":"0.2"} --savedir out/'
+    line += (
+        ' --num_iter 90 --lr_update_freq 2 --acc_freq 50 --log True --bench True --opt_args {"lr":"0.2"} --savedir out/'
+    )
     (tmp_path / "out").mkdir()
     table = tmp_path / "out/flag_5_1_reverse_mlp_fmnist_none_none_300_0.2_3_0_1001.csv"
     table.write_text("an earlier result")
@@ -40,7 +44,12 @@ def test_six_processes_in_any_order_train_with_flag_and_write_the_csv(commands, 
     assert float(rows[-1].split(",")[2]) > 65 and table.with_suffix(".old1").read_text() == "an earlier result"
     assert [record["lr"] for record in metrics(table.with_suffix(".run1"))[79:81]] == pytest.approx([0.2, 0.04])
     assert [output.count("has no keys") for output in outputs] == [1] * 6
-    assert [outputs[3].count(part) for part in (": loss", ": accuracy", "bandwidth", "Self CPU time total")] == [90, 2, 90, 1]
+    assert [outputs[3].count(part) for part in (": loss", ": accuracy", "bandwidth", "Self CPU time total")] == [
+        90,
+        2,
+        90,
+        1,
+    ]
 
 
 def test_several_servers_and_workers_on_other_hosts_find_each_other(commands, hosts, tmp_path):
@@ -48,13 +57,21 @@ def test_several_servers_and_workers_on_other_hosts_find_each_other(commands, ho
     line += " --num_ps 4 --fps 1 --num_workers 3 --fw 1"
     for command in [trainer(commands, 29500, rank, line, namespace=hosts[rank % 4]) for rank in reversed(range(7))]:
         command.succeeds()
-    assert summary(next(tmp_path.glob("*.run1")))["accuracy"] > 0.8
+    (out,) = tmp_path.glob("*.run1")
+    alone = load_config(out / "config.yaml", ["servers=1", "f_servers=0", "server_attack=none", "transport=inprocess"])
+    assert summary(out)["model_sha256"] == run(alone)["model_sha256"]
 
 
 def test_a_repeated_a_different_and_a_missing_rank_are_named(commands):
-    port, line = commands.addresses(1)[0].partition(":")[2], "--dataset digits --model mlp --num_workers 3 --set patience=8"
+    port, line = (
+        commands.addresses(1)[0].partition(":")[2],
+        "--dataset digits --model mlp --num_workers 3 --set patience=8",
+    )
     master = trainer(commands, port, 0, line)
-    twins, stranger = [trainer(commands, port, 1, line) for _ in range(2)], trainer(commands, port, 2, f"{line} --batch 9")
+    twins, stranger = (
+        [trainer(commands, port, 1, line) for _ in range(2)],
+        trainer(commands, port, 2, f"{line} --batch 9"),
+    )
     assert stranger.wait() == 2 and "batch is 128 on server 0, but 9 on worker 1" in stranger.output
     assert master.wait() == 1 and "workers 1, 2: it has not announced itself" in master.output
     assert sorted(twin.wait() for twin in twins) == [1, 2] and any("its rank is taken" in twin.output for twin in twins)
@@ -83,11 +100,18 @@ def test_the_old_names_are_known(flag, names):
 
 def test_the_defaults_and_the_translation(tmp_path):
     assert str(csv_path(flags(), 0.1)) == "average_1_0_random_convnet_cifar10_none_none_128_0.1_1_0_1001.csv"
-    assert csv_path(flags("--lambda 1 --savedir x"), 1).name == "xaverage_1_0_random_convnet_cifar10_none_none_128_1.0_1_1.0_1001.csv"
+    assert (
+        csv_path(flags("--lambda 1 --savedir x"), 1).name
+        == "xaverage_1_0_random_convnet_cifar10_none_none_128_1.0_1_1.0_1001.csv"
+    )
     assert (flags("--bench False").bench, flags("--log True").log) == (False, True)
-    assert translate(flags("--gar krum"))["rule"] == {"name": "multi_krum"} and translate(flags())["worker_momentum"] == 0
+    assert (
+        translate(flags("--gar krum"))["rule"] == {"name": "multi_krum"} and translate(flags())["worker_momentum"] == 0
+    )
     assert translate(flags("--gar flag --lambda_ 2"))["rule"] == {"name": "flag", "r": 1, "lambda": 2, "iterations": 1}
-    faulty = flags(f"--num_workers 3 --fw 1 --augmenteddataset mnistnoisy --augmentedfolder half --data_root {tmp_path}")
+    faulty = flags(
+        f"--num_workers 3 --fw 1 --augmenteddataset mnistnoisy --augmentedfolder half --data_root {tmp_path}"
+    )
     assert translate(faulty)["attack"] == {"name": "lotka_volterra", "share": 0.5}
     (tmp_path / "MNISTnoisy/half").mkdir(parents=True)
     assert translate(faulty)["attack"] == {"name": "lotka_volterra", "folder": tmp_path / "MNISTnoisy/half"}
@@ -105,5 +129,7 @@ def test_the_defaults_and_the_translation(tmp_path):
 )
 def test_bad_flags_are_one_message(line, message):
     script = Path(__file__).parents[2] / "trainer.py"
-    result = subprocess.run([sys.executable, script, "--master", "127.0.0.1", *line.split()], capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, script, "--master", "127.0.0.1", *line.split()], capture_output=True, text=True
+    )
     assert result.returncode == 2 and re.match(f"error: .*{message}", result.stderr)

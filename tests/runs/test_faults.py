@@ -71,7 +71,9 @@ def test_with_all_workers_dead_the_server_saves_names_them_and_exits_1(commands,
     for (role, _), pid in pids(out).items():
         if role == "worker":
             os.kill(pid, signal.SIGKILL)
-    assert command.wait() == 1 and all(f"worker {rank}: not connected at 127.0.0.1:" in command.output for rank in range(3))
+    assert command.wait() == 1 and all(
+        f"worker {rank}: not connected at 127.0.0.1:" in command.output for rank in range(3)
+    )
     done = len(metrics(out))
     resumed = commands.start("run", "--out", "out", "--resume", "--set", f"steps={done + 3}").succeeds()
     assert f"resuming after step {done}." in resumed.output and summary(out)["steps"] == done + 3

@@ -31,7 +31,9 @@ def _train(flags: Namespace) -> None:
     samples = sum(map(len, plan.shares))
     epoch = samples // (config.workers * config.batch)
     if not epoch:
-        raise InputError(f"one step takes {config.workers * config.batch} samples, and there are {samples}. Lower --batch.")
+        raise InputError(
+            f"one step takes {config.workers * config.batch} samples, and there are {samples}. Lower --batch."
+        )
     if flags.lr_update_freq and plan.config.schedule.is_named("constant"):
         schedule = Plugin("step", {"step_size": epoch * flags.lr_update_freq, "gamma": 0.2, "warmup": 0})
         config = plan.config.model_copy(update={"schedule": schedule})

@@ -117,7 +117,9 @@ def _check_counts(flags: argparse.Namespace) -> None:
     for faulty, total in (("fw", "num_workers"), ("fps", "num_ps")):
         f, n = getattr(flags, faulty), getattr(flags, total)
         if not 0 <= 2 * f < n:
-            raise InputError(f"--{faulty} is {f} and --{total} is {n}, and it needs 0 <= 2 {faulty} < {total}. Mend one.")
+            raise InputError(
+                f"--{faulty} is {f} and --{total} is {n}, and it needs 0 <= 2 {faulty} < {total}. Mend one."
+            )
     if not 0 <= flags.rank < (ranks := flags.num_ps + flags.num_workers):
         raise InputError(f"--rank is {flags.rank}, but there are {ranks} processes. Give a rank from 0 to {ranks - 1}.")
     if flags.fps and flags.attack not in SERVER_ATTACKS:
@@ -128,12 +130,16 @@ def _check_counts(flags: argparse.Namespace) -> None:
 
 def _attack(flags: argparse.Namespace) -> Any:
     if flags.augmenteddataset not in ("none", *PREPARED_UNDER):
-        raise InputError(f"--augmenteddataset is {shown(flags.augmenteddataset)}. {suggest(flags.augmenteddataset, PREPARED_UNDER)}")
+        raise InputError(
+            f"--augmenteddataset is {shown(flags.augmenteddataset)}. {suggest(flags.augmenteddataset, PREPARED_UNDER)}"
+        )
     if not flags.fw:
         return "none"
     if flags.augmenteddataset == "none":
         return flags.attack
-    folder = Path(flags.data_root or "~/data").expanduser() / PREPARED_UNDER[flags.augmenteddataset] / flags.augmentedfolder
+    folder = (
+        Path(flags.data_root or "~/data").expanduser() / PREPARED_UNDER[flags.augmenteddataset] / flags.augmentedfolder
+    )
     if folder.is_dir():
         return {"name": "lotka_volterra", "folder": folder}
     share = WARPED_SHARE[flags.augmentedfolder]
@@ -145,7 +151,9 @@ def _optimizer_arguments(text: str) -> dict[str, Any]:
     try:
         return {**json.loads(text)}
     except (ValueError, TypeError):
-        raise InputError(f"""--opt_args is {shown(text)}. Give JSON in single quotes, as in '{{"lr":"0.1"}}'.""") from None
+        raise InputError(
+            f"""--opt_args is {shown(text)}. Give JSON in single quotes, as in '{{"lr":"0.1"}}'."""
+        ) from None
 
 
 def _truth(text: str) -> bool:

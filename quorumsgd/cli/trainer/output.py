@@ -17,7 +17,13 @@ PROFILED_STEPS = 10
 
 class OldOutput(Progress):
     def __init__(self, table: Path, epoch: int, acc_freq: int, print_loss: bool, bench: bool) -> None:
-        self._table, self._epoch, self._acc_freq, self._print_loss, self._bench = table, epoch, acc_freq, print_loss, bench
+        self._table, self._epoch, self._acc_freq, self._print_loss, self._bench = (
+            table,
+            epoch,
+            acc_freq,
+            print_loss,
+            bench,
+        )
         self._profiler: torch.profiler.profile | None = None
         self._seconds = 0.0
         self.run_folder = _unused(table, "run")
@@ -40,7 +46,10 @@ class OldOutput(Progress):
         if self._bench:
             seconds, self._seconds = record["seconds"] - self._seconds, record["seconds"]
             gigabits = (record["bytes_sent"] + record["bytes_received"]) * 8e-9 / seconds
-            print(f"Iteration {record['step'] - 1}: step time {seconds:.4f} s, bandwidth {gigabits:.3f} Gbit/s", flush=True)
+            print(
+                f"Iteration {record['step'] - 1}: step time {seconds:.4f} s, bandwidth {gigabits:.3f} Gbit/s",
+                flush=True,
+            )
             if record["step"] == PROFILED_STEPS:
                 self.ended()
 
