@@ -1,30 +1,45 @@
 """At ResNet-18's size: what a robust rule adds to a step, whether the loss falls, and the server's memory."""
 
-import statistics
-from contextlib import ExitStack
+from itertools import cycle
 from pathlib import Path
+from statistics import median
 
-from benchmarks.local_run import ENDLESS, LocalRun, example, paces
+from benchmarks.local_run import ENDLESS, LocalRun, example
 from benchmarks.table import Table
+from quorumsgd.aggregators.base import Aggregate, Context, Rule
+from quorumsgd.aggregators.chain import Chain
+from quorumsgd.aggregators.rows import Rows
+from quorumsgd.config.plugin import Plugin
 
 RULES = ("average", "median", "krum", "flag")
+TURNS = 30
 WIDTH = 3280
 D = 65 * WIDTH + (WIDTH + 1) * (WIDTH + 10)  # 11.0M, for two hidden layers on the digits
 
 
+class TakingTurns(Rule):
+    """Uses the next of RULES at each step. Separate runs would differ more by chance than the rules do."""
+
+    def __init__(self) -> None:
+        self._rules = cycle(Chain.build([Plugin(name)], 1).rule for name in RULES)
+
+    def __call__(self, rows: Rows, f: int, context: Context) -> Aggregate:
+        return next(self._rules)(rows, f, context)
+
+
 def step_times(table: Table) -> None:
-    job = example("resnet18", steps=ENDLESS, attack="none", deadline=3600, eval_every=0, checkpoint_every=0)
-    with ExitStack() as stack:
-        runs = []
-        for rule in RULES:
-            runs.append(stack.enter_context(LocalRun(job | {"rule": rule})))
-            runs[-1].reach(2)
-            runs[-1].process("server", 0).suspend()
-        seconds = paces(runs, steps=3, turns=8)
-        in_rule = [statistics.median(record["rule_seconds"] for record in run.metrics()) * 1e3 for run in runs]
-    for rule, pace, own in list(zip(RULES, seconds, in_rule, strict=True))[1:]:
-        parts = f"{seconds[0]:.1f} s; the rule takes {own:.0f} ms against {in_rule[0]:.0f} ms"
-        table.row(f"a step with {rule} / with average ({parts})", table.against(pace / seconds[0], 1.05))
+    job = example(
+        "resnet18", rule=f"{__file__}:TakingTurns", attack="none", steps=ENDLESS, checkpoint_every=0, eval_every=0
+    )
+    with LocalRun(job) as run:
+        run.reach(len(RULES) * (1 + TURNS))
+        records = run.metrics()
+    steps = {rule: range(len(RULES) + index, len(records), len(RULES)) for index, rule in enumerate(RULES)}
+    whole = {rule: median(records[i]["seconds"] - records[i - 1]["seconds"] for i in steps[rule]) for rule in RULES}
+    in_rule = {rule: median(records[i]["rule_seconds"] for i in steps[rule]) * 1e3 for rule in RULES}
+    for rule in RULES[1:]:
+        parts = f"{whole['average']:.1f} s; the rule takes {in_rule[rule]:.0f} ms against {in_rule['average']:.0f} ms"
+        table.row(f"a step with {rule} / with average ({parts})", table.against(whole[rule] / whole["average"], 1.05))
 
 
 def short_run(table: Table) -> None:

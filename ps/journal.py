@@ -9,15 +9,15 @@ from typing import Any
 import torch
 
 from quorumsgd.checkpoint import Draft
-from quorumsgd.messages import Tensors
 from quorumsgd.metrics import MetricsLog, Progress, Record
 
+Snapshot = dict[str, torch.Tensor]
 MOST_SNAPSHOTS = 2  # that may wait for evaluation; beyond that training waits, so that memory stays bounded
 
 
 class Journal:
     def __init__(
-        self, metrics: MetricsLog, evaluate: Callable[[Tensors], dict[str, float]], progress: Progress, threads: int
+        self, metrics: MetricsLog, evaluate: Callable[[Snapshot], dict[str, float]], progress: Progress, threads: int
     ) -> None:
         self._metrics, self._evaluate, self._progress = metrics, evaluate, progress
         self._thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(threads,))
@@ -27,7 +27,7 @@ class Journal:
         self._failure: BaseException | None = None
         self._scores: tuple[int, dict[str, float]] | None = None
 
-    def record(self, record: Record, snapshot: Tensors | None = None) -> None:
+    def record(self, record: Record, snapshot: Snapshot | None = None) -> None:
         """Write a step's line, with the evaluation of the snapshot if there is one."""
         while self._jobs and self._jobs[0].done():
             self._jobs.popleft().result()
@@ -46,7 +46,7 @@ class Journal:
         self._last_commit = self._submit(self._commit, draft, state)
         self._last_commit.add_done_callback(lambda _: draft.discard())
 
-    def scores(self, step: int, snapshot: Callable[[], Tensors]) -> dict[str, float]:
+    def scores(self, step: int, snapshot: Callable[[], Snapshot]) -> dict[str, float]:
         """Return the evaluation of the model at this step, which is the current one."""
         self.drain()
         if self._scores is None or self._scores[0] != step:
@@ -73,7 +73,7 @@ class Journal:
         self._jobs.append(self._thread.submit(run))
         return self._jobs[-1]
 
-    def _write_evaluated(self, record: Record, snapshot: Tensors) -> None:
+    def _write_evaluated(self, record: Record, snapshot: Snapshot) -> None:
         self._scores = record["step"], self._evaluate(snapshot)
         record = {**record, **self._scores[1]}
         self._metrics.write(record)

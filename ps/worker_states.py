@@ -21,7 +21,7 @@ class WorkerStates:
         missing = set(ranks)
         for turn in self._turns(ranks):
             for rank, reply in self._transport.ask(dict.fromkeys(turn, Message(EXPORT, step)), lambda: False):
-                if isinstance(reply, Message) and reply.op == EXPORT and reply.nbytes <= self._most_bytes:
+                if isinstance(reply, Message) and self._is_storable(reply):
                     draft.add(f"worker-{rank}", prefixed("state", reply.tensors))
                     missing.remove(rank)
         return missing
@@ -38,6 +38,12 @@ class WorkerStates:
 
     def stop_restoring(self) -> None:
         self._unrestored = set()
+
+    def _is_storable(self, reply: Message) -> bool:
+        """An empty tensor can have a shape that overflows in safetensors, and a failed write would end the run."""
+        return (
+            reply.op == EXPORT and reply.nbytes <= self._most_bytes and all(t.numel() for t in reply.tensors.values())
+        )
 
     def _request(self, rank: int) -> Message:
         if self._source is None or f"worker-{rank}" not in self._source.parts:

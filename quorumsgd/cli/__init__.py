@@ -1,5 +1,6 @@
 """The `quorumsgd` command. Torch loads only once a command needs it."""
 
+import io
 import logging
 import os
 import sys
@@ -38,6 +39,8 @@ def guarded(command: Callable[[], None]) -> int:
     """Run a command with its log on the console, and turn its outcome into an exit status."""
     for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a name that the locale cannot spell
     debug = bool(os.environ.get("QUORUMSGD_DEBUG"))
     log.handlers, log.propagate = [_Console()], False
     log.setLevel(logging.DEBUG if debug else logging.INFO)

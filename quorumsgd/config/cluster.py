@@ -30,7 +30,9 @@ def read_address(value: Any) -> Address:
     if isinstance(value, Address):
         return value
     match = (
-        re.fullmatch(r"([A-Za-z0-9_][A-Za-z0-9_.-]*):([0-9]{1,5})", value.strip()) if isinstance(value, str) else None
+        re.fullmatch(r"((?!-)(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?):([0-9]{1,5})", value.strip(), re.ASCII)
+        if isinstance(value, str)
+        else None
     )
     if match is None or not 0 < int(match[2]) < 65536:
         raise ValueError("should be a host name or IPv4 address, a colon and a port, as in node1:29501")

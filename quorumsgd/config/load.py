@@ -1,5 +1,6 @@
 """From a file, a mapping and `--set` overrides to a Config, and back to YAML."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,6 +10,8 @@ from quorumsgd.config.schema import Config, default_name
 from quorumsgd.config.yaml_text import MOST_BYTES, dump_yaml, parse_yaml
 from quorumsgd.errors import InputError, shown
 from quorumsgd.registry.options import plain
+
+log = logging.getLogger("quorumsgd")
 
 
 def load_config(source: Any = None, overrides: Sequence[str] = ()) -> Config:
@@ -38,6 +41,8 @@ def read_mapping(path: Path) -> dict[Any, Any]:
     keys = parse_yaml(text, str(path))
     if not isinstance(keys, dict | None):
         raise InputError(f"{path} holds {shown(keys)}, not keys. Write lines like `steps: 100`, with the space.")
+    if not keys:
+        log.warning(f"{path} sets no keys, so every key has its default.")
     return keys or {}
 
 

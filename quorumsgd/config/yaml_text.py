@@ -49,6 +49,8 @@ def parse_yaml(text: bytes | str, source: str) -> Any:
         mark = error.problem_mark
         where = f", line {mark.line + 1}" if mark else ""
         fix = "Use spaces, not tabs." if "\\t" in str(error.problem) else "Mend the YAML there."
+        if "\u00a0" in (text if isinstance(text, str) else text.decode(errors="replace")):
+            fix = "It holds no-break spaces, as text pasted from a page does. Replace them with plain ones."
         raise InputError(f"{source}{where}: {' '.join(filter(None, [error.context, error.problem]))}. {fix}") from None
     except yaml.reader.ReaderError as error:
         raise InputError(f"{source} is not text: {error.reason} at byte {error.position}. Save it as UTF-8.") from None

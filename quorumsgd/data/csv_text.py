@@ -24,8 +24,8 @@ _NUMBER = {
 
 
 def folded(text: str) -> str:
-    """Return the form in which names are compared: case, spacing and underscores do not count."""
-    return " ".join(text.replace("_", " ").casefold().split())
+    """Return the form in which names are compared: case, width, spacing, underscores and a full stop do not count."""
+    return " ".join(unicodedata.normalize("NFKC", text).replace("_", " ").casefold().split()).removesuffix(".")
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,8 @@ def number(cell: str, mark: str) -> float | None:
 def read_sheet(path: Path, label: str) -> Sheet:
     """Read the table whose header has the label column. Titles above it and empty rows are skipped."""
     text = _decoded(path)
+    if not text.strip():
+        raise InputError(f"data: {path} is empty. Export it again.")
     tops = {delimiter: list(islice(_rows(text, delimiter, path, False), MOST_TITLE_ROWS)) for delimiter in DELIMITERS}
     candidates = [
         (sum(map(bool, cells)), -line, delimiter, cells)

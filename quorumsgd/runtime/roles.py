@@ -1,5 +1,6 @@
 """Puts a server or a worker together from a plan. Every transport runs these same two."""
 
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from quorumsgd.attacks.base import Attack
 from quorumsgd.config.consistency import copies_needed
 from quorumsgd.data.samples import in_order
 from quorumsgd.devices import choose_device
+from quorumsgd.errors import QuorumError, RunError, cause
 from quorumsgd.messages import Tensors
 from quorumsgd.methods.base import Site
 from quorumsgd.methods.learner import Learner
@@ -31,6 +33,8 @@ from quorumsgd.streams import derive_seed, numpy_stream, torch_stream
 from quorumsgd.transport.base import StopRequest, Transport
 from quorumsgd.worker.ballots import Ballots
 from quorumsgd.worker.worker import Worker
+
+log = logging.getLogger("quorumsgd")
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,11 @@ def run_server(plan: Plan, rank: int, start: Start, wiring: Wiring, progress: Pr
         with closing(JsonLines(start.folder / "events.jsonl")) as events:
             _build_server(plan, rank, start, wiring, progress, events).run(start.checkpoint)
         finished = True
+    except QuorumError:
+        raise
+    except Exception as error:  # most often the user's model in evaluation, an optimizer's option, or memory
+        log.debug(f"server {rank} failed", exc_info=True)
+        raise RunError(f"server {rank} failed with {cause(error)}\nMend that, then add --resume.") from error
     finally:
         if wiring.shelf is not None:
             wiring.shelf.close()
@@ -89,7 +98,9 @@ def _build_server(plan: Plan, rank: int, start: Start, wiring: Wiring, progress:
 
         progress = Exporter(config.prometheus.host, config.prometheus.port + rank, rounds.roster, progress)
     metrics = MetricsLog(start.folder, start.checkpoint.step if start.checkpoint else 0, config.tensorboard)
-    journal = Journal(metrics, partial(_evaluate, plan, learner.copy(learner.device)), progress, config.threads)
+    has_own_plan = config.transport == "rpc" and learner.device == plan.learner.device  # which then saves a copy
+    evaluator = plan.learner if has_own_plan else learner.copy(learner.device)
+    journal = Journal(metrics, partial(_evaluate, plan, evaluator), progress, config.threads)
     states = WorkerStates(
         transport, config.workers, (2 + plan.attack.state_rows) * learner.size * learner.dtype.itemsize
     )
@@ -114,8 +125,9 @@ def _merger(plan: Plan) -> Callable[[Sequence[Tensors]], Tensors]:
     return partial(merge_copies, chain=plan.model_chain, f=plan.config.f_servers)
 
 
-def _evaluate(plan: Plan, learner: Learner, snapshot: Tensors) -> dict[str, float]:
+def _evaluate(plan: Plan, learner: Learner, snapshot: dict[str, Tensor]) -> dict[str, float]:
     learner.load(snapshot)
+    snapshot.clear()  # frees it while the evaluation lasts
     return learner.evaluate(in_order(plan.data.test)) | plan.attack.measure(learner.evaluate, plan.setting)
 
 

@@ -135,15 +135,16 @@ def test_triton_kernels_agree_with_numpy_in_the_interpreter():
     subprocess.run([sys.executable, "-c", script], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
 
 
-def test_triton_kernels_compile_for_a_gpu(tmp_path, monkeypatch):
+@pytest.mark.parametrize("bits", [32, 64])
+def test_triton_kernels_compile_for_a_gpu(tmp_path, monkeypatch, bits):
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
 
     from quorumsgd.aggregators.kernels import cuda
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    pointers = {"matrix": "*fp32", "offsets": "*i64", "scales": "*fp64", "out": "*fp64", "non_finite": "*i32"}
-    constants = {"ROWS": 16, "COLUMNS": 128, "SUM": triton.language.float32}
+    pointers = {"matrix": f"*fp{bits}", "offsets": "*i64", "scales": "*fp64", "out": "*fp64", "non_finite": "*i32"}
+    constants = {"ROWS": 16, "COLUMNS": 128, "SUM": getattr(triton.language, f"float{bits}")}
     for program in (cuda.rank_mean_program, cuda.distances_program):
         signature = {
             name: "constexpr" if name in constants else pointers.get(name, "i32") for name in program.arg_names

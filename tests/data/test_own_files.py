@@ -25,6 +25,7 @@ def from_csv(tmp_path, text, loss="cross_entropy", **options):
         CSV.replace(",", "\t").encode("utf-16"),
         b"\xef\xbb\xbf" + CSV.replace("\n", "\r\n").encode(),
         CSV.replace("\n", "\r"),
+        CSV.replace("25,cat", "25,cat.").replace("3,cat", "3,\uff43\uff41\uff54"),
         "Pets by label, 2026\n\n" + CSV.replace("\n", ",\n,,,\n\n"),
         CSV.replace("2000.25", '"2,000.25"').replace("-", "\u2212").replace("label", " Label "),
         CSV.replace("1.5", '"1,5"').replace("2000.25", '"2000,25"').replace("-0.5", '"-0,5"'),
@@ -54,6 +55,7 @@ def test_a_csv_reads_the_same_however_it_was_saved(tmp_path, text):
         ("a,label\n1,0\n2,7\n", {"classes": 3}, "line 3 .* has the label 7"),
         ("a,label\n1,0.5\n2,7\n", {}, "Set loss to mse"),
         ("a,label\n", {}, "no rows"),
+        ("", {}, "is empty"),
         (b"PK\x03\x04\x00\x00", {}, "not a text file"),
     ],
 )

@@ -132,6 +132,18 @@ def test_training_goes_on_while_an_evaluation_is_held_up(tmp_path):
     assert metrics(tmp_path / "held")[9]["test_loss"] == at_ten["test_loss"]
 
 
+def test_a_failure_in_evaluation_is_one_error_and_no_checkpoint_outruns_the_metrics(tmp_path):
+    class Model(nn.Linear):
+        def forward(self, images):
+            assert self.training, "broken"
+            return super().forward(images.flatten(1))
+
+    with pytest.raises(QuorumError, match="server 0 failed with AssertionError: broken"):
+        run(JOB | {"model": lambda: Model(64, 10), "eval_every": 10, "checkpoint_every": 5}, tmp_path)
+    assert [path.name for path in (tmp_path / "checkpoint").iterdir()] == ["step-00000005"]
+    assert len(metrics(tmp_path)) == 9
+
+
 def test_divergence_ends_the_run_with_its_result_in_strict_json(tmp_path):
     summary = run(JOB | {"f": 1, "rule": "average", "attack": {"name": "reverse", "scale": 1e30}}, tmp_path)
     assert summary["status"] == "diverged" and summary["accuracy"] < 0.2 and summary["test_loss"] is None
