@@ -4,5 +4,5 @@ f: 2
 attack: reverse
 rule: median
 data: digits
-steps: 200
-eval_every: 50
+steps: 100
+eval_every: 25

@@ -13,7 +13,7 @@ DATASETS = Registry("data set", "quorumsgd.data", supplied=("rank", "regression"
 SPLITS = Registry("split", "quorumsgd.data", supplied=("count", "labels", "workers", "rng"))
 METHODS = Registry("method", "quorumsgd.methods")
 SCHEDULES = Registry("schedule", "quorumsgd.optim", supplied=("done", "total"))
-SERVER_ATTACKS = Registry("server attack", "quorumsgd.ps", supplied=("model", "generator"))
+SERVER_ATTACKS = Registry("server attack", "quorumsgd.ps.server_attacks", supplied=("model", "generator"))
 
 REGISTRIES = {
     "rules": RULES,

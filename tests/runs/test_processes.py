@@ -201,3 +201,12 @@ def test_a_notebooks_own_objects_reach_the_processes_and_errors_come_back(caplog
     with pytest.raises(QuorumError, match="Did you mean krum") as caught:
         run({"rule": "krun"})
     assert isinstance(caught.value, ValueError)
+
+
+def test_a_job_needs_none_of_the_extras(tmp_path):
+    extras = ["prometheus_client", "tensorboard", "transformers", "matplotlib", "triton"]
+    script = f"import sys, quorumsgd.cli as c; sys.modules.update(dict.fromkeys({extras})); sys.exit(c.main())"
+    subprocess.run(
+        [sys.executable, "-c", script, "run", "--set=steps=2", "--out", tmp_path], check=True, cwd=EXAMPLES.parent
+    )
+    assert summary(tmp_path)["steps"] == 2
