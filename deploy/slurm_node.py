@@ -1,11 +1,14 @@
 """What runs inside the Slurm job: `batch` once, and `task` for each server and worker."""
 
 import os
+import random
 import re
 import signal
+import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from quorumsgd.deploy import supervisor
@@ -22,7 +25,7 @@ def batch(job: SlurmJob) -> int:
     job.clear_states()
     first = slurm("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]).stdout.split()[0]
     address = re.search(r"NodeAddr=(\S+)", slurm("scontrol", "show", "node", first).stdout)
-    master = f"{address[1] if address else first}:{20000 + int(job_id) % 10000}"
+    master = f"{address[1] if address else first}:{_free_port()}"  # this script runs on the first node too
     # Task 0 lands on the first node. No task's end may end the others.
     options = ["--kill-on-bad-exit=0", "--wait=0", "--no-kill", "--distribution=block", "--export=ALL"]
     options.append(f"--cpus-per-task={os.environ.get('SLURM_CPUS_PER_TASK', '1')}")
@@ -52,6 +55,15 @@ def task(job: SlurmJob) -> int:
 
     supervisor.supervise(job.folder / peer.slug, command, must_stop, deaf=peer.role == "worker")
     return 0
+
+
+def _free_port() -> int:
+    """Find one below the ports that the system hands out, so that nothing takes it before the server does."""
+    for port in random.sample(range(20000, 30000), 200):
+        with suppress(OSError), socket.socket() as probe:
+            probe.bind(("", port))
+            return port
+    raise SystemExit("error: the first node has no free port from 20000 to 29999.")
 
 
 def _server_states(job: SlurmJob) -> list[str]:

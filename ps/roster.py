@@ -44,6 +44,7 @@ class Roster:
         self._rejections: dict[int, tuple[int, str]] = {}
         self.refusals: dict[int, str] = {}  # why a worker that is up could not join
         self.answering: set[int] = set()  # those that took part in the last update
+        self.rejected: set[int] = set()  # and those whose reply to it was rejected
 
     def note_changes(self, step: int, changes: Iterable[Change]) -> None:
         for rank, kind, detail in changes:
@@ -78,6 +79,7 @@ class Roster:
     def count(self, step: int, gathered: Gathered) -> None:
         """Count the attempt that reached a quorum."""
         self.answering = set(gathered.values)
+        self.rejected = {rank for rank, failure in gathered.failures.items() if failure.kind == "rejected"}
         for rank, values in gathered.values.items():
             self._tallies[rank].replies += 1
             if values.get("afresh"):

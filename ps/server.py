@@ -144,11 +144,12 @@ class Server:
         draft = Draft(self.folder / "checkpoint", self._done)
         try:
             draft.add("server", self._state())
-            missing = self.worker_states.save(draft, self._done, self.rounds.roster.answering)
-            if missing and self.rounds.stop.requested:  # the signal has ended workers too
+            roster = self.rounds.roster
+            missing = self.worker_states.save(draft, self._done, roster.answering | roster.rejected)
+            if missing & roster.answering and self.rounds.stop.requested:  # the signal has ended workers too
                 draft.discard()  # the checkpoint before it resumes exactly, and this one would not
                 return
-            state = {"seconds": self._seconds(), "loss": self._loss, "roster": self.rounds.roster.export()}
+            state = {"seconds": self._seconds(), "loss": self._loss, "roster": roster.export()}
             self.journal.commit(draft, state | self.provenance)
         except BaseException:
             draft.discard()

@@ -5,7 +5,8 @@ import pytest
 
 from docs.generate import pages
 from quorumsgd.config.load import load_config
-from quorumsgd.runtime.plan import prepare
+from quorumsgd.data.idx import FASHION
+from quorumsgd.runtime.plan import check_built_in, prepare
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -28,6 +29,7 @@ def test_links_and_named_examples_exist(page):
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.name)
 def test_each_example_passes_the_check(path):
     config = load_config(path)
-    if config.data.name == "fashion_mnist" and not Path("/usr/share/datasets/fashion-mnist").is_dir():
-        pytest.skip("install Debian's dataset-fashion-mnist")
-    assert prepare(config).config.attackers == config.f > 0
+    check_built_in(config)
+    if config.data.name == "digits" or config.data.name == "fashion_mnist" and FASHION.installed.is_dir():
+        config = prepare(config).config  # any other data would be downloaded
+    assert config.f > 0 and config.attack.name != "none"

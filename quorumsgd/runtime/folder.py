@@ -55,8 +55,11 @@ def claim(out: Path, plan: Plan, ranks: Sequence[int], resume: bool) -> Iterator
     with ExitStack() as stack:
         for folder in folders.values():
             stack.enter_context(_locked(folder, wait=2 if resume else 0))
-            if not resume and (taken := next((name for name in RUN_FILES if (folder / name).exists()), None)):
-                raise InputError(f"{folder} already holds a run ({taken}). Choose another --out, or add --resume.")
+            taken = [name for name in RUN_FILES if (folder / name).exists()]
+            if taken and not resume:
+                raise InputError(f"{folder} already holds a run ({taken[0]}). Choose another --out, or add --resume.")
+            if taken and CONFIG not in taken and "checkpoint" not in taken:
+                raise InputError(f"{folder} holds {taken[0]}, but no run that can be resumed. Choose another --out.")
         checkpoints = _matching(
             {rank: sound_checkpoints(folder / "checkpoint") for rank, folder in folders.items()}, plan
         )

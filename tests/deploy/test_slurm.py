@@ -61,8 +61,7 @@ def test_a_job_is_preempted_runs_out_of_time_and_still_ends_with_the_same_model(
     def comes_back(times):
         until(lambda: slurm(conf, "squeue", "--noheader", "--format=%T").strip() == "PENDING")
         saved = len(metrics(out))
-        slurm(conf, "scontrol", "update", f"JobId={job}", "StartTime=now")
-        until(lambda: len(events(out, "joined")) == 3 * times, 150)
+        until(lambda: len(events(out, "joined")) == 3 * times, 150)  # Slurm holds it back for cred_expire
         assert f"resuming after step {saved}." in (out / "deploy/server-0/log.txt").read_text()
         reach(out, saved + 10)
 

@@ -94,6 +94,19 @@ def test_a_change_to_the_past_is_refused_by_name_and_touches_nothing(tmp_path, f
     assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
 
 
+def test_a_worker_whose_replies_are_rejected_keeps_its_state_too(tmp_path):
+    job = SHORT | {"attack": {"name": "stale", "relabel": False}}
+    run(job, tmp_path)
+    assert run(job | {"steps": 30}, tmp_path, resume=True)["model_sha256"] == undisturbed(job, steps=30)
+
+
+def test_a_resume_leaves_another_programs_files_alone(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text("theirs")
+    with pytest.raises(QuorumError, match="no run that can be resumed"):
+        run(SHORT, tmp_path, resume=True)
+    assert (tmp_path / "metrics.jsonl").read_text() == "theirs"
+
+
 def test_a_schedule_may_change_for_the_steps_to_come(tmp_path):
     later = SHORT | {"steps": 30, "schedule": {"name": "multi_step", "milestones": [25]}}
     run(SHORT | {"schedule": "constant"}, tmp_path)

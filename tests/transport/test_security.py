@@ -4,6 +4,7 @@ import json
 import socket
 import stat
 
+import numpy as np
 import psutil
 import pytest
 
@@ -78,7 +79,7 @@ def test_key_files_are_private_and_hold_only_their_owners_keys(commands, tmp_pat
     [
         (["--set", "model.hidden=9"], None, '"hidden": 9', 2),
         (["--set", "seed=2"], None, "seed is 2 on worker 0, but 1 on server 0", 2),
-        (["--set", "data=fashion_mnist"], None, "data is fashion_mnist on worker 0", 2),
+        (["--set", "data={name: npz, path: other.npz}"], None, "training data is 16 samples", 2),
         (["--set", "keys=other", "--set", "patience=2"], None, "key differs", 1),
         (["--set", "keys=null", "--set", "patience=2"], None, "only one side has keys", 1),
         (["--set", "patience=2"], hostile.another_protocol, "protocol version is 2", 1),
@@ -88,6 +89,7 @@ def test_a_worker_of_another_job_is_refused_with_the_difference(
     commands, tmp_path, arguments, prelude, difference, status
 ):
     cluster(commands, workers=3, f=1, steps=ENDLESS, keys="keys")
+    np.savez(tmp_path / "other.npz", x=np.ones((20, 64)), y=np.arange(20) % 2)
     for folder in ("keys", "other"):
         commands.start("keys", "job.yaml", "--out", folder).succeeds()
     start_server(commands)
