@@ -34,6 +34,7 @@ class Connection:
     door: Door
     target: Any
     deadline: float
+    on_break: Callable[["Connection"], None]
     calls: int = 0
     busy: bool = False
     prompt: bool = True  # its last reply met the deadline
@@ -45,7 +46,7 @@ class Connection:
 
         def finish(frame: Frame | None) -> None:
             if frame is None:
-                self.broken = True
+                self.on_break(self)
                 self.door.hang_up()
             self.prompt, self.busy = time.monotonic() - started <= self.deadline, False
             done(frame)
@@ -69,6 +70,7 @@ class Link:
 
     def __post_init__(self) -> None:
         self._closed = threading.Event()
+        self._losing = threading.Lock()
         self._refusal = ""
         self.address: Address | None = None
         self.absence = "not connected"
@@ -123,7 +125,7 @@ class Link:
         # The host is never the peer's to name, or it could point the server at any machine.
         pipe = ("127.0.0.1" if sockets.is_loopback(ip) else ip, port)
         self.dials_left -= 1
-        connection = Connection(self.agent, door, self.agent.add_peer(*pipe), self.deadline)
+        connection = Connection(self.agent, door, self.agent.add_peer(*pipe), self.deadline, self._lose)
         with _PIPE_LOCK:
             _PIPE_USERS[pipe] += 1
         try:
@@ -153,11 +155,17 @@ class Link:
     def _hold(self, connection: Connection) -> None:
         self.connection, self._refusal = connection, ""
         self.report(Change(self.peer.rank, "joined", f"at {self.address}"))
-        detail = "the connection closed"
         try:
             connection.door.hear("nothing", seconds=None)
         except (OSError, Refused) as error:
-            detail = getattr(error, "strerror", None) or detail
-        connection.broken, self.connection = True, None
-        if not self._closed.is_set():
-            self.report(Change(self.peer.rank, "lost", detail))
+            self._lose(connection, getattr(error, "strerror", None))
+        self._lose(connection)
+
+    def _lose(self, connection: Connection, detail: str | None = None) -> None:
+        """The pipe or the door may notice first. Either way the loss is on record before the round hears of it."""
+        with self._losing:
+            if self.connection is connection:
+                self.connection = None
+                connection.broken = True
+                if not self._closed.is_set():
+                    self.report(Change(self.peer.rank, "lost", detail or "the connection closed"))
