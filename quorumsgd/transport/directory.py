@@ -36,10 +36,7 @@ class Directory:
             sockets.keep_alive(connection, self._deadline)
             door = Door(connection, self._credentials)
             door.introduce(self._peers)
-            port = door.hear("announce").get("port")
-            if type(port) is not int or not 0 < port < 65536:
-                raise Refused("it names no port")
-            address = Address(ip, port)  # never a host of the caller's choosing
+            address = Address(ip, door.hear_port("announce"))  # never a host of the caller's choosing
             if (holder := self._addresses.setdefault(door.peer, address)) is not address:
                 door.say("verdict", {"taken": holder.host})
                 raise Refused(f"{door.peer} is running already on {holder.host}")

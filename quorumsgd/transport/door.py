@@ -90,6 +90,12 @@ class Door:
             raise Refused("its key differs from ours. Copy both key files from the same `quorumsgd keys`")
         return _object(str(text).encode())
 
+    def hear_port(self, topic: str) -> int:
+        port = self.hear(topic).get("port")
+        if type(port) is not int or not 0 < port < 65536:
+            raise Refused("it names no port")
+        return port
+
     def has_ended(self) -> bool:
         """For a side that expects nothing: whether the other has hung up, or has spoken out of turn."""
         watch = select.poll()

@@ -119,9 +119,7 @@ class Link:
 
     def _stay_connected(self, door: Door) -> None:
         door.introduce([self.peer])
-        port, ip = door.hear("agent").get("port"), door.connection.getpeername()[0]
-        if type(port) is not int or not 0 < port < 65536:
-            raise Refused("it names no port for RPC")
+        port, ip = door.hear_port("agent"), door.connection.getpeername()[0]
         # The host is never the peer's to name, or it could point the server at any machine.
         pipe = ("127.0.0.1" if sockets.is_loopback(ip) else ip, port)
         self.dials_left -= 1
