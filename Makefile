@@ -11,7 +11,7 @@ demo: .venv/installed
 	$(BIN)/quorumsgd run examples/digits.yaml --set rule=median --out $$out/median
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -31,5 +31,5 @@ docs: .venv/installed
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install -e '.[dev,prometheus,tensorboard,text]'
+	$(BIN)/pip install -e '.[dev,prometheus,slurm,tensorboard,text]'
 	touch $@

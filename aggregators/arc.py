@@ -18,6 +18,9 @@ class AdaptiveRobustClipping(PreAggregator):
     """
 
     def __call__(self, rows: Rows, f: int, context: Context) -> Floats:
-        n, norms = len(rows), rows.norms()
-        clipped = 2 * f * (n - f) // n
-        return np.diag(clipping_factors(norms, np.sort(norms)[n - 1 - clipped]))
+        return np.diag(arc_factors(rows.norms(), f))
+
+
+def arc_factors(norms: Floats, f: int) -> Floats:
+    n = len(norms)
+    return clipping_factors(norms, np.sort(norms)[n - 1 - 2 * f * (n - f) // n])

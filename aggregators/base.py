@@ -32,6 +32,7 @@ class Context:
     seed: int = 0
     state: Mapping[str, Tensor] = field(default_factory=dict)  # what the rule returned as its state last time
     root: Tensor | None = None  # the server's own gradient, for a rule that has a `root_size`
+    ranks: Indices | None = None  # the worker behind each row; unset, it is the row's number
 
     def generator(self) -> torch.Generator:
         return torch.Generator().manual_seed(self.seed)
@@ -61,6 +62,7 @@ class Rule(Stage, ABC):
     kind: ClassVar[str] = "rule"
     drops_any_number: ClassVar[bool] = False  # of non-finite rows; otherwise more than f are an error
     keeps_state: ClassVar[bool] = False
+    follows_workers: ClassVar[bool] = False  # whether its state is about each worker
 
     @abstractmethod
     def __call__(self, rows: Rows, f: int, context: Context) -> Aggregate: ...
@@ -68,6 +70,7 @@ class Rule(Stage, ABC):
 
 class PreAggregator(Stage, ABC):
     kind: ClassVar[str] = "pre-aggregator"
+    keeps_order: ClassVar[bool] = True  # whether each row that leaves still stands for the same worker
 
     def rows_out(self, n: int) -> int:
         return n

@@ -21,6 +21,7 @@ class Bucketing(PreAggregator):
     size: Count = 2
 
     bound = Bound(0, 1)
+    keeps_order = False
 
     def rows_out(self, n: int) -> int:
         return -(-n // self.size)

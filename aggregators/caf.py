@@ -24,24 +24,34 @@ class CovarianceAgnosticFilter(Rule):
         n = len(rows)
         if f == 0:
             return mean_of(rows, np.arange(n))
-        distances, credit = rows.distances(), np.ones(n)
-        least, best = np.inf, credit / n
-        while credit.sum() > n - 2 * f:
-            weights, alive = credit / credit.sum(), np.flatnonzero(credit)
-            spread, offsets = _top_direction(distances[alive][:, alive], weights[alive])
-            if spread < least:
-                least, best = spread, weights
-            if not offsets.any():
-                break
-            factors = 1 - (offsets / offsets.max()) ** 2
-            credit[alive] *= np.where(factors < 1e-6, 0, factors)
-        return Aggregate(rows.weighted_sum(best), best)
+        weights = filtered(rows.distances(), np.ones(n), n - 2 * f)
+        return Aggregate(rows.weighted_sum(weights), weights)
+
+
+def filtered(distances: Floats, credit: Floats, least_credit: float) -> Floats:
+    """Take credit away while more than `least_credit` is left, and return the weights of the lowest spread."""
+    least, best, credit = np.inf, credit / credit.sum(), credit.copy()
+    while credit.sum() > least_credit:
+        weights, alive = credit / credit.sum(), np.flatnonzero(credit)
+        spread, offsets = _top_direction(distances[alive][:, alive], weights[alive])
+        if spread < least:
+            least, best = spread, weights
+        if not offsets.any():
+            break
+        factors = 1 - (offsets / offsets.max()) ** 2
+        credit[alive] *= np.where(factors < 1e-6, 0, factors)
+    return np.asarray(best)
+
+
+def centred_products(distances: Floats, weights: Floats) -> Floats:
+    """Return the inner products of the rows' offsets from their weighted mean."""
+    pull = distances @ weights
+    return np.asarray((pull[:, None] + pull - distances - weights @ pull) / 2)
 
 
 def _top_direction(distances: Floats, weights: Floats) -> tuple[float, Floats]:
     """Return the weighted covariance's top eigenvalue, and how far each row lies along its vector, up to a factor."""
-    pull = distances @ weights
-    centred = (pull[:, None] + pull - distances - weights @ pull) / 2
+    centred = centred_products(distances, weights)
     roots = np.sqrt(weights)
     values, vectors = np.linalg.eigh(roots[:, None] * centred * roots)
     return float(values[-1]), np.abs(centred @ (roots * vectors[:, -1]))

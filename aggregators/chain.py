@@ -14,11 +14,11 @@ from quorumsgd.aggregators.custom import FunctionRule
 from quorumsgd.aggregators.kernels.plain import Floats, Indices
 from quorumsgd.aggregators.rows import Rows, UnusableRows
 from quorumsgd.config.plugin import Plugin
-from quorumsgd.errors import InputError, shown, suggest
+from quorumsgd.errors import Infeasible, InputError, shown, suggest
 from quorumsgd.registry import RULES, Entry
 from quorumsgd.streams import derive_seed
 
-ROBUST_DEFAULT = Plugin("arc+caf")
+ROBUST_DEFAULT = Plugin("reputation")
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,11 @@ class Chain:
         if not isinstance(rule, Rule):
             last = resolved[-1].name
             raise InputError(f"{key}: {last} is a pre-aggregator. End the chain in a rule, as in {last}+median.")
+        for plugin, stage in zip(resolved, before, strict=False):
+            if rule.follows_workers and not stage.keeps_order:
+                raise InputError(
+                    f"{key}: {resolved[-1].name} remembers each worker, and {plugin.name} shuffles them. Remove it."
+                )
         return cls(tuple(resolved), tuple(before), rule)
 
     @property
@@ -69,7 +74,7 @@ class Chain:
 
     def check(self, n: int, f: int) -> None:
         if n < (least := self.min_rows(f)):
-            raise InputError(
+            raise Infeasible(
                 f"rule {self.name} with f={f} needs at least {least} rows{self.bound_note()}, but n is {n}.\n"
                 f"Pass {least} rows or more{self.smaller_f(n, f)}."
             )
@@ -113,7 +118,7 @@ class Chain:
         rows = Rows.of(matrix, take, checked)
         for index, stage in enumerate(self.before):
             rows = rows.mixed(stage(rows, f, replace(context, seed=derive_seed(context.seed, "stage", index))))
-        result = self.rule(rows, f, context)
+        result = self.rule(rows, f, replace(context, ranks=take if context.ranks is None else context.ranks[take]))
         scores: Floats | None = None
         if result.scores is not None and not self.before:  # a mixed row's score belongs to no one input row
             scores = np.full(len(matrix), np.inf)

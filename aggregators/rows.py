@@ -135,7 +135,13 @@ class Rows:
     def columns(self, which: Tensor | slice, dtype: torch.dtype | None = None) -> Tensor:
         """Return a copy of some columns."""
         self.check()
-        block = self._input.matrix[:, which].index_select(0, torch.from_numpy(self._take).to(self.device))
+        matrix = self._input.matrix
+        block = (
+            matrix[:, which]
+            if isinstance(which, slice)
+            else matrix.gather(1, which.to(self.device).expand(len(matrix), -1))
+        )
+        block = block.index_select(0, torch.from_numpy(self._take).to(self.device))
         if self._mix is not None:
             kernels = kernels_for(self.device)(block.to(self.dtype).contiguous(), np.arange(len(block)))
             block = kernels.new_matrix(len(self), dtype or self.dtype)

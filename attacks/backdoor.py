@@ -53,6 +53,6 @@ class Backdoor(Attack):
 
     def _triggered(self, batch: Batch, count: int, setting: Setting) -> Batch:
         images, labels = batch.inputs.clone(), batch.targets.clone()
-        images[:count, :, -self.size :, -self.size :] = setting.black_and_white[1]
+        images[:count, :, -self.size :, -self.size :] = setting.data.black_and_white[1]
         labels[:count] = self.target
         return Batch(images, labels)

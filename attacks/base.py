@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from quorumsgd.aggregators.chain import Chain
+from quorumsgd.aggregators.kernels.plain import Indices
 from quorumsgd.aggregators.rows import Rows
 from quorumsgd.data.samples import Batch, Data
 from quorumsgd.data.shard import Shard
 from quorumsgd.errors import InputError
-from quorumsgd.messages import Answer, Message, Tensors
+from quorumsgd.messages import ROW, Answer, Message, Tensors
 from quorumsgd.registry.options import Count
 from quorumsgd.streams import torch_stream
 
@@ -48,14 +49,6 @@ class Setting:
             raise InputError(f"attack {attack} alters class labels, and the data has none. Set another attack or data.")
         return self.data.classes
 
-    @cached_property
-    def black_and_white(self) -> tuple[Tensor, Tensor]:
-        """Their values after normalisation; where that is unknown, the extremes of some test images."""
-        if self.data.pixels is not None:
-            return self.data.pixels.shade(0), self.data.pixels.shade(1)
-        images = self.data.test.batch(np.arange(min(256, len(self.data.test)))).inputs
-        return images.amin(dim=(0, 2, 3)).view(-1, 1, 1), images.amax(dim=(0, 2, 3)).view(-1, 1, 1)
-
 
 @dataclass(frozen=True)
 class View:
@@ -67,10 +60,19 @@ class View:
     gradient: Tensor  # what it would send if it were honest
     honest: Tensor = field(default_factory=lambda: torch.empty(0))  # their rows in rank order, if it asks for them
     rule_state: Tensors = field(default_factory=dict)
+    allies: Tensor = field(default_factory=lambda: torch.empty(0))  # what this round's attackers would honestly send
+    ranks: Indices | None = None  # of the allies, and then of the honest
+    segment: str = ROW
+
+    @property
+    def attackers(self) -> int:
+        """How many take part in this round."""
+        return len(self.allies) or self.setting.attackers
 
     @cached_property
     def generator(self) -> torch.Generator:
-        return torch_stream(self.setting.seed, "attack", self.rank, self.step)
+        purpose = "attack" if self.segment == ROW else f"attack.{self.segment}"
+        return torch_stream(self.setting.seed, purpose, self.rank, self.step)
 
     @cached_property
     def mean(self) -> Tensor:
@@ -89,7 +91,7 @@ class View:
 
     def with_attack_rows(self) -> Tensor:
         """Return all rows in rank order, with the attackers' left to be filled in."""
-        return torch.cat([self.honest.new_zeros(self.setting.attackers, self.honest.shape[1]), self.honest])
+        return torch.cat([self.honest.new_zeros(self.attackers, self.honest.shape[1]), self.honest])
 
 
 class Attack:
@@ -103,7 +105,7 @@ class Attack:
         return False
 
     def same_for_all(self, setting: Setting) -> bool:
-        """Whether attackers that know the honest rows all send one vector, so that it is computed once."""
+        """Whether attackers that know the honest rows can leave `forge` to one of them."""
         return True
 
     @property
@@ -119,6 +121,7 @@ class Attack:
         return shard
 
     def forge(self, view: View) -> Tensor:
+        """Return the row to send. An attack that knows the honest rows may return one for each of `view.allies`."""
         return view.gradient
 
     def deliver(self, reply: Message, state: State, setting: Setting) -> Answer:

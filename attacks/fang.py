@@ -39,7 +39,7 @@ class Fang(InformedAttack):
         return self.variant == "krum"
 
     def _for_krum(self, view: View) -> Tensor:
-        attackers, honest, signs = view.setting.attackers, Rows.of(view.honest, checked=True), view.mean.sign()
+        attackers, honest, signs = view.attackers, Rows.of(view.honest, checked=True), view.mean.sign()
         n = attackers + len(honest)
         distances = np.zeros((n, n))
         distances[attackers:, attackers:] = honest.distances()

@@ -60,7 +60,7 @@ class LotkaVolterra(Attack):
             return replace(shard, samples=Images(_Warped(images, faulty, self.time), images.pixels, images.augment))
 
         def alter(batch: Batch, indices: Indices) -> Batch:
-            return Batch(warp(batch.inputs, faulty[indices], self.time, setting.black_and_white[0]), batch.targets)
+            return Batch(warp(batch.inputs, faulty[indices], self.time, setting.data.black_and_white[0]), batch.targets)
 
         return replace(shard, alter=alter)
 

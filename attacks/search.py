@@ -1,6 +1,7 @@
 """The search for the strength at which an attack moves the configured rule furthest."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -10,19 +11,22 @@ from quorumsgd.devices import all_finite
 from quorumsgd.streams import derive_seed
 
 
-def strongest(view: View, row_at: Callable[[float], Tensor]) -> Tensor:
+def strongest(view: View, row_at: Callable[[float], Tensor], horizon: int = 1) -> Tensor:
     """Try the strengths 1/8 to 64, then refine the best in five ever smaller steps. The earlier trial wins a tie."""
     setting, rows = view.setting, view.with_attack_rows()
     f = next((f for f in range(setting.f, -1, -1) if setting.chain.accepts(len(rows), f)), None)
     if f is None:  # too few honest rows came for the rule to run at all
         return row_at(1)
-    context = Context(derive_seed(setting.seed, "search", 0, view.step), view.rule_state, view.mean)
+    context = Context(derive_seed(setting.seed, "search", 0, view.step), view.rule_state, view.mean, view.ranks)
     damages: dict[float, float] = {}
 
     def damage(strength: float) -> float:
         if strength not in damages:
-            rows[: setting.attackers] = row = row_at(strength)
-            moved = setting.chain(rows, f, context, checked=True).vector if all_finite(row) else view.mean
+            rows[: view.attackers] = row = row_at(strength)
+            moved, later = view.mean, context
+            for _ in range(horizon if setting.chain.rule.keeps_state else 1) if all_finite(row) else ():
+                result = setting.chain(rows, f, later, checked=True)
+                moved, later = result.vector, replace(context, state=result.state)
             damages[strength] = float((moved.double() - view.mean).norm())
         return damages[strength]
 

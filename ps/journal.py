@@ -12,13 +12,12 @@ from quorumsgd.checkpoint import Draft
 from quorumsgd.metrics import MetricsLog, Progress, Record
 
 Snapshot = dict[str, torch.Tensor]
+Evaluate = Callable[[int, Snapshot], dict[str, float]]  # of a step's model
 MOST_SNAPSHOTS = 2  # that may wait for evaluation; beyond that training waits, so that memory stays bounded
 
 
 class Journal:
-    def __init__(
-        self, metrics: MetricsLog, evaluate: Callable[[Snapshot], dict[str, float]], progress: Progress, threads: int
-    ) -> None:
+    def __init__(self, metrics: MetricsLog, evaluate: Evaluate, progress: Progress, threads: int) -> None:
         self._metrics, self._evaluate, self._progress = metrics, evaluate, progress
         self._thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(threads,))
         self._jobs: deque[Future[Any]] = deque()
@@ -50,7 +49,7 @@ class Journal:
         """Return the evaluation of the model at this step, which is the current one."""
         self.drain()
         if self._scores is None or self._scores[0] != step:
-            self._scores = step, self._evaluate(snapshot())
+            self._scores = step, self._evaluate(step, snapshot())
         return self._scores[1]
 
     def drain(self) -> None:
@@ -74,7 +73,7 @@ class Journal:
         return self._jobs[-1]
 
     def _write_evaluated(self, record: Record, snapshot: Snapshot) -> None:
-        self._scores = record["step"], self._evaluate(snapshot)
+        self._scores = record["step"], self._evaluate(record["step"], snapshot)
         record = {**record, **self._scores[1]}
         self._metrics.write(record)
         self._progress.evaluated(record)

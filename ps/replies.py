@@ -1,4 +1,4 @@
-"""What came of asking all workers once."""
+"""What came of putting one question to some workers."""
 
 import statistics
 from collections.abc import Mapping
@@ -10,12 +10,14 @@ from torch import Tensor
 from quorumsgd.aggregators.chain import Chain
 from quorumsgd.aggregators.kernels.plain import Indices
 from quorumsgd.aggregators.rows import Rows
-from quorumsgd.messages import Failure, Message, Scalar
+from quorumsgd.messages import ROW, Failure, Form, Message, Scalar
 
 
 @dataclass
 class Gathered:
+    form: Form
     matrices: Mapping[str, Tensor]  # for each tensor of a reply, a row for each rank; reused by the next round
+    quorum: int
     values: dict[int, Mapping[str, Scalar]] = field(default_factory=dict)
     failures: dict[int, Failure] = field(default_factory=dict)
     f: int = 0  # that holds for the valid rows
@@ -23,6 +25,10 @@ class Gathered:
     @property
     def ranks(self) -> Indices:
         return np.array(sorted(self.values), np.intp)
+
+    @property
+    def is_enough(self) -> bool:
+        return len(self.values) >= self.quorum
 
     def accept(self, rank: int, reply: Message) -> None:
         for name, matrix in self.matrices.items():
@@ -42,10 +48,12 @@ class Gathered:
                 return wanted, kept
         return None
 
+    def matrix(self, name: str) -> Tensor:
+        return self.form.split(self.matrices[ROW])[name] if name in self.form.segments else self.matrices[name]
+
     def median(self, name: str) -> float:
         numbers = (values.get(name) for values in self.values.values())
         return float(statistics.median(number for number in numbers if isinstance(number, int | float)))
 
     def median_tensors(self) -> dict[str, Tensor]:
-        beside_row = {name: matrix for name, matrix in self.matrices.items() if name != "row"}
-        return {name: Rows.of(matrix, self.ranks, checked=True).median() for name, matrix in beside_row.items()}
+        return {name: Rows.of(self.matrices[name], self.ranks, checked=True).median() for name in self.form.beside}

@@ -6,15 +6,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from quorumsgd.metrics import JsonLines
+from quorumsgd.messages import Failure
+from quorumsgd.metrics import SUSPECT, JsonLines
 from quorumsgd.ps.replies import Gathered
 from quorumsgd.ps.suspicion import REJECTED, SIGNS
 from quorumsgd.transport.base import Change
 
 log = logging.getLogger("quorumsgd")
 
-SUSPECT = 0.5  # the live display names workers above this
-FEWEST_ROUNDS = 20  # but not on less evidence than this
+FEWEST_ROUNDS = 20  # the live display names no suspect on less evidence than this
 
 
 @dataclass
@@ -43,14 +43,15 @@ class Roster:
         self._announced: dict[int, str] = {}
         self._rejections: dict[int, tuple[int, str]] = {}
         self.refusals: dict[int, str] = {}  # why a worker that is up could not join
-        self.answering: set[int] = set()  # those that took part in the last update
-        self.rejected: set[int] = set()  # and those whose reply to it was rejected
+        self.failing: dict[int, Failure] = {}  # those whose reply was missing from the last quorum they were asked for
+        self._recent = [Tally() for _ in range(workers)]
+        self._training = False
 
     def note_changes(self, step: int, changes: Iterable[Change]) -> None:
         for rank, kind, detail in changes:
             self._event(step, rank, kind, detail)
             if kind == "joined":
-                if rank in self._seen or self.answering:
+                if rank in self._seen or self._training:
                     log.info(f"worker {rank} joined at step {step}.")
                 self._seen.add(rank)
                 self._late.discard(rank)
@@ -78,23 +79,28 @@ class Roster:
 
     def count(self, step: int, gathered: Gathered) -> None:
         """Count the attempt that reached a quorum."""
-        self.answering = set(gathered.values)
-        self.rejected = {rank for rank, failure in gathered.failures.items() if failure.kind == "rejected"}
+        self._training = True
+        self.failing |= gathered.failures
         for rank, values in gathered.values.items():
+            self.failing.pop(rank, None)
             self._tallies[rank].replies += 1
             if values.get("afresh"):
-                self._announce(
-                    rank, f"worker {rank} came without its state, so its momentum starts afresh at step {step}."
-                )
+                self._announce(rank, f"worker {rank} came without its state, which starts afresh at step {step}.")
         for rank, failure in gathered.failures.items():
             self._tallies[rank].rejected += failure.kind == "rejected"
             self._tallies[rank].late += failure.kind == "late"
             if failure.kind == "rejected":
-                self._tallies[rank].judge(REJECTED)
+                self.judge({rank: REJECTED})
 
     def judge(self, evidence: Mapping[int, list[float]]) -> None:
         for rank, signs in evidence.items():
             self._tallies[rank].judge(signs)
+            self._recent[rank].judge(signs)
+
+    def take_recent_suspicion(self) -> list[float | None]:
+        """Return each worker's suspicion over the rounds since the last call, or None if they gave no evidence."""
+        recent, self._recent = self._recent, [Tally() for _ in self._recent]
+        return [round(tally.suspicion, 3) if tally.judged else None for tally in recent]
 
     def suspects(self) -> dict[int, float]:
         judged = {rank: tally.suspicion for rank, tally in enumerate(self._tallies) if tally.judged >= FEWEST_ROUNDS}

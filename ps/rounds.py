@@ -1,118 +1,147 @@
 """The server's side of a round: ask until there is a quorum, apply the rule, and update the model."""
 
 import logging
-import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from quorumsgd.aggregators.base import Context
+from quorumsgd.aggregators.base import Aggregate, Context
 from quorumsgd.aggregators.chain import Chain
 from quorumsgd.aggregators.kernels.cpu import padded_matrix
+from quorumsgd.aggregators.kernels.plain import Floats
 from quorumsgd.aggregators.kernels.threads import kernel_threads
-from quorumsgd.config.schema import Config
+from quorumsgd.aggregators.rows import Rows
+from quorumsgd.devices import usable_cores
 from quorumsgd.errors import RunError
-from quorumsgd.messages import Failure, Message, Tensors
-from quorumsgd.methods.base import Replies
+from quorumsgd.messages import ROW, Failure, Form, Message, Tensors, is_model
+from quorumsgd.methods.base import Job, Method, Question, Replies, State
 from quorumsgd.methods.learner import Learner
 from quorumsgd.optim.optimizer import FlatOptimizer
 from quorumsgd.ps.replies import Gathered
 from quorumsgd.ps.roster import Roster
 from quorumsgd.ps.suspicion import evidence
-from quorumsgd.ps.validation import Forms, check_reply
+from quorumsgd.ps.validation import check_reply
 from quorumsgd.streams import derive_seed
 from quorumsgd.transport.base import StopRequest, Transport
 
 log = logging.getLogger("quorumsgd")
 
 RETRY_SECONDS = 0.5
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class NoQuorum(RunError):
     """Too few valid replies came, for too long."""
 
 
+class Attempts(Protocol):
+    """What the rest of the server does around each try at a quorum."""
+
+    def before_attempt(self) -> None: ...
+
+    def after_failure(self, failures: Mapping[int, Failure], asked: int) -> None:
+        """May raise, to stop trying."""
+
+
 @dataclass
 class Rounds:
     """The `RoundContext` of a training method. It never learns who is Byzantine."""
 
-    config: Config
+    job: Job
+    forms: Mapping[str, Form]
     learner: Learner
     optimizer: FlatOptimizer
     chain: Chain
     transport: Transport
     roster: Roster
     stop: StopRequest
-    root_gradient: Callable[[int], Tensor | None] = lambda step: None
-    served: Callable[[Tensors, int], Tensors] = lambda tensors, step: tensors  # a Byzantine server alters them
-    before_attempt: Callable[[], None] = lambda: None
-    after_failure: Callable[[Gathered], None] = lambda gathered: None  # may raise, to stop trying
-    rule_state: Tensors = field(default_factory=dict)
+    rule_states: dict[str, Tensors]  # by segment
+    root: Callable[[int], Tensor | None]  # the server's own row, for a rule that needs one
+    served: Callable[[Tensors, int], Tensors]  # a Byzantine server alters what it sends
+    state: State = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        self._config = self.job.config
         self._costs: dict[str, float] = defaultdict(int)
         self._matrices: dict[tuple[str, str], Tensor] = {}
-        self._lowered_f: int | None = None
-        self._wire = torch.bfloat16 if self.config.wire == "bfloat16" else self.learner.dtype
+        self._lowered_f: dict[str, int | None] = {}
+        self._wire = torch.bfloat16 if self._config.wire == "bfloat16" else self.learner.dtype
+        self._cores = len(usable_cores())
 
     def await_workers(self, step: int) -> None:
         """Wait for all workers, or for one deadline more once there is a quorum and nobody new has come."""
+        config, count = self._config, 0
         started = last_join = time.monotonic()
-        count = 0
-        while len(connected := self.transport.connected()) < self.config.workers:
+        while len(connected := self.transport.connected()) < config.workers:
             self.roster.note_changes(step, self.transport.changes())
             self.stop.check()
             now = time.monotonic()
             count, last_join = max(count, len(connected)), now if len(connected) > count else last_join
-            absent = {
-                rank: Failure("lost", "not connected") for rank in range(self.config.workers) if rank not in connected
-            }
-            if len(connected) >= self._quorum:
-                if now - last_join > self.config.deadline or absent.keys() <= self.roster.refusals.keys():
+            absent = {rank: Failure("lost", "not connected") for rank in range(config.workers) if rank not in connected}
+            if len(connected) >= (quorum := self._quorum(config.workers)):
+                if now - last_join > config.deadline or absent.keys() <= self.roster.refusals.keys():
                     log.warning(f"starting without {_workers(list(absent))}, who may join later.")
                     return
-            elif now - started > self.config.patience:
-                raise self._no_quorum(step, len(connected), absent)
+            elif now - started > config.patience:
+                raise self._no_quorum(step, len(connected), quorum, absent)
             self.transport.wait(0.1)
 
-    def ask(self, op: str, step: int, payload: Tensors, beside_row: Mapping[str, int]) -> Gathered:
-        tensors = dict(self.served(payload, step))
-        tensors["parameters"] = tensors["parameters"].to(self._wire)
-        forms = {"row": (self.learner.size, self._wire)} | {
-            name: (length, self.learner.dtype) for name, length in beside_row.items()
-        }
-        request, started = Message(op, step, tensors), time.perf_counter()
+    def play(self, method: Method, step: int, attempts: Attempts) -> dict[str, float]:
+        """Make one step. The rule's state moves on only if the whole round succeeds."""
+        self._attempts = attempts
+        self._next_rule_states: dict[str, Tensors] = {}
+        self._answered: set[int] = set()
+        scalars = method.round(self, step)
+        self.rule_states |= self._next_rule_states
+        return scalars | {"replies": len(self._answered)}
+
+    def live(self) -> set[int]:
+        return self.transport.connected()
+
+    def ask(self, step: int, *questions: Question) -> list[Gathered]:
+        asked, started = [self._requests(question, step) for question in questions], time.perf_counter()
+        spares = [iter(question.spares) for question in questions]
         while True:
-            self.before_attempt()
-            gathered = self._attempt(request, forms)
-            if self._has_quorum(gathered, step):
+            self._attempts.before_attempt()
+            groups = self._attempt(questions, asked, step)
+            short = [got for one, got in zip(questions, groups, strict=True) if not self._has_quorum(one.op, got, step)]
+            if not short:
                 break
-            self.after_failure(gathered)
+            failures, count = short[0].failures, len(short[0].values)
+            self._attempts.after_failure(failures, count + len(failures))
             self.stop.check()
-            if time.perf_counter() - started > self.config.patience or not self.transport.wait(RETRY_SECONDS):
-                raise self._no_quorum(step, len(gathered.values), gathered.failures)
-        if self.stop.requested and self.roster.answering - gathered.values.keys():
+            if sum(map(self._call_spares, asked, groups, spares)):
+                continue
+            if time.perf_counter() - started > self._config.patience or not self.transport.wait(RETRY_SECONDS):
+                raise self._no_quorum(step, count, short[0].quorum, failures)
+        if self.stop.requested and any(got.failures.keys() - self.roster.failing.keys() for got in groups):
             self.stop.check()  # the signal may have reached workers too, and the run must not differ for it
-        self.roster.count(step, gathered)
+        for gathered in groups:
+            self.roster.count(step, gathered)
+            self._answered |= gathered.values.keys()
         waited = time.perf_counter() - started
-        compute = min(max(gathered.median("seconds"), 0), waited)
+        compute = min(max([0.0, *(got.median("seconds") for got in groups if got.values)]), waited)
         self._costs["compute_seconds"] += compute
         self._costs["transfer_seconds"] += waited - compute
-        return gathered
+        return groups
 
-    def aggregate(self, replies: Replies, step: int) -> Tensor:
+    def aggregate(self, replies: Replies, step: int, segment: str = ROW, weights: Floats | None = None) -> Tensor:
         assert isinstance(replies, Gathered)
-        with self._timed("rule_seconds"), kernel_threads(CORES):
-            context = Context(derive_seed(self.config.seed, "rule", 0, step), self.rule_state, self.root_gradient(step))
-            result = self.chain(replies.matrices["row"], replies.f, context, replies.ranks, checked=True)
-            self.rule_state = result.state
-            self.roster.judge(evidence(replies, result))
+        matrix, ranks = replies.matrix(segment), replies.ranks
+        with self._timed("rule_seconds"), kernel_threads(self._cores):
+            if weights is None:
+                seed = derive_seed(self._config.seed, "rule" if segment == ROW else f"rule.{segment}", 0, step)
+                context = Context(seed, self.rule_states.get(segment, {}), self.root(step))
+                result = self.chain(matrix, replies.f, context, ranks, checked=True)
+                self._next_rule_states[segment] = result.state
+            else:
+                result = Aggregate(Rows.of(matrix, ranks, checked=True).weighted_sum(weights))
+            self.roster.judge(evidence(matrix, ranks, result))
         return result.vector
 
     def update(self, vector: Tensor, step: int) -> None:
@@ -124,58 +153,86 @@ class Rounds:
         costs, self._costs = self._costs, defaultdict(int)
         return {name: round(cost, 6) for name, cost in costs.items()}
 
-    @property
-    def _quorum(self) -> int:
-        assert self.config.quorum is not None
-        return self.config.quorum
+    def _quorum(self, asked: int) -> int:
+        """As many may be missing from a subset as from all workers."""
+        assert self._config.quorum is not None
+        return max(1, asked - (self._config.workers - self._config.quorum))
 
-    def _attempt(self, request: Message, forms: Forms) -> Gathered:
-        gathered = Gathered({name: self._matrix(request.op, name, length) for name, (length, _) in forms.items()})
-        requests = dict.fromkeys(range(self.config.workers), request)
-        self._costs["bytes_sent"] += request.nbytes * len(self.transport.connected())
-        for rank, outcome in self.transport.ask(requests, lambda: len(gathered.values) >= self._quorum):
+    def _requests(self, question: Question, step: int) -> dict[int, Message]:
+        served = self.served(question.payload, step)
+        tensors = {name: tensor.to(self._wire) if is_model(name) else tensor for name, tensor in served.items()}
+        ranks = range(self._config.workers) if question.ranks is None else question.ranks
+        requests = dict.fromkeys(ranks, Message(question.op, step, tensors, question.values))
+        for rank, own in question.own.items():
+            requests[rank] = Message(question.op, step, {**tensors, **own}, question.values)
+        return requests
+
+    def _attempt(
+        self, questions: Sequence[Question], asked: Sequence[Mapping[int, Message]], step: int
+    ) -> list[Gathered]:
+        groups = [self._gathering(one, len(requests)) for one, requests in zip(questions, asked, strict=True)]
+        group_of = {rank: gathered for gathered, requests in zip(groups, asked, strict=True) for rank in requests}
+        requests = {rank: request for each in asked for rank, request in each.items()}
+        self._costs["bytes_sent"] += sum(requests[rank].nbytes for rank in requests.keys() & self.live())
+        for rank, outcome in self.transport.ask(requests, lambda: all(gathered.is_enough for gathered in groups)):
+            gathered = group_of[rank]
             if isinstance(outcome, Failure):
                 gathered.failures[rank] = outcome
-            elif failure := check_reply(outcome, request, forms):
+            elif failure := check_reply(outcome, requests[rank], gathered.form, self._wire, self.learner.dtype):
                 gathered.failures[rank] = failure
             else:
                 gathered.accept(rank, outcome)
                 self._costs["bytes_received"] += outcome.nbytes
-        self.roster.note_changes(request.step, self.transport.changes())
-        self.roster.note_attempt(request.step, gathered)
-        return gathered
+        self.roster.note_changes(step, self.transport.changes())
+        for gathered in groups:
+            self.roster.note_attempt(step, gathered)
+        return groups
 
-    def _has_quorum(self, gathered: Gathered, step: int) -> bool:
-        tolerance = gathered.tolerance(self.chain, self.config.f) if len(gathered.values) >= self._quorum else None
-        if tolerance is None:
+    def _call_spares(self, requests: dict[int, Message], gathered: Gathered, spares: Iterator[int]) -> int:
+        """Pass the requests of absent workers on to live spares, and return how many were."""
+        absent = sorted(rank for rank, failure in gathered.failures.items() if failure.kind != "rejected")
+        changes = list(zip(absent, (spare for spare in spares if spare in self.live()), strict=False))
+        for rank, spare in changes:
+            requests[spare] = requests.pop(rank)
+        return len(changes)
+
+    def _gathering(self, question: Question, asked: int) -> Gathered:
+        form = self.forms[question.op]
+        matrices = {name: self._matrix(question.op, name, length) for name, length in form.lengths.items()}
+        return Gathered(form, matrices, 0 if question.optional else self._quorum(asked))
+
+    def _has_quorum(self, op: str, gathered: Gathered, step: int) -> bool:
+        if not gathered.is_enough or not gathered.form.segments:
+            return gathered.is_enough
+        if (tolerance := gathered.tolerance(self.chain, self._config.f)) is None:
             return False
         wanted, gathered.f = tolerance
         lowered = gathered.f if gathered.f < wanted else None
-        if lowered is not None and lowered != self._lowered_f:
+        if lowered is not None and lowered != self._lowered_f.get(op):
             log.warning(
-                f"from step {step}, {len(gathered.values)} replies are too few for {self.chain.name} with f={wanted}, "
+                f"step {step}: {len(gathered.values)} replies are too few for rule {self.chain.name} with f={wanted}, "
                 f"so it runs with f={lowered} until more come."
             )
-        self._lowered_f = lowered
+        self._lowered_f[op] = lowered
         return True
 
     def _matrix(self, op: str, name: str, length: int) -> Tensor:
         if (op, name) not in self._matrices:
-            shape, dtype, device = (self.config.workers, length), self.learner.dtype, self.learner.device
+            shape, dtype, device = (self._config.workers, length), self.learner.dtype, self.learner.device
             on_cpu = device.type == "cpu"
             self._matrices[op, name] = (
                 padded_matrix(*shape, dtype) if on_cpu else torch.empty(shape, dtype=dtype, device=device)
             )
         return self._matrices[op, name]
 
-    def _no_quorum(self, step: int, count: int, failures: Mapping[int, Failure]) -> NoQuorum:
+    def _no_quorum(self, step: int, count: int, quorum: int, failures: Mapping[int, Failure]) -> NoQuorum:
         by_reason: dict[str, list[int]] = {}
         for rank, failure in sorted(failures.items()):
             reason = self.transport.absence(rank) if failure.kind == "lost" else failure.detail
             by_reason.setdefault(self.roster.refusals.get(rank, reason), []).append(rank)
-        needs = f"quorum is {self._quorum}" if count < self._quorum else f"rule {self.chain.name} needs more"
+        needs = f"quorum is {quorum}" if count < quorum else f"rule {self.chain.name} needs more"
         return NoQuorum(
-            f"no quorum at step {step}: {count} of {self.config.workers} workers gave a valid reply, and {needs}.\n"
+            f"no quorum at step {step}: {count} of {count + len(failures)} workers gave a valid reply, and {needs}.\n"
             + "".join(f"  {_workers(ranks)}: {reason}\n" for reason, ranks in by_reason.items())
             + "Mend or start the missing workers, or lower quorum, then add --resume."
         )

@@ -2,25 +2,29 @@
 
 import logging
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from quorumsgd.checkpoint import Checkpoint, Draft
 from quorumsgd.config.schema import Config
 from quorumsgd.errors import Interrupted
-from quorumsgd.messages import Tensors, prefixed, section
+from quorumsgd.messages import ROW, Failure, Tensors, prefixed, section
 from quorumsgd.methods.base import Method
-from quorumsgd.metrics import Progress
+from quorumsgd.metrics import JsonLines, Progress
 from quorumsgd.ps.journal import Journal
 from quorumsgd.ps.replicas import Behind, Replicas
-from quorumsgd.ps.replies import Gathered
 from quorumsgd.ps.results import write_results
 from quorumsgd.ps.rounds import NoQuorum, Rounds
 from quorumsgd.ps.validation import ABSURD
 from quorumsgd.ps.worker_states import WorkerStates
 
 log = logging.getLogger("quorumsgd")
+
+SUSPICION_EVERY = 10  # steps in a line of suspicion.jsonl
 
 
 class Diverged(Exception):
@@ -34,6 +38,7 @@ class Server:
     method: Method
     rounds: Rounds
     journal: Journal
+    suspicion: JsonLines
     worker_states: WorkerStates
     progress: Progress
     provenance: dict[str, Any]  # what a resume compares its config with
@@ -45,8 +50,6 @@ class Server:
         self._saved: int | None = None
         self._loss: float | None = None
         self._clock_zero = time.monotonic()
-        self.rounds.before_attempt = self.worker_states.restore
-        self.rounds.after_failure = self._explain_failure
 
     def run(self, checkpoint: Checkpoint | None) -> None:
         try:
@@ -67,7 +70,20 @@ class Server:
             raise
         finally:
             self.journal.close()
+            self.suspicion.close()
             self.progress.ended()
+
+    def before_attempt(self) -> None:
+        self.worker_states.restore()
+
+    def after_failure(self, failures: Mapping[int, Failure], asked: int) -> None:
+        """Raise if waiting for a quorum is pointless. Workers can lie about an overflow, so the server looks too."""
+        if self.replicas is not None:
+            self.replicas.raise_if_behind(self._done)
+        if self._done and (overflows := sum(failure.overflow for failure in failures.values())):
+            loss = self.journal.scores(self._done, self.rounds.learner.snapshot)[self.method.loss_score]
+            if overflows == asked or not abs(loss) < ABSURD**0.5:
+                raise Diverged
 
     def _start(self, checkpoint: Checkpoint | None) -> None:
         if checkpoint is not None:
@@ -90,7 +106,7 @@ class Server:
     def _advance(self) -> None:
         step, config = self._done + 1, self.config
         try:
-            scalars = self.method.round(self.rounds, step)
+            scalars = self.rounds.play(self.method, step, self)
             self.worker_states.stop_restoring()
             scalars |= self._agree(step)
         except Behind as others:
@@ -98,7 +114,9 @@ class Server:
             return
         self._done, self._loss = step, scalars["loss"]
         record = {"step": step, **scalars, "seconds": self._seconds(), "lr": self.rounds.optimizer.rate(step)}
-        record |= {"replies": len(self.rounds.roster.answering), **self.rounds.take_costs()}
+        record |= self.rounds.take_costs()
+        if self._is_due(SUSPICION_EVERY):
+            self.suspicion.write({"step": step, "suspicion": self.rounds.roster.take_recent_suspicion()})
         self.progress.stepped(record, self.rounds.roster.suspects())
         evaluated = self._is_due(config.eval_every) or self.progress.wants_evaluation(step)
         self.journal.record(record, self.rounds.learner.snapshot() if evaluated else None)
@@ -128,16 +146,6 @@ class Server:
         self.rounds.take_costs()
         self.replicas.shelf.publish(others.step, self.rounds.served(others.state, others.step))
 
-    def _explain_failure(self, gathered: Gathered) -> None:
-        """Raise if waiting for a quorum is pointless. Workers can lie about an overflow, so the server looks too."""
-        if self.replicas is not None:
-            self.replicas.raise_if_behind(self._done)
-        if self._done and any(failure.overflow for failure in gathered.failures.values()):
-            loss = self.journal.scores(self._done, self.rounds.learner.snapshot)["test_loss"]
-            everyone = sum(failure.overflow for failure in gathered.failures.values()) == self.config.workers
-            if everyone or not abs(loss) < ABSURD**0.5:
-                raise Diverged
-
     def _save(self) -> None:
         if self._saved == self._done:
             return
@@ -145,8 +153,9 @@ class Server:
         try:
             draft.add("server", self._state())
             roster = self.rounds.roster
-            missing = self.worker_states.save(draft, self._done, roster.answering | roster.rejected)
-            if missing & roster.answering and self.rounds.stop.requested:  # the signal has ended workers too
+            absent = {rank for rank, failure in roster.failing.items() if failure.kind != "rejected"}
+            missing = self.worker_states.save(draft, self._done, set(range(self.config.workers)) - absent)
+            if missing - roster.failing.keys() and self.rounds.stop.requested:  # the signal has ended workers too
                 draft.discard()  # the checkpoint before it resumes exactly, and this one would not
                 return
             state = {"seconds": self._seconds(), "loss": self._loss, "roster": roster.export()}
@@ -157,20 +166,34 @@ class Server:
         self._saved = self._done
 
     def _state(self) -> Tensors:
-        rule_state = {name: tensor.cpu() for name, tensor in self.rounds.rule_state.items()}
-        optimizer = prefixed("optimizer", self.rounds.optimizer.export())
-        return self.rounds.learner.snapshot() | optimizer | prefixed("rule", rule_state)
+        rounds = self.rounds
+        state = rounds.learner.snapshot() | prefixed("optimizer", rounds.optimizer.export())
+        state |= prefixed("method", rounds.state)
+        for segment, rule_state in rounds.rule_states.items():
+            state |= prefixed(_rule_prefix(segment), rule_state)
+        return {name: tensor.cpu() for name, tensor in state.items()}
 
     def _load(self, state: Tensors) -> None:
-        self.rounds.learner.load(state)
-        self.rounds.optimizer.load(section("optimizer", state))
-        self.rounds.rule_state = {name: tensor.clone() for name, tensor in section("rule", state).items()}
+        rounds = self.rounds
+        rounds.learner.load(state)
+        rounds.optimizer.load(section("optimizer", state))
+        rounds.state = _copied(section("method", state))
+        for form in rounds.forms.values():
+            rounds.rule_states |= {name: _copied(section(_rule_prefix(name), state)) for name in form.segments}
 
     def _finish(self, status: str) -> None:
         scores = self.journal.scores(self._done, self.rounds.learner.snapshot)
         facts: dict[str, Any] = {"status": status, "steps": self._done, "accuracy": None, "loss": self._loss, **scores}
-        facts |= {"seconds": self._seconds(), "preprocessing": self.preprocessing}
+        facts |= {"seconds": self._seconds(), "preprocessing": self.preprocessing, **self.method.notes()}
         write_results(self.folder, self.rounds.learner.model, facts, self.rounds.roster.summary())
 
     def _seconds(self) -> float:
         return round(time.monotonic() - self._clock_zero, 6)
+
+
+def _rule_prefix(segment: str) -> str:
+    return "rule" if segment == ROW else f"rule-{segment}"
+
+
+def _copied(tensors: Tensors) -> dict[str, Tensor]:
+    return {name: tensor.clone() for name, tensor in tensors.items()}

@@ -6,19 +6,18 @@
 """
 
 import numpy as np
+from torch import Tensor
 
 from quorumsgd.aggregators.base import Aggregate
-from quorumsgd.aggregators.kernels.plain import Floats
+from quorumsgd.aggregators.kernels.plain import Floats, Indices
 from quorumsgd.aggregators.rows import Rows, UnusableRows
-from quorumsgd.ps.replies import Gathered
 
 SIGNS = ("far", "against", "shunned")
 REJECTED = [1.0] * len(SIGNS)
 
 
-def evidence(gathered: Gathered, result: Aggregate) -> dict[int, list[float]]:
-    ranks = gathered.ranks
-    rows = Rows.of(gathered.matrices["row"], ranks, checked=True)
+def evidence(matrix: Tensor, ranks: Indices, result: Aggregate) -> dict[int, list[float]]:
+    rows = Rows.of(matrix, ranks, checked=True)
     try:
         distances, against = np.sqrt(rows.distances_to(result.vector)), rows.dots(result.vector) < 0
     except UnusableRows as unusable:  # float64 rows that are too large to square

@@ -1,42 +1,43 @@
 """Checks of a worker's reply, made before any arithmetic."""
 
 import math
-from collections.abc import Mapping
 
 import torch
 
 from quorumsgd.devices import all_finite
 from quorumsgd.errors import shown
-from quorumsgd.messages import Failure, Message
+from quorumsgd.messages import ROW, Failure, Form, Message
 
 ABSURD = 1e18  # a larger loss is a lie, or the model has diverged
-Forms = Mapping[str, tuple[int, torch.dtype]]  # the length and dtype of each tensor
 
 
-def check_reply(reply: Message, request: Message, forms: Forms) -> Failure | None:
-    if problem := _wrong_form(reply, request, forms):
+def check_reply(reply: Message, request: Message, form: Form, wire: torch.dtype, dtype: torch.dtype) -> Failure | None:
+    """The row must have the dtype `wire`, and the tensors beside it `dtype`."""
+    if problem := _wrong_form(reply, request, form, wire, dtype):
         return Failure("rejected", problem, proven=True)
     if problem := _out_of_range(reply):
         return Failure("rejected", problem, proven=True, overflow=True)
+    if problem := form.flaw(reply):
+        return Failure("rejected", problem, proven=True)
     return None
 
 
-def _wrong_form(reply: Message, request: Message, forms: Forms) -> str | None:
+def _wrong_form(reply: Message, request: Message, form: Form, wire: torch.dtype, beside: torch.dtype) -> str | None:
     if reply.op != request.op:
         return f"it answers {shown(reply.op)}, not {request.op!r}"
     if reply.step != request.step:
         return f"wrong step: it is for step {reply.step}, not {request.step}"
-    if reply.tensors.keys() != forms.keys():
-        return f"it holds the tensors {shown(sorted(reply.tensors))}, not {sorted(forms)}"
-    for name, (length, dtype) in forms.items():
-        tensor = reply.tensors[name]
+    if reply.tensors.keys() != (lengths := form.lengths).keys():
+        return f"it holds the tensors {shown(sorted(reply.tensors))}, not {sorted(lengths)}"
+    for name, length in lengths.items():
+        tensor, dtype = reply.tensors[name], wire if name == ROW else beside
         if tensor.layout != torch.strided or tensor.is_nested:
             return f"wrong layout: {name} is not dense"
         if tensor.shape != (length,):
             return f"wrong shape: {name} has {tuple(tensor.shape)}, not ({length},)"
         if tensor.dtype != dtype:
             return f"wrong dtype: {name} has {tensor.dtype}, not {dtype}"
-    for name in ("loss", "seconds"):
+    for name in (*form.numbers, "seconds"):
         if type(reply.values.get(name)) not in (int, float):
             return f"its {name} is {shown(reply.values.get(name))}, not a number"
     return None

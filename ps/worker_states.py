@@ -47,7 +47,7 @@ class WorkerStates:
 
     def _request(self, rank: int) -> Message:
         if self._source is None or f"worker-{rank}" not in self._source.parts:
-            return Message(RESTORE, 0)
+            return Message(RESTORE, 0, values={"lost": self._source is not None})
         return Message(RESTORE, self._source.step, section("state", self._source.tensors(f"worker-{rank}")))
 
     def _turns(self, ranks: set[int]) -> list[list[int]]:

@@ -1,6 +1,7 @@
 """Which device a process computes on, and with how many threads."""
 
 import math
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -21,6 +22,10 @@ def choose_device(name: str, rank: int = 0) -> torch.device:
     if index >= gpus:
         raise InputError(f"device is {name}, but there are {gpus} CUDA devices. Set it from cuda:0 to cuda:{gpus - 1}.")
     return torch.device("cuda", index)
+
+
+def usable_cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
 
 
 @contextmanager

@@ -20,6 +20,10 @@ class InputError(QuorumError, ValueError):
     exit_status = 2
 
 
+class Infeasible(InputError):
+    """A config is well formed, but has too few workers for what it asks."""
+
+
 class RunError(QuorumError):
     """A run that had started cannot go on."""
 

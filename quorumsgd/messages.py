@@ -1,6 +1,6 @@
 """What servers and workers say to each other, and what can come of a request."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -11,6 +11,7 @@ Tensors = Mapping[str, Tensor]
 
 # The runtime's own operations. A training method adds its own, such as "grad".
 HELLO, EXPORT, RESTORE, FORGE, ERROR = "hello", "export", "restore", "forge", "error"
+ROW = "row"  # the tensor of a reply that rules and attacks work on, and the usual name of its one segment
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,31 @@ class Message:
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
+
+
+@dataclass(frozen=True)
+class Form:
+    """What a reply to one op holds."""
+
+    segments: Mapping[str, int] = field(default_factory=dict)  # the row's parts; attacks and rules take each alone
+    smoothed: tuple[str, ...] = ()  # the segments that `worker_momentum` applies to
+    beside: Mapping[str, int] = field(default_factory=dict)  # the lengths of further tensors
+    numbers: tuple[str, ...] = ("loss",)
+    flaw: Callable[[Message], str | None] = lambda reply: None  # what else is wrong with a reply of the right shape
+
+    @property
+    def length(self) -> int:
+        return sum(self.segments.values())
+
+    @property
+    def lengths(self) -> dict[str, int]:
+        return ({ROW: self.length} if self.segments else {}) | dict(self.beside)
+
+    def split(self, rows: Tensor) -> dict[str, Tensor]:
+        """Return views of the segments of a row, or of a matrix of rows."""
+        if len(self.segments) == 1:
+            return dict.fromkeys(self.segments, rows)
+        return dict(zip(self.segments, rows.split(list(self.segments.values()), dim=-1), strict=True))
 
 
 @dataclass(frozen=True)
@@ -55,6 +81,10 @@ Outcome = Message | Failure
 
 def error_reply(request: Message, reason: str) -> Message:
     return Message(ERROR, request.step, values={"error": reason[:2000]})
+
+
+def is_model(name: str) -> bool:
+    return name.startswith("parameters")
 
 
 def prefixed(prefix: str, tensors: Tensors) -> dict[str, Tensor]:

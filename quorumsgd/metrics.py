@@ -3,12 +3,14 @@
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from quorumsgd.files import strict_json, writing
 
 Record = Mapping[str, Any]
+SUSPECT = 0.5  # a worker whose suspicion is above this counts as detected
 
 
 class Progress:
@@ -26,6 +28,11 @@ class Progress:
         """Called from another thread, some time after `stepped` for the same step."""
 
     def ended(self) -> None: ...
+
+
+def clock_text(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
 
 
 class JsonLines:
@@ -49,6 +56,15 @@ class JsonLines:
 
     def close(self) -> None:
         self._file.close()
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """Return the records of such a file, without any that a crash has torn. A file that is not there has none."""
+    records = []
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        with suppress(ValueError):
+            records.append(json.loads(line))
+    return [record for record in records if isinstance(record, dict) and "step" in record]
 
 
 def _sound_length(path: Path, through: int | None) -> int:

@@ -81,7 +81,7 @@ class Commands:
         return self._started[-1]
 
     def config(self, name="job.yaml", **keys):
-        (self.folder / name).write_text(yaml.safe_dump(keys))
+        (self.folder / name).write_text(yaml.safe_dump(keys, sort_keys=False))
         return name
 
     def addresses(self, count):

@@ -9,7 +9,7 @@ from quorumsgd.data.idx import FASHION
 from quorumsgd.runtime.plan import check_built_in, prepare
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def test_the_reference_pages_match_the_code():
@@ -26,10 +26,12 @@ def test_links_and_named_examples_exist(page):
     assert [path for path in links + files if not path.exists()] == []
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", sorted([*ROOT.glob("examples/*.yaml"), *ROOT.glob("examples/methods/*.yaml")]), ids=lambda path: path.name
+)
 def test_each_example_passes_the_check(path):
     config = load_config(path)
     check_built_in(config)
-    if config.data.name == "digits" or config.data.name == "fashion_mnist" and FASHION.installed.is_dir():
+    if config.data.name.endswith("digits") or config.data.name == "fashion_mnist" and FASHION.installed.is_dir():
         config = prepare(config).config  # any other data would be downloaded
     assert config.f > 0 and config.attack.name != "none"

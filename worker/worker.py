@@ -9,7 +9,7 @@ from quorumsgd.attacks.base import Attack, Setting, State, View
 from quorumsgd.config.schema import Config
 from quorumsgd.devices import move
 from quorumsgd.errors import cause
-from quorumsgd.messages import EXPORT, FORGE, RESTORE, Answer, Message, error_reply, section
+from quorumsgd.messages import EXPORT, FORGE, RESTORE, ROW, Answer, Form, Message, error_reply, section
 from quorumsgd.methods.base import Method, Site
 from quorumsgd.worker.ballots import Ballots, NoMajority
 
@@ -31,7 +31,8 @@ class Worker:
     ballots: Ballots | None = None  # only with several servers
 
     def __post_init__(self) -> None:
-        self._start_from(0, {})
+        self._forms = self.method.forms(self.site.job)
+        self._start_from(0, {}, lost=True)
 
     def presence(self, server: int, present: bool) -> None:
         if self.ballots is not None:
@@ -52,50 +53,59 @@ class Worker:
             log.debug(f"worker {self.rank} failed", exc_info=True)
             return error_reply(request, f"it failed with {cause(error)}")
 
-    def _start_from(self, step: int, state: State) -> None:
-        self._step, self._state = step, state
+    def _start_from(self, step: int, state: State, lost: bool) -> None:
+        """`lost` says that the job may once have had a state for this rank."""
+        self._step, self._state, self._lost = step, state, lost
         self._earlier: State | None = None  # the state before that step, which a checkpoint may still ask for
         self._answers: dict[str, Answer] = {}
 
     def _train(self, request: Message) -> Answer:
         if request.step < self._step:  # the server went back to a checkpoint while we could not hear it
-            self._start_from(0, {})
+            self._start_from(0, {}, lost=True)
         if request.step == self._step and request.op in self._answers:
             return self._answers[request.op]
-        started, state = time.perf_counter(), dict(self._state)
-        reply = self.method.handle(self.site, request)
-        row = self._with_momentum(reply.tensors["row"], f"momentum.{request.op}", state)
-        if not self.attack.knows_honest:
-            row = self.attack.forge(View(self.setting, self.rank, request.step, row))
-        tensors = {**reply.tensors, "row": self._for_wire(row)}
+        started, state, form = time.perf_counter(), dict(self._state), self._forms[request.op]
+        reply = self.method.handle(self.site, request, state)
+        tensors = dict(reply.tensors)
+        if form.segments:
+            tensors[ROW] = self._row(tensors[ROW], request, form, state)
         values = {**reply.values, "seconds": time.perf_counter() - started}
-        if request.step > 1 and not self._step and state:
+        if request.step > 1 and self._lost and state:
             values["afresh"] = True
-        answer = self.attack.deliver(replace(reply, tensors=tensors, values=values), state, self.setting)
+        reply = Message(request.op, request.step, tensors, values)
+        answer = self.attack.deliver(reply, state, self.setting) if form.segments else reply
         if request.step > self._step:
             self._step, self._earlier, self._answers = request.step, self._state, {}
-        self._state, self._answers[request.op] = state, answer
+        self._state, self._answers[request.op], self._lost = state, answer, self._lost and not state
         return answer
 
-    def _with_momentum(self, row: torch.Tensor, key: str, state: State) -> torch.Tensor:
-        if beta := self.config.worker_momentum:
-            row.mul_(1 - beta)
-            state[key] = row.add_(state[key].to(row.device), alpha=beta) if key in state else row
-        return row
+    def _row(self, row: torch.Tensor, request: Message, form: Form, state: State) -> torch.Tensor:
+        parts = form.split(row)
+        for segment in form.smoothed if (beta := self.config.worker_momentum) else ():
+            key, part = f"momentum.{request.op}" + ("" if segment == ROW else f".{segment}"), parts[segment]
+            part.mul_(1 - beta)
+            state[key] = part.add_(state[key].to(part.device), alpha=beta) if key in state else part
+        if not self.attack.knows_honest:
+            views = (View(self.setting, self.rank, request.step, part, segment=name) for name, part in parts.items())
+            parts = {view.segment: self.attack.forge(view) for view in views}
+        return self._for_wire(list(parts.values()))
 
-    def _for_wire(self, row: torch.Tensor) -> torch.Tensor:
+    def _for_wire(self, parts: list[torch.Tensor]) -> torch.Tensor:
+        row = parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
         return move(row.bfloat16() if self.config.wire == "bfloat16" else row, "cpu")
 
     def _forge(self, request: Message) -> Message:
-        """Replace the honest reply that this attacker has just given, now that it knows the honest workers' rows."""
-        own, learner = self._answers.get(str(request.values["op"])), self.site.learner
-        if not isinstance(own, Message) or request.step != self._step:
+        """Replace the honest reply that this attacker has just given, now that it knows all workers' rows."""
+        op, learner, ranks = str(request.values["op"]), self.site.learner, request.tensors["ranks"].numpy()
+        if op not in self._answers or request.step != self._step:
             return error_reply(request, "it has no reply of that step to replace")
-        gradient, honest = (
-            rows.to(learner.device, learner.dtype) for rows in (own.tensors["row"], request.tensors["honest"])
-        )
-        view = View(self.setting, self.rank, request.step, gradient, honest, section("rule", request.tensors))
-        return Message(FORGE, request.step, {"row": self._for_wire(self.attack.forge(view))})
+        place, allies = ranks.tolist().index(self.rank), int((ranks < self.setting.attackers).sum())
+        parts = []
+        for name, rows in self._forms[op].split(request.tensors["rows"].to(learner.device, learner.dtype)).items():
+            state = section(f"rule.{name}", request.tensors)
+            view = View(self.setting, self.rank, request.step, rows[place], rows[allies:], state, rows[:allies], ranks)
+            parts.append(self.attack.forge(replace(view, segment=name)))
+        return Message(FORGE, request.step, {ROW: self._for_wire(parts)})
 
     def _export(self, request: Message) -> Message:
         state = self._state if request.step >= self._step else self._earlier if request.step == self._step - 1 else None
@@ -104,5 +114,5 @@ class Worker:
         return Message(EXPORT, request.step, {name: tensor.cpu() for name, tensor in state.items()})
 
     def _restore(self, request: Message) -> Message:
-        self._start_from(request.step, dict(request.tensors))
+        self._start_from(request.step, dict(request.tensors), bool(request.values.get("lost")))
         return Message(RESTORE, request.step)

@@ -33,6 +33,9 @@ def build_parser() -> argparse.ArgumentParser:
     keys = command("keys", "make the key files for a cluster", config="")
     keys.add_argument("--out", type=_path, metavar="DIR", help="where to write them (default: the config's `keys`)")
     _add_deploy(command("deploy", "start, watch and stop a job on a cluster"))
+    _add_bench(command("bench", "run the cells of a grid that are missing, and report on it"))
+    report = command("report", "write a page, tables and figures for a run or a grid")
+    report.add_argument("folder", type=_path, metavar="DIR", help="the folder of a run or a benchmark")
     corrupt = command("corrupt", "write the training images, warped, for the attack lotka_volterra", config="?")
     corrupt.add_argument("--out", type=_path, metavar="DIR", required=True, help="a new folder")
     command("check", "check a config, and print it with every default filled in", config="?")
@@ -51,6 +54,19 @@ def _add_command(group: Any, name: str, purpose: str, config: str | None = None)
         purpose = "override a key, as in rule=krum or attack.z=2; may be repeated"
         sub.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help=purpose)
     return sub
+
+
+def _add_bench(bench: argparse.ArgumentParser) -> None:
+    bench.add_argument("grid", type=_path, metavar="GRID", help="a YAML grid, or a ready-made one such as quick")
+    bench.add_argument(
+        "--out", type=_path, metavar="DIR", help="the benchmark's folder (default: runs/ and GRID's name)"
+    )
+    bench.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="override a key of the base")
+    bench.add_argument("--jobs", type=int, metavar="N", help="cells at a time (default: one for each GPU, or core)")
+    bench.add_argument("--dry-run", action="store_true", help="check the grid and list its cells, and run nothing")
+    bench.add_argument("--retry-failed", action="store_true", help="also run the cells that failed")
+    bench.add_argument("--slurm", action="store_true", help="run the cells as a Slurm array")
+    bench.add_argument("--sbatch", action="append", default=[], metavar="OPTION", help="as in --sbatch=--gpus=1")
 
 
 def _add_deploy(deploy: argparse.ArgumentParser) -> None:

@@ -1,13 +1,14 @@
 """What each command does."""
 
 import json
+import logging
 import tempfile
 import time
 from argparse import Namespace
 from pathlib import Path
 
 from quorumsgd.config.load import config_yaml, load_config
-from quorumsgd.errors import InputError
+from quorumsgd.errors import InputError, RunError
 
 
 def run_command(arguments: Namespace) -> None:
@@ -60,6 +61,35 @@ def deploy_command(arguments: Namespace) -> None:
     from quorumsgd.cli import deploy
 
     getattr(deploy, f"{arguments.action}_action")(arguments)
+
+
+def bench_command(arguments: Namespace) -> None:
+    if arguments.sbatch and not arguments.slurm:
+        raise InputError("--sbatch is for cells that run under Slurm. Add --slurm.")
+    from quorumsgd.bench.grid import read_grid
+
+    grid = read_grid(arguments.grid, arguments.set)
+    from quorumsgd.bench.run import Bench
+
+    out = (arguments.out or Path("runs", arguments.grid.stem)).absolute()
+    bench = Bench(grid, out, arguments.jobs, arguments.retry_failed, arguments.sbatch if arguments.slurm else None)
+    if arguments.dry_run:
+        bench.describe()
+        return
+    cells = bench.run().cells
+    print(f"{bench.tally(cells)}.")
+    report_command(Namespace(folder=out))
+    statuses = {cell.outcome(out).status for cell in cells}
+    if "failed" in statuses:
+        logging.getLogger("quorumsgd").warning("results.csv says why cells failed. Mend that, then add --retry-failed.")
+    if "missing" in statuses:
+        raise RunError("some cells were stopped from outside, as by a time limit. Run the same command to go on.")
+
+
+def report_command(arguments: Namespace) -> None:
+    from quorumsgd.bench.report import write_report
+
+    print(f"the report is {write_report(arguments.folder)}")
 
 
 def corrupt_command(arguments: Namespace) -> None:

@@ -12,7 +12,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from quorumsgd.metrics import Progress, Record
+from quorumsgd.metrics import Progress, Record, clock_text
 from quorumsgd.ps.results import read_summary
 
 QUIET_SECONDS = 10  # plain output says something at least this often
@@ -52,8 +52,7 @@ class PlainLines(Progress):
 
     def _status(self, record: Record, scores: Record) -> str:
         pace = (time.monotonic() - self._began) / (record["step"] - self._first)
-        minutes, seconds = divmod(round(pace * (self._steps - record["step"])), 60)
-        left = f"{minutes // 60}:{minutes % 60:02}:{seconds:02} left"
+        left = f"{clock_text(pace * (self._steps - record['step']))} left"
         parts = [f"loss {record['loss']:.4g}", _scores(scores), f"workers {record['replies']}/{self._workers}", left]
         return "  ".join(filter(None, parts))
 
@@ -95,6 +94,8 @@ class LiveDisplay(PlainLines):
 
 
 def _scores(record: Record) -> str:
+    if record.get("frechet") is not None:
+        return f"Frechet distance {record['frechet']:.4g}"
     if record.get("accuracy") is None:
         return "" if record.get("test_loss") is None else f"test loss {record['test_loss']:.4g}"
     backdoor = record.get("attack_success_rate")

@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 
 from quorumsgd.config.schema import Config
-from quorumsgd.errors import InputError
+from quorumsgd.errors import Infeasible, InputError
 from quorumsgd.registry.options import locate
 
 log = logging.getLogger("quorumsgd")
@@ -14,14 +14,15 @@ def settle(config: Config) -> Config:
     """Check the keys against each other, and return the config with nothing left unset."""
     workers, f = config.workers, config.f
     if 2 * f >= workers:
-        raise InputError(
+        raise Infeasible(
             f"f={f} needs at least {2 * f + 1} workers (2f + 1), since the honest must be a majority, "
             f"but workers is {workers}.\nSet workers to {2 * f + 1} or more, or f to {(workers - 1) // 2} or less."
         )
     quorum = workers - f if config.quorum is None else config.quorum
     if quorum > workers:
-        raise InputError(f"quorum is {quorum}, but workers is {workers}. Set quorum to {workers} or less.")
+        raise Infeasible(f"quorum is {quorum}, but workers is {workers}. Set quorum to {workers} or less.")
     _check_servers(config)
+    _check_batched(config)
     _check_cluster(config)
     paths = {key: locate(path, config._folders) for key in ("start_from", "keys") if (path := getattr(config, key))}
     return config.model_copy(update={"attackers": _attackers(config), "quorum": quorum, **paths})
@@ -39,7 +40,7 @@ def _attackers(config: Config) -> int:
         return 0
     attackers = config.f if config.attackers is None else config.attackers
     if attackers >= config.workers:
-        raise InputError(
+        raise Infeasible(
             f"attackers is {attackers}, but workers is {config.workers}. Set attackers to {config.workers - 1} or less."
         )
     if attackers > config.f:
@@ -52,7 +53,7 @@ def _attackers(config: Config) -> int:
 def _check_servers(config: Config) -> None:
     servers, faulty = config.servers, config.f_servers
     if servers < 2 * faulty + 1:
-        raise InputError(
+        raise Infeasible(
             f"f_servers={faulty} needs at least {2 * faulty + 1} servers, but servers is {servers}.\n"
             f"Set servers to {2 * faulty + 1} or more, or f_servers to {(servers - 1) // 2} or less."
         )
@@ -62,6 +63,13 @@ def _check_servers(config: Config) -> None:
         )
     if not faulty and not config.server_attack.is_named("none"):
         log.warning(f"server_attack is {config.server_attack.name}, but f_servers is 0, so no server attacks.")
+
+
+def _check_batched(config: Config) -> None:
+    needs = {"transport": "inprocess", "servers": 1, "accumulate": 1, "precision": "float32"}
+    for key, wanted in needs.items() if config.batched else ():
+        if (value := getattr(config, key)) != wanted:
+            raise InputError(f"batched is true, but {key} is {value}. Set {key} to {wanted}, or batched to false.")
 
 
 def _check_cluster(config: Config) -> None:

@@ -26,22 +26,22 @@ def load_config(source: Any = None, overrides: Sequence[str] = ()) -> Config:
         raise InputError(f"a config cannot be {shown(source)}. Pass a mapping, the path of a YAML file, or a Config.")
     keys = {str(key): value for key, value in (source or {}).items()}
     for override in overrides:
-        _apply(keys, override)
+        apply_override(keys, override)
     config = Config(**keys)
     config._folders = folders
     return config
 
 
-def read_mapping(path: Path) -> dict[Any, Any]:
+def read_mapping(path: Path, kind: str = "config") -> dict[Any, Any]:
     try:
         with path.open("rb") as file:
             text = file.read(MOST_BYTES + 1)
     except OSError as error:
-        raise InputError(f"cannot read the config {path}: {error.strerror}. Check the path.") from None
+        raise InputError(f"cannot read the {kind} {path}: {error.strerror}. Check the path.") from None
     keys = parse_yaml(text, str(path))
     if not isinstance(keys, dict | None):
         raise InputError(f"{path} holds {shown(keys)}, not keys. Write lines like `steps: 100`, with the space.")
-    if not keys:
+    if not keys and kind == "config":
         log.warning(f"{path} sets no keys, so every key has its default.")
     return keys or {}
 
@@ -57,11 +57,17 @@ def config_yaml(config: Config) -> str:
     return dump_yaml(config_data(config))
 
 
-def _apply(keys: dict[str, Any], override: str) -> None:
+def apply_override(keys: dict[str, Any], override: str) -> None:
     path, equals, text = override.partition("=")
-    *parents, last = names = [name.strip() for name in path.split(".")]
-    if not equals or not all(names):
+    if not equals or not all(name.strip() for name in path.split(".")):
         raise InputError(f"--set {shown(override)} is not KEY=VALUE. Write it like --set rule=krum.")
+    set_key(keys, path, parse_yaml(text, f"--set {path}"), "--set")
+
+
+def set_key(keys: dict[str, Any], path: str, new: Any, source: str) -> None:
+    """Set a key such as `attack.z`. Whatever lies on the way is copied, and not changed."""
+    *parents, last = names = [name.strip() for name in path.split(".")]
+    path = f"{source} {path}"
     target: Any = keys
     for depth, name in enumerate(parents):
         slot = _slot(target, name, path)
@@ -69,15 +75,15 @@ def _apply(keys: dict[str, Any], override: str) -> None:
         if isinstance(value, str) and default_name(names[0]):
             value = {"name": value}
         if not isinstance(value, Mapping | list | None):
-            raise InputError(f"--set {path}: {'.'.join(names[: depth + 1])} has no parts. Set it as a whole.")
+            raise InputError(f"{path}: {'.'.join(names[: depth + 1])} has no parts. Set it as a whole.")
         target[slot] = list(value) if isinstance(value, list) else dict(value or {})  # an alias may share it
         target = target[slot]
-    target[_slot(target, last, path)] = parse_yaml(text, f"--set {path}")
+    target[_slot(target, last, path)] = new
 
 
 def _slot(target: Any, name: str, path: str) -> Any:
     if not isinstance(target, list):
         return name
     if not name.isdecimal() or int(name) >= len(target):
-        raise InputError(f"--set {path} reaches into a list of {len(target)}. Name the item by number, as in rule.0.r.")
+        raise InputError(f"{path} reaches into a list of {len(target)}. Name the item by number, as in rule.0.r.")
     return int(name)

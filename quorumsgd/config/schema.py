@@ -1,7 +1,7 @@
 """Every key of a config, with its type, default and meaning. docs/config.md is written from this file."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -21,6 +21,7 @@ from pydantic import (
 from quorumsgd.config.cluster import AddressField, Cluster
 from quorumsgd.config.plugin import Plugin, read_chain, read_plugin
 from quorumsgd.errors import InputError, shown, suggest
+from quorumsgd.registry import METHODS
 from quorumsgd.registry.options import invalid
 
 FORMAT = 1
@@ -81,14 +82,19 @@ class Config(BaseModel):
     )
     rule: RuleChain = Field(
         (Plugin("auto"),),
-        description="The aggregation rule, or a chain that ends in one. `auto` is `average` for f = 0, else `arc+caf`.",
+        description="The rule, or a chain that ends in one. `auto` is `average` for f = 0, else `reputation`.",
     )
     attack: OnePlugin = Field(Plugin("none"), description="What the attackers do.")
-    method: OnePlugin = Field(Plugin("sgd"), description="The training method.")
+    method: OnePlugin = Field(
+        Plugin("sgd"), description="The [training method](methods.md). Some change other defaults."
+    )
     model: OnePlugin = Field(Plugin("mlp"), description="The model.")
     loss: OnePlugin = Field(Plugin("cross_entropy"), description="The loss.")
     data: OnePlugin = Field(Plugin("digits"), description="The data set.")
     split: OnePlugin = Field(Plugin("iid"), description="How the training data is dealt to the workers.")
+    validation: Real = Field(
+        0.0, ge=0, lt=1, description="The share of the training data that no worker gets, and that is evaluated too."
+    )
     batch: Whole = Field(32, ge=1, le=2**20, description="Samples in one worker's batch.")
     accumulate: Whole = Field(1, ge=1, description="Batches whose gradients a worker averages in one step.")
     worker_momentum: Real = Field(
@@ -110,6 +116,9 @@ class Config(BaseModel):
     )
     transport: Annotated[Literal["rpc", "inprocess"], Folded] = Field(
         "rpc", description="`rpc` starts a process for each server and worker; `inprocess` runs them all in one."
+    )
+    batched: bool = Field(
+        False, description="With `inprocess`, compute all workers' gradients in one call. It changes rounding."
     )
     wire: Annotated[Literal["float32", "bfloat16"], Folded] = Field(
         "float32", description="`bfloat16` rounds the parameters and gradients that travel, and halves the traffic."
@@ -141,7 +150,7 @@ class Config(BaseModel):
 
     def __init__(self, /, **keys: Any) -> None:
         try:
-            super().__init__(**keys)
+            super().__init__(**_with_method_defaults(keys))
         except ValidationError as error:
             raise _worded(error) from None
 
@@ -151,6 +160,20 @@ class Config(BaseModel):
         if version > FORMAT:
             raise InputError(f"the config has format {version}, and this release reads {FORMAT}. Upgrade quorumsgd.")
         return version
+
+
+def _with_method_defaults(keys: dict[str, Any]) -> dict[str, Any]:
+    """Fill in the method's own defaults. Options without a name go to its default plug-in."""
+    name = read_plugin(keys.get("method", "sgd"), "method", "sgd").name
+    if name == "sgd" or ":" in name:  # finding a method imports torch
+        return keys
+    defaults = getattr(METHODS.find(name, "method").factory, "defaults", {})
+    unnamed = {
+        key: {**defaults[key], **value}
+        for key, value in keys.items()
+        if isinstance(value, Mapping) and "name" not in value and isinstance(defaults.get(key), Mapping)
+    }
+    return {**defaults, **keys, **unnamed}
 
 
 def default_name(key: str) -> str | None:

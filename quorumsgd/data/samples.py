@@ -52,7 +52,7 @@ class Pixels:
 
     def normalise(self, images: Tensor) -> Tensor:
         mean, std = self._per_channel
-        return (images.float() / self.full - mean) / std
+        return (images.to(torch.float32, copy=True).div_(self.full) - mean).div_(std)
 
     def shade(self, brightness: float) -> Tensor:
         """Return what black (0) or white (1) becomes in each channel, with shape (channels, 1, 1)."""
@@ -125,9 +125,24 @@ class Images(Labelled):
         return Batch(self.pixels.normalise(self.pixels.augment(images, seed) if self.augment else images), targets)
 
 
-def in_order(samples: Samples, size: int = 256) -> Iterator[Batch]:
-    for start in range(0, len(samples), size):
-        yield samples.batch(np.arange(start, min(start + size, len(samples))))
+def in_order(samples: Samples, indices: Indices | None = None) -> Iterator[Batch]:
+    """Yield these samples, or all, in batches for an evaluation."""
+    indices = np.arange(len(samples)) if indices is None else indices
+    for start in range(0, len(indices), 256):
+        yield samples.batch(indices[start : start + 256])
+
+
+def is_plain(samples: Samples) -> bool:
+    """Whether a batch of them is two tensors that do not depend on the seed."""
+    return (
+        is_plain(samples.source) and not samples.augment
+        if isinstance(samples, Images)
+        else isinstance(samples, ArraySamples)
+    )
+
+
+def unaugmented(samples: Samples) -> Samples:
+    return Images(samples.source, samples.pixels) if isinstance(samples, Images) else samples
 
 
 def check_labels(labels: NDArray[Any], classes: int, source: object) -> None:
@@ -153,6 +168,14 @@ class Data:
     @property
     def pixels(self) -> Pixels | None:
         return self.test.pixels if isinstance(self.test, Images) else None
+
+    @cached_property
+    def black_and_white(self) -> tuple[Tensor, Tensor]:
+        """Their values after normalisation; where that is unknown, the extremes of some test images."""
+        if self.pixels is not None:
+            return self.pixels.shade(0), self.pixels.shade(1)
+        images = self.test.batch(np.arange(min(256, len(self.test)))).inputs
+        return images.amin(dim=(0, 2, 3)).view(-1, 1, 1), images.amax(dim=(0, 2, 3)).view(-1, 1, 1)
 
     def preprocessing(self) -> dict[str, Any]:
         """Describe how a stored sample becomes the model's input."""

@@ -23,7 +23,10 @@ class Shard:
 
     def batch(self, number: int) -> Batch:
         """Return the batch with this number, from 0."""
-        indices = self.batch_indices(number)
+        return self.fetch(self.batch_indices(number), number)
+
+    def fetch(self, indices: Indices, number: int) -> Batch:
+        """Return these samples, with the augmentation of the batch with this number."""
         batch = self.samples.batch(indices, derive_seed(self.seed, "augment", self.rank, number))
         return batch if self.alter is None else self.alter(batch, indices)
 

@@ -1,19 +1,66 @@
 """A training method is a server half and a worker half. The runtime gives both deadlines, checks and attacks."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, NamedTuple, Protocol, Self
 
-from torch import Tensor
+from pydantic import Field
+from torch import Tensor, nn
 
+from quorumsgd.aggregators.kernels.plain import Floats, Indices
+from quorumsgd.config.schema import Config
+from quorumsgd.data.samples import Batch, Data
 from quorumsgd.data.shard import Shard
-from quorumsgd.messages import Message, Tensors
+from quorumsgd.errors import InputError
+from quorumsgd.messages import ROW, Form, Message, Scalar, Tensors
 from quorumsgd.methods.learner import Learner
+from quorumsgd.models.gan import Gan
+from quorumsgd.optim.optimizer import FlatOptimizer, OptimizerFactory
+from quorumsgd.streams import derive_seed
+
+State = dict[str, Tensor]  # part of the checkpoint; replace its tensors, and never change them in place
+Fraction = Annotated[float, Field(gt=0, le=1)]
+
+
+@dataclass(frozen=True)
+class Job:
+    """What both halves know before training."""
+
+    config: Config
+    data: Data
+    shares: list[Indices]  # each shard's samples, unless each worker has its own data
+    initial: Learner  # on the CPU; it gives sizes and first values, and is never trained
+    optimizer: OptimizerFactory
+    schedule: Callable[[int], float]
+
+    def gradient_form(self, segment: str = ROW, buffers: bool = True) -> Form:
+        """A gradient of the whole model, with momentum, and the model's buffers beside it."""
+        return Form({segment: self.initial.size}, (segment,), self.initial.buffer_lengths if buffers else {})
+
+    def rate(self, step: int) -> dict[str, Scalar]:
+        """Return the values of a question that has workers step an optimizer."""
+        return {"lr_factor": self.schedule(step - 1)}
+
+
+@dataclass(frozen=True)
+class Question:
+    op: str
+    payload: Tensors = field(default_factory=dict)  # a model travels under names that start with `parameters`
+    values: Mapping[str, Scalar] = field(default_factory=dict)
+    ranks: Sequence[int] | None = None  # None asks all workers
+    spares: Sequence[int] = ()  # who stands in, in this order, if too few of `ranks` answer
+    own: Mapping[int, Tensors] = field(default_factory=dict)  # more payload, by rank
+    optional: bool = False  # whether it does without a quorum
 
 
 class Replies(Protocol):
-    """The checked replies of a quorum."""
+    """The checked replies to one question. They last until that op is asked again."""
+
+    @property
+    def ranks(self) -> Indices: ...
 
     def median(self, name: str) -> float:
         """Combine a number that each worker reported."""
@@ -21,39 +68,134 @@ class Replies(Protocol):
     def median_tensors(self) -> dict[str, Tensor]:
         """Combine, coordinate by coordinate, each tensor that came beside the row."""
 
+    def matrix(self, name: str) -> Tensor:
+        """Return a segment or a tensor beside the row, with a row for each rank. Only those of `ranks` are valid."""
+
 
 class RoundContext(Protocol):
     """What the runtime does for the server half."""
 
-    @property
-    def learner(self) -> Learner: ...
+    job: Job
+    learner: Learner
+    optimizer: FlatOptimizer
+    state: State
 
-    def ask(self, op: str, step: int, payload: Tensors, beside_row: Mapping[str, int]) -> Replies:
-        """Wait for a quorum of replies, each with a row of the model's size and tensors of the given lengths."""
+    def live(self) -> set[int]: ...
 
-    def aggregate(self, replies: Replies, step: int) -> Tensor:
-        """Apply the configured rule to the rows, with the f that holds for them."""
+    def ask(self, step: int, *questions: Question) -> Sequence[Replies]:
+        """Put questions to disjoint sets of workers at once, and wait until each has a quorum."""
+
+    def aggregate(self, replies: Replies, step: int, segment: str = ROW, weights: Floats | None = None) -> Tensor:
+        """Apply the configured rule to a segment, with the f that holds for it, or else take this weighted mean."""
 
     def update(self, vector: Tensor, step: int) -> None:
         """Step the optimizer with the vector as the gradient."""
 
 
+class Gradient(NamedTuple):
+    row: Tensor
+    loss: float
+    buffers: Tensors
+
+    def reply(self, request: Message, buffers: bool = True) -> Message:
+        tensors = {ROW: self.row, **(self.buffers if buffers else {})}
+        return Message(request.op, request.step, tensors, {"loss": self.loss})
+
+
 @dataclass(frozen=True)
 class Site:
-    """What a worker has to work with."""
+    """What a worker has to work with. Workers in one process share the learner, so load it before each use."""
 
+    job: Job
+    rank: int
     learner: Learner
     shard: Shard
-    accumulate: int
+
+    def gradient(self, model: Tensors, number: int) -> Gradient:
+        """Load the given parts of a snapshot, and take the gradient on the shard's draw with this number, from 1."""
+        accumulate = self.job.config.accumulate
+        batches = [self.shard.batch((number - 1) * accumulate + part) for part in range(accumulate)]
+        self.learner.load(model)
+        row, loss = self.learner.gradient(batches, self.dropout_seed(number))
+        return Gradient(row, loss, self.learner.buffers())
+
+    def optimizer(
+        self, parameters: list[nn.Parameter], request: Message, state: Tensors | None = None
+    ) -> FlatOptimizer:
+        """Build the configured optimizer, at the rate that the server has scheduled."""
+        optimizer = FlatOptimizer(parameters, self.job.optimizer, lambda _: float(request.values["lr_factor"] or 0))
+        if state:
+            optimizer.load(state)
+        return optimizer
+
+    def dropout_seed(self, number: int) -> int:
+        return derive_seed(self.shard.seed, "dropout", self.shard.rank, number)
 
 
 class Method(ABC):
-    """Its fields are its options."""
+    """Its fields are its options. Only `round` and `handle` must be written."""
+
+    defaults: ClassVar[Mapping[str, Any]] = {}  # for config keys, in place of the usual ones
+    needs: ClassVar[Mapping[str, tuple[Any, str]]] = {}  # the only value that a config key may have, and why
+    single_server: ClassVar[str | None] = None  # why several servers cannot run it
+    workers_optimize: ClassVar[bool] = False  # whether the workers step `optimizer` themselves
+    loss_score: ClassVar[str] = "test_loss"  # the score of `evaluate` that overflows when the model has diverged
 
     @abstractmethod
     def round(self, context: RoundContext, step: int) -> dict[str, float]:
         """Make one update on the server, changing nothing before the last `ask`. Return `loss` and other scalars."""
 
     @abstractmethod
-    def handle(self, site: Site, request: Message) -> Message:
-        """Answer on a worker, with the tensor `row`, which points uphill like a gradient, and the value `loss`."""
+    def handle(self, site: Site, request: Message, state: State) -> Message:
+        """Answer on a worker, in the op's form. The row points uphill, like a gradient."""
+
+    def forms(self, job: Job) -> dict[str, Form]:
+        return {"grad": job.gradient_form()}
+
+    def adopt(self, model: nn.Module, config: Config) -> nn.Module:
+        """Return the module to train, or raise an InputError if the model does not suit."""
+        if isinstance(model, Gan):
+            raise InputError(f"model {config.model.name} is a GAN. Set method to md_gan or fegan.")
+        return model
+
+    def settle(self, job: Job) -> Self:
+        """Raise an InputError if the job does not suit, and return the method with its `auto` options decided."""
+        return self
+
+    @property
+    def batchable(self) -> bool:
+        """Whether all workers take their gradients at the same point, so that one call can compute them all."""
+        return False
+
+    @property
+    def ranks_per_shard(self) -> int:
+        return 1
+
+    def rows_per_round(self, workers: int) -> int:
+        """How many workers' rows the rule gets."""
+        return workers // self.ranks_per_shard
+
+    def kept_numbers(self, job: Job) -> int:
+        """How many numbers a worker may keep in its state."""
+        return 0
+
+    def cut(self, job: Job, shard: Shard) -> Shard:
+        return shard
+
+    def root(self, trusted: Site, model: Tensors, step: int) -> Tensor:
+        """Return the row that a worker with the server's trusted samples would send."""
+        return trusted.gradient(model, step).row
+
+    def evaluate(
+        self, job: Job, learner: Learner, held_out: Iterator[Batch], step: int, folder: Path | None
+    ) -> dict[str, float]:
+        """Return scores. It runs beside training, so it must leave torch's generator alone."""
+        return learner.evaluate(held_out)
+
+    def notes(self) -> dict[str, Any]:
+        """Return what `summary.json` should say besides the scores."""
+        return {}
+
+
+def share_of(fraction: float, workers: int) -> int:
+    return max(1, math.ceil(round(fraction * workers, 9)))  # 0.28 * 25 is a little over 7 in floating point

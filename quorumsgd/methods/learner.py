@@ -38,6 +38,14 @@ class Learner:
     def size(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters)
 
+    @cached_property
+    def buffer_lengths(self) -> dict[str, int]:
+        return {"buffers": sum(buffer.numel() for buffer in self._buffers())} if self.buffer_names else {}
+
+    def numbers_with_optimizer(self) -> int:
+        """A bound on a snapshot together with an optimizer's state, of at most three tensors and some counters each."""
+        return 4 * self.size + sum(self.buffer_lengths.values()) + 16 * len(self.parameters)
+
     def copy(self, device: torch.device) -> "Learner":
         """Return an independent learner. On the same device it shares the frozen parameters."""
         frozen = [parameter for parameter in self.model.parameters() if not parameter.requires_grad]
@@ -46,10 +54,10 @@ class Learner:
 
     def snapshot(self) -> dict[str, Tensor]:
         """Return a copy on the CPU of all that training changes."""
-        return {"parameters": move(_flat(self.parameters, self.dtype), "cpu"), **self.buffers()}
+        return {"parameters": move(flat(self.parameters, self.dtype), "cpu"), **self.buffers()}
 
     def buffers(self) -> dict[str, Tensor]:
-        return {"buffers": move(_flat(self._buffers(), self.dtype), "cpu")} if self.buffer_names else {}
+        return {"buffers": move(flat(self._buffers(), self.dtype), "cpu")} if self.buffer_names else {}
 
     @torch.no_grad()
     def load(self, tensors: Tensors) -> None:
@@ -59,6 +67,9 @@ class Learner:
                 parts = move(tensors[name], self.device).split([target.numel() for target in targets])
                 for target, part in zip(targets, parts, strict=True):
                     target.copy_(part.view(target.shape))
+
+    def subtract(self, change: Tensor) -> None:
+        self.load({"parameters": flat(self.parameters, self.dtype).sub_(change)})
 
     def gradient(self, batches: Sequence[Batch], seed: int) -> tuple[Tensor, float]:
         """Return the gradient of the mean loss over equal batches, and that loss. Dropout depends on the seed alone."""
@@ -72,13 +83,14 @@ class Learner:
                 break
         return gradient, loss
 
-    def forward(self, batch: Batch) -> tuple[Any, Tensor]:
-        """Return the model's outputs, and the targets on its device."""
-        inputs, targets = self._on_device(batch.inputs), self._on_device(batch.targets)
+    def forward(self, batch: Batch, call: Callable[..., Any] | None = None) -> tuple[Any, Tensor]:
+        """Return the model's outputs, and the targets on its device. `call` stands in for the model."""
+        call = self.model if call is None else call
+        inputs, targets = self.on_device(batch.inputs), self.on_device(batch.targets)
         if isinstance(inputs, Mapping):
-            outputs = self.model(**inputs)
+            outputs = call(**inputs)
         else:
-            outputs = self.model(*inputs) if isinstance(inputs, list) else self.model(inputs)
+            outputs = call(*inputs) if isinstance(inputs, list) else call(inputs)
         if isinstance(outputs, Mapping) and "logits" in outputs:
             return outputs["logits"], targets
         return getattr(outputs, "logits", outputs), targets
@@ -108,7 +120,7 @@ class Learner:
                 parts = torch.autograd.grad(
                     loss * scale if scale != 1 else loss, self.parameters, materialize_grads=True
                 )
-                gradient = _flat([part.to_dense() for part in parts], self.dtype)
+                gradient = flat([part.to_dense() for part in parts], self.dtype)
                 total = gradient if total is None else total.add_(gradient)
                 mean_loss += loss.item() / len(batches)
         assert total is not None
@@ -117,12 +129,12 @@ class Learner:
     def _buffers(self) -> list[Tensor]:
         return [self.model.get_buffer(name) for name in self.buffer_names]  # a module may replace its buffer
 
-    def _on_device(self, value: Any) -> Any:
+    def on_device(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             return move(value.to(self.dtype) if value.is_floating_point() else value, self.device)
         if isinstance(value, Mapping):
-            return {key: self._on_device(item) for key, item in value.items()}
-        return [self._on_device(item) for item in value] if isinstance(value, list | tuple) else value
+            return {key: self.on_device(item) for key, item in value.items()}
+        return [self.on_device(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def is_classification(outputs: Any, targets: Tensor) -> bool:
@@ -131,5 +143,5 @@ def is_classification(outputs: Any, targets: Tensor) -> bool:
     return outputs.ndim == targets.ndim + 1 and outputs.shape[1] > 1
 
 
-def _flat(tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+def flat(tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     return torch.cat([tensor.detach().reshape(-1).to(dtype) for tensor in tensors])

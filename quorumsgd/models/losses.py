@@ -29,3 +29,9 @@ def mse(outputs: Tensor, targets: Tensor) -> Tensor:
 def l1(outputs: Tensor, targets: Tensor) -> Tensor:
     """Mean absolute error, for regression."""
     return functional.l1_loss(outputs.reshape(targets.shape), targets.to(outputs.dtype))
+
+
+@LOSSES.register("model")
+def from_model(outputs: Tensor) -> Tensor:
+    """For a model that returns its own loss, as a GAN does."""
+    return outputs

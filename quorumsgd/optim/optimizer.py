@@ -80,6 +80,17 @@ class FlatOptimizer:
         for parameter in self._parameters:
             parameter.grad = None
 
+    @torch.no_grad()
+    def preview(self, vector: Tensor, step: int) -> Tensor:
+        """Return the flat parameters that `apply` would give, and leave everything as it was."""
+        before, state = [parameter.clone() for parameter in self._parameters], self.export()
+        self.apply(vector.clone(), step)
+        moved = torch.cat([parameter.reshape(-1) for parameter in self._parameters])
+        for parameter, value in zip(self._parameters, before, strict=True):
+            parameter.copy_(value)
+        self.load(state)
+        return moved
+
     def export(self) -> dict[str, Tensor]:
         """Return a copy of the optimizer's state. A Python number becomes a tensor whose name ends in `#`."""
         tensors = {}

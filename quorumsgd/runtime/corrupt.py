@@ -31,7 +31,7 @@ def write_corrupted(config: Config, out: Path) -> int:
         raise RunError(f"cannot write {out}: {error.strerror}. Free some space, or choose another folder.") from None
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-    return sum(map(len, plan.shares))
+    return sum(map(len, plan.job.shares))
 
 
 def _write_images(plan: Plan, attack: LotkaVolterra, folder: Path) -> None:

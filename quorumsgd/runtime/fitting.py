@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from quorumsgd.config.schema import Config
 from quorumsgd.data.samples import Batch, Data
 from quorumsgd.errors import InputError, QuorumError, cause
+from quorumsgd.methods.base import Method
 from quorumsgd.methods.learner import Learner, is_classification
 from quorumsgd.registry import Entry
 from quorumsgd.streams import derive_seed, user_stream
@@ -32,13 +33,14 @@ def loss_function(entry: Entry, call: Callable[..., Any]) -> Loss:
     return built  # type: ignore[no-any-return]
 
 
-def build_learner(config: Config, data: Data, build: Callable[..., Any], loss: Loss) -> Learner:
+def build_learner(config: Config, data: Data, build: Callable[..., Any], loss: Loss, method: Method) -> Learner:
     batch = data.test.batch(np.arange(min(config.batch, 4)) % len(data.test))
     shape = tuple(batch.inputs.shape[1:]) if isinstance(batch.inputs, Tensor) else None
     with user_stream(derive_seed(config.seed, "model")):
         model = build(input_shape=shape, classes=data.classes or math.prod(batch.targets.shape[1:]))
         if not isinstance(model, nn.Module):
             raise InputError(f"model {config.model.name} gave a {type(model).__name__}. Return a torch.nn.Module.")
+        model = method.adopt(model, config)
         learner = Learner(model.cpu(), loss, precision=config.precision)
         _check_parameters(config, learner)
         if config.start_from is not None:

@@ -23,7 +23,7 @@ from quorumsgd.runtime.plan import Plan, schedule_of
 log = logging.getLogger("quorumsgd")
 
 CONFIG, PROCESSES = "config.yaml", "processes.json"
-RUN_FILES = (CONFIG, "metrics.jsonl", "events.jsonl", SUMMARY, MODEL, "checkpoint", PROCESSES)
+RUN_FILES = (CONFIG, "metrics.jsonl", "events.jsonl", "suspicion.jsonl", SUMMARY, MODEL, "checkpoint", PROCESSES)
 # The keys that a resume may change. The schedule and the device are compared by their effect instead.
 FREE_KEYS = (
     *("format", "steps", "transport", "deadline", "quorum", "patience", "eval_every", "checkpoint_every"),
@@ -54,7 +54,7 @@ def claim(out: Path, plan: Plan, ranks: Sequence[int], resume: bool) -> Iterator
     folders = {rank: server_folder(out, rank) for rank in ranks}
     with ExitStack() as stack:
         for folder in folders.values():
-            stack.enter_context(_locked(folder, wait=2 if resume else 0))
+            stack.enter_context(locked(folder, wait=2 if resume else 0))
             taken = [name for name in RUN_FILES if (folder / name).exists()]
             if taken and not resume:
                 raise InputError(f"{folder} already holds a run ({taken[0]}). Choose another --out, or add --resume.")
@@ -79,7 +79,7 @@ def claim(out: Path, plan: Plan, ranks: Sequence[int], resume: bool) -> Iterator
 
 
 @contextmanager
-def _locked(folder: Path, wait: float) -> Iterator[None]:
+def locked(folder: Path, wait: float) -> Iterator[None]:
     """Lock the folder itself. The kernel lets go when the run's processes are gone, however they ended."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -132,7 +132,7 @@ def _check_same_past(folder: Path, checkpoint: Checkpoint | None, plan: Plan) ->
         if then == now:
             then, now = checkpoint.state["facts"], provenance(plan)["facts"]
         old_schedule = schedule_of(before)
-        if any(old_schedule(done) != plan.schedule(done) for done in range(checkpoint.step)):
+        if any(old_schedule(done) != plan.job.schedule(done) for done in range(checkpoint.step)):
             key = "schedule" if old["schedule"] != new["schedule"] else "steps"
             label = "schedule" if key == "schedule" else "the schedule's length (fix it with schedule.steps)"
             then, now = then | {label: old[key]}, now | {label: new[key]}

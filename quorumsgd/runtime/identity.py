@@ -11,7 +11,7 @@ from quorumsgd.runtime.plan import Plan
 # The keys on which a worker's reply depends. An attacker's `attack` is its own affair.
 SHARED_KEYS = (
     *("seed", "workers", "method", "model", "loss", "data", "split", "batch", "accumulate", "worker_momentum"),
-    *("precision", "wire", "servers", "f_servers", "model_rule"),
+    *("precision", "wire", "servers", "f_servers", "model_rule", "validation"),
 )
 
 
@@ -46,4 +46,5 @@ def contents(plan: Plan) -> dict[str, str]:
 
 def identity(plan: Plan) -> dict[str, str]:
     config = config_data(plan.config)
-    return {key: text_of(portable(config[key])) for key in SHARED_KEYS} | contents(plan)
+    keys = SHARED_KEYS + ("optimizer",) * plan.method.workers_optimize
+    return {key: text_of(portable(config[key])) for key in keys} | contents(plan)

@@ -10,6 +10,7 @@ from quorumsgd.metrics import Progress
 from quorumsgd.runtime.folder import Start
 from quorumsgd.runtime.plan import Plan
 from quorumsgd.runtime.roles import Wiring, build_worker, new_shelf, run_server
+from quorumsgd.runtime.simulator import batched_sites
 from quorumsgd.transport.base import Service, StopRequest
 from quorumsgd.transport.inprocess import InProcessTransport
 
@@ -17,9 +18,14 @@ from quorumsgd.transport.inprocess import InProcessTransport
 def run_in_process(plan: Plan, starts: dict[int, Start], stop: StopRequest, progress: Progress) -> None:
     config = plan.config
     learner_on = cache(plan.learner.copy)  # a worker loads the model for each request, so one for each device serves
-    workers: dict[int, Service] = {
-        rank: build_worker(plan, rank, learner_on(choose_device(config.device, rank))) for rank in range(config.workers)
-    }
+    built = [
+        build_worker(plan, rank, learner_on(choose_device(config.device, 0 if config.batched else rank)))
+        for rank in range(config.workers)
+    ]
+    if config.batched:
+        for worker, site in zip(built, batched_sites([worker.site for worker in built]), strict=True):
+            worker.site = site
+    workers: dict[int, Service] = dict(enumerate(built))
     with torch_threads(config.threads):
         if config.servers == 1:
             run_server(plan, 0, starts[0], Wiring(InProcessTransport(0, workers, config.deadline), stop), progress)

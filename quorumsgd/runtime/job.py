@@ -6,27 +6,34 @@ from pathlib import Path
 from quorumsgd.config.schema import Config
 from quorumsgd.devices import torch_threads
 from quorumsgd.metrics import Progress
+from quorumsgd.runtime.dealing import DataCache
 from quorumsgd.runtime.folder import claim
 from quorumsgd.runtime.inprocess import run_in_process
 from quorumsgd.runtime.local import run_processes
 from quorumsgd.runtime.plan import Plan, prepare
 from quorumsgd.runtime.signals import stop_on_signals
+from quorumsgd.runtime.simulator import check_batched
 
 log = logging.getLogger("quorumsgd")
 
 
-def prepare_local(config: Config) -> Plan:
+def prepare_local(config: Config, cache: DataCache | None = None) -> Plan:
     """Check a config whose workers all run here, so that their own data is here too."""
-    plan = prepare(config)
+    plan = prepare(config, cache)
     with torch_threads(1):
         for rank in range(config.workers):
             plan.shard(rank)
+        if config.batched:
+            check_batched(plan.job, plan.method)
     return plan
 
 
 def run_job(config: Config, out: Path, resume: bool, progress: Progress) -> Path:
     """Return the folder with the results. For `rpc` this process forks, so it must not have computed with torch."""
-    plan = prepare_local(config)
+    return run_plan(prepare_local(config), out, resume, progress)
+
+
+def run_plan(plan: Plan, out: Path, resume: bool, progress: Progress) -> Path:
     config = plan.config
     with claim(out, plan, range(config.servers), resume) as starts, stop_on_signals() as stop:
         attack = f"{config.attackers} attacking with {config.attack.name}" if config.attackers else "no attack"

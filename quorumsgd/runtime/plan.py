@@ -2,9 +2,8 @@
 
 import importlib.util
 import logging
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, is_dataclass, replace
 
 import numpy as np
 from torch import Tensor
@@ -18,15 +17,15 @@ from quorumsgd.config.plugin import Plugin
 from quorumsgd.config.schema import Config
 from quorumsgd.data.samples import Data, Indices
 from quorumsgd.data.shard import Shard
-from quorumsgd.data.user import as_data
 from quorumsgd.devices import choose_device, torch_threads
-from quorumsgd.errors import InputError, QuorumError, cause
-from quorumsgd.methods.base import Method
+from quorumsgd.errors import Infeasible, InputError
+from quorumsgd.methods.base import Job, Method
 from quorumsgd.methods.learner import Learner
-from quorumsgd.optim.optimizer import OptimizerFactory, resolve_optimizer
-from quorumsgd.registry import ATTACKS, DATASETS, LOSSES, METHODS, MODELS, SCHEDULES, SERVER_ATTACKS, SPLITS, Entry
+from quorumsgd.optim.optimizer import resolve_optimizer
+from quorumsgd.registry import ATTACKS, DATASETS, LOSSES, METHODS, MODELS, SCHEDULES, SERVER_ATTACKS, SPLITS
+from quorumsgd.runtime.choice import Choice
+from quorumsgd.runtime.dealing import DataCache, deal, load_data
 from quorumsgd.runtime.fitting import build_learner, loss_function
-from quorumsgd.streams import derive_seed, numpy_stream, user_stream
 from quorumsgd.transport.agent import check_torch
 
 log = logging.getLogger("quorumsgd")
@@ -44,90 +43,69 @@ _REGISTRY_OF = {
 
 
 @dataclass(frozen=True)
-class Choice:
-    """A plug-in that was found, with its checked options."""
-
-    key: str
-    entry: Entry
-    arguments: Mapping[str, Any]
-
-    def __call__(self, **supplied: Any) -> Any:
-        try:
-            return self.entry.call(self.arguments, **supplied)
-        except QuorumError:
-            raise
-        except Exception as error:
-            raise InputError(f"{self.key} {self.entry.name} failed with {cause(error)}") from error
-
-    @property
-    def plugin(self) -> Plugin:
-        return Plugin(self.entry.name, self.entry.spelled_out(self.arguments))
-
-
-@dataclass(frozen=True)
 class Plan:
-    config: Config  # resolved: nothing in it is left to a default
+    job: Job
     chain: Chain
     model_chain: Chain
     method: Method
     attack: Attack
     setting: Setting
-    data: Data
-    shares: list[Indices]  # each worker's samples, unless each has its own data
-    learner: Learner  # the initial model, on the CPU
-    optimizer: OptimizerFactory
-    schedule: Callable[[int], float]
+    validation: Indices  # the training samples that no worker gets
     server_attack: Callable[..., Tensor]
 
+    @property
+    def config(self) -> Config:
+        """The resolved config: nothing in it is left to a default."""
+        return self.job.config
+
+    @property
+    def data(self) -> Data:
+        return self.job.data
+
+    @property
+    def learner(self) -> Learner:
+        return self.job.initial
+
     def shard(self, rank: int) -> Shard:
-        samples = self.data.train if self.data.private is None else self.data.private(rank)
+        number, private = rank // self.method.ranks_per_shard, self.data.private
+        samples = self.data.train if private is None else private(number)
         if not samples:
             raise InputError(f"data {self.config.data.name} has no training samples for worker {rank}. Give it some.")
-        indices = self.shares[rank] if self.data.private is None else np.arange(len(samples))
-        return Shard(samples, indices, self.config.batch, self.config.seed, rank)
+        indices = self.job.shares[number] if private is None else np.arange(len(samples))
+        return Shard(samples, indices, self.config.batch, self.config.seed, number)
 
 
-def prepare(config: Config) -> Plan:
+def prepare(config: Config, cache: DataCache | None = None) -> Plan:
     """Check a config. It starts no thread and does not touch CUDA, so that the process can still fork."""
     config = settle(config)
     _check_machine(config)
     chosen = {key: _choose(config, key) for key in _REGISTRY_OF}
-    chain, model_chain = _worker_chain(config), _model_chain(config)
+    method = _method(config, chosen["method"])
+    chain, model_chain = _worker_chain(config, method), _model_chain(config)
     optimizer, build_optimizer = resolve_optimizer(config.optimizer, config._folders)
     resolved = {key: choice.plugin for key, choice in chosen.items()}
     config = config.model_copy(
         update=resolved | {"rule": chain.plugins, "model_rule": model_chain.plugins, "optimizer": optimizer}
     )
     config_data(config)
+    schedule = schedule_of(config)
+    schedule(0)
     with torch_threads(1):
-        data = _load_data(config, chosen["data"])
-        shares = _deal(config, data, chosen["split"], chain)
-        learner = build_learner(config, data, chosen["model"], loss_function(chosen["loss"].entry, chosen["loss"]))
+        data = load_data(config, chosen["data"], {} if cache is None else cache)
+        shares, validation = deal(config, data, chosen["split"], config.workers // method.ranks_per_shard, chain)
+        loss = loss_function(chosen["loss"].entry, chosen["loss"])
+        learner = build_learner(config, data, chosen["model"], loss, method)
         build_optimizer(learner.parameters)
+        job = Job(config, data, shares, learner, build_optimizer, schedule)
+        if (settled := method.settle(job)) is not method and is_dataclass(settled):
+            decided = replace(chosen["method"], arguments=asdict(settled)).plugin
+            job = replace(job, config=config.model_copy(update={"method": decided}))
         attack = build_attack(chosen["attack"].entry, chosen["attack"].arguments)
         attackers, has_buffers = config.attackers or 0, bool(learner.buffer_names)
         setting = Setting(config.workers, attackers, config.f, chain, data, config.seed, config.deadline, has_buffers)
         if attackers and (harmless := attack.check(setting)):
             log.warning(f"attack {config.attack.name} changes next to nothing: {harmless}")
-    method = chosen["method"]()
-    if not isinstance(method, Method):
-        raise InputError(f"method {config.method.name} is not a training method. Set method to sgd.")
-    schedule = schedule_of(config)
-    schedule(0)
-    return Plan(
-        config,
-        chain,
-        model_chain,
-        method,
-        attack,
-        setting,
-        data,
-        shares,
-        learner,
-        build_optimizer,
-        schedule,
-        chosen["server_attack"],
-    )
+    return Plan(job, chain, model_chain, settled, attack, setting, validation, chosen["server_attack"])
 
 
 def check_built_in(config: Config) -> None:
@@ -136,9 +114,17 @@ def check_built_in(config: Config) -> None:
         if ":" not in getattr(config, key).name:
             _choose(config, key)
     if not any(":" in stage.name for stage in config.rule):
-        _worker_chain(config)
+        _worker_chain(config, None)
     if ":" not in config.optimizer.name:
         resolve_optimizer(config.optimizer)
+
+
+def check_names(config: Config) -> None:
+    """Check every plug-in's name and options, whatever the number of workers."""
+    for key in _REGISTRY_OF:
+        _choose(config, key)
+    Chain.build(config.rule, config.f, "rule", config._folders)
+    resolve_optimizer(config.optimizer, config._folders)
 
 
 def schedule_of(config: Config) -> Callable[[int], float]:
@@ -161,15 +147,42 @@ def _check_machine(config: Config) -> None:
             raise InputError(f"{key} is set, but {package} is not installed. Run: pip install {package}")
 
 
-def _worker_chain(config: Config) -> Chain:
+def _method(config: Config, choice: Choice) -> Method:
+    method, name = choice(), config.method.name
+    if not isinstance(method, Method):
+        raise InputError(f"method {name} is not a training method. See `quorumsgd list methods`.")
+    for key, (wanted, reason) in method.needs.items():
+        if (value := getattr(config, key)) != wanted:
+            raise InputError(f"{key} is {value}, but in method {name} {reason}. Set {key} to {wanted}.")
+    if config.servers > 1 and method.single_server:
+        raise InputError(f"method {name} needs a single server, since {method.single_server}. Set servers to 1.")
+    if config.workers % (size := method.ranks_per_shard):
+        raise Infeasible(
+            f"method {name} puts workers in groups of {size}, but workers is {config.workers}. "
+            f"Set workers to a multiple of {size}."
+        )
+    return method
+
+
+def _worker_chain(config: Config, method: Method | None) -> Chain:
     workers, f = config.workers, config.f
     chain = Chain.build(config.rule, f, "rule", config._folders)
     if workers < (least := chain.min_rows(f)):
-        raise InputError(
+        raise Infeasible(
             f"rule {chain.name} with f={f} needs at least {least} workers{chain.bound_note()}, "
             f"but workers is {workers}.\nSet workers to {least} or more{chain.smaller_f(workers, f)}."
         )
-    chain.check(workers, f)
+    rows = workers if method is None else method.rows_per_round(workers)
+    if rows < (least := max(least, 2 * f + 1)):
+        raise Infeasible(
+            f"method {config.method.name} gives the rule the rows of {rows} workers, and all attackers may be among "
+            f"them. Rule {chain.name} with f={f} needs {least}.\n"
+            "Raise workers or the method's share of them, or lower f."
+        )
+    try:
+        chain.check(rows, f)
+    except InputError as error:
+        raise Infeasible(str(error)) from None
     return chain
 
 
@@ -186,38 +199,3 @@ def _model_chain(config: Config) -> Chain:
             )
         chain.check(copies, config.f_servers)
     return chain
-
-
-def _load_data(config: Config, source: Choice) -> Data:
-    def load(rank: int | None) -> Any:
-        with user_stream(derive_seed(config.seed, "data")):
-            return source(rank=rank, regression=config.loss.name in ("mse", "l1"))
-
-    return as_data(load, config.data.name, private="rank" in source.entry.parameters)
-
-
-def _deal(config: Config, data: Data, split: Choice, chain: Chain) -> list[Indices]:
-    if not len(data.test):
-        raise InputError(f"data {config.data.name} has no test samples. Give it at least one.")
-    count = 0 if data.train is None else len(data.train)
-    if chain.root_size > count:
-        raise InputError(
-            f"rule {chain.name} takes root_size={chain.root_size} training samples, and the server has {count}. "
-            "Lower rule.root_size, or use another rule."
-        )
-    if data.train is None:
-        if split.entry.name != "iid":
-            raise InputError(f"split is {split.entry.name}, but each worker has its own data. Remove split.")
-        return []
-    if count < config.workers:
-        raise InputError(
-            f"workers is {config.workers}, but data has {count} training samples. Set workers to {count} or less."
-        )
-    if "labels" in split.entry.parameters and data.train.labels is None:
-        raise InputError(f"split {split.entry.name} goes by class, and the data has no class labels. Set split to iid.")
-    labels = data.train.labels
-    dealt = split(count=count, labels=labels, workers=config.workers, rng=numpy_stream(config.seed, "split"))
-    shares = [np.asarray(share, np.int64) for share in dealt]
-    if len(shares) != config.workers or not all(len(s) and s.min() >= 0 and s.max() < count for s in shares):
-        raise InputError(f"split {split.entry.name} must return {config.workers} non-empty lists of sample numbers.")
-    return shares

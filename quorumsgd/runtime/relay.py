@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
 from quorumsgd.devices import all_finite
-from quorumsgd.messages import EXPORT, FORGE, RESTORE, Failure, Message, Outcome, Tensors, prefixed
+from quorumsgd.messages import FORGE, ROW, Failure, Form, Message, Outcome, Tensors, prefixed
 from quorumsgd.transport.base import Change, Transport
 
 
@@ -17,31 +18,26 @@ class Relay:
     inner: Transport
     attackers: int
     same_for_all: bool
-    row_length: int
-    rule_state: Callable[[], Tensors] = dict
+    forms: Mapping[str, Form]
+    rule_states: Mapping[str, Tensors]
 
     def ask(self, requests: Mapping[int, Message], enough: Callable[[], bool]) -> Iterator[tuple[int, Outcome]]:
-        request = next(iter(requests.values()))
-        if request.op in (EXPORT, RESTORE):
-            yield from self.inner.ask(requests, enough)
-            return
-        held: dict[int, Message] = {}
-        honest: dict[int, torch.Tensor] = {}
+        held: dict[str, dict[int, Message]] = {}
+        honest: dict[str, dict[int, Tensor]] = {}
         for rank, outcome in self.inner.ask(requests, enough):
-            row = outcome.tensors.get("row") if isinstance(outcome, Message) else None
-            if isinstance(outcome, Message) and row is not None and row.shape == (self.row_length,):
+            op = requests[rank].op
+            if isinstance(outcome, Message) and self._has_row(outcome, op):
                 if rank < self.attackers:
-                    held[rank] = outcome
+                    held.setdefault(op, {})[rank] = outcome
                     continue
-                if all_finite(row):
-                    honest[rank] = row
+                if all_finite(outcome.tensors[ROW]):
+                    honest.setdefault(op, {})[rank] = outcome.tensors[ROW]
             yield rank, outcome
-        if not honest:  # there is nothing to forge from, and no quorum either
-            yield from held.items()
-        elif held:
-            rows = torch.stack([honest.pop(rank) for rank in sorted(honest)])
-            state = prefixed("rule", {name: tensor.cpu() for name, tensor in self.rule_state().items()})
-            yield from self._forge(held, Message(FORGE, request.step, {"honest": rows, **state}, {"op": request.op}))
+        for op, replies in held.items():
+            if op in honest:
+                yield from self._forge(replies, self._request(requests[min(replies)], replies, honest.pop(op)))
+            else:  # there is nothing to forge from, and no quorum either
+                yield from replies.items()
 
     def connected(self) -> set[int]:
         return self.inner.connected()
@@ -58,7 +54,20 @@ class Relay:
     def close(self, finished: bool) -> None:
         self.inner.close(finished)
 
+    def _has_row(self, reply: Message, op: str) -> bool:
+        return op in self.forms and ROW in reply.tensors and reply.tensors[ROW].shape == (self.forms[op].length,)
+
+    def _request(self, asked: Message, held: Mapping[int, Message], honest: dict[int, Tensor]) -> Message:
+        ranks = torch.tensor(sorted(held) + sorted(honest))
+        rows = [held[rank].tensors[ROW] for rank in sorted(held)] + [honest.pop(rank) for rank in sorted(honest)]
+        tensors = {"rows": torch.stack(rows), "ranks": ranks}
+        for segment in self.forms[asked.op].segments:
+            state = self.rule_states.get(segment, {})
+            tensors |= prefixed(f"rule.{segment}", {name: tensor.cpu() for name, tensor in state.items()})
+        return Message(FORGE, asked.step, tensors, {"op": asked.op})
+
     def _forge(self, held: dict[int, Message], request: Message) -> Iterator[tuple[int, Outcome]]:
+        places = {rank: place for place, rank in enumerate(sorted(held))}
         while held:
             forgers = [min(held)] if self.same_for_all else sorted(held)
             for forger, forged in self.inner.ask(dict.fromkeys(forgers, request), lambda: False):
@@ -67,5 +76,6 @@ class Relay:
                     yield forger, forged
                     continue
                 for rank in sorted(held) if self.same_for_all else [forger]:
-                    reply = held.pop(rank)
-                    yield rank, replace(reply, tensors={**reply.tensors, **forged.tensors})
+                    reply, row = held.pop(rank), forged.tensors.get(ROW, torch.empty(0))
+                    own = row[places[rank]] if row.ndim == 2 and len(row) == len(places) else row
+                    yield rank, replace(reply, tensors={**reply.tensors, ROW: own})

@@ -5,16 +5,19 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
+import numpy as np
 from torch import Tensor
 
 from quorumsgd.aggregators.copies import merge_copies
 from quorumsgd.attacks.base import Attack
 from quorumsgd.config.consistency import copies_needed
-from quorumsgd.data.samples import in_order
+from quorumsgd.data.samples import in_order, unaugmented
+from quorumsgd.data.shard import Shard
 from quorumsgd.devices import choose_device
 from quorumsgd.errors import QuorumError, RunError, cause
-from quorumsgd.messages import Tensors
+from quorumsgd.messages import Tensors, is_model
 from quorumsgd.methods.base import Site
 from quorumsgd.methods.learner import Learner
 from quorumsgd.metrics import JsonLines, MetricsLog, Progress
@@ -29,7 +32,7 @@ from quorumsgd.ps.worker_states import WorkerStates
 from quorumsgd.runtime.folder import Start, provenance
 from quorumsgd.runtime.plan import Plan
 from quorumsgd.runtime.relay import Relay
-from quorumsgd.streams import derive_seed, numpy_stream, torch_stream
+from quorumsgd.streams import numpy_stream, torch_stream
 from quorumsgd.transport.base import StopRequest, Transport
 from quorumsgd.worker.ballots import Ballots
 from quorumsgd.worker.worker import Worker
@@ -55,7 +58,7 @@ def build_worker(plan: Plan, rank: int, learner: Learner | None = None) -> Worke
     config = plan.config
     attack = plan.attack if rank < plan.setting.attackers else Attack()
     learner = learner or plan.learner.copy(choose_device(config.device, rank))
-    site = Site(learner, attack.poison(plan.shard(rank), plan.setting), config.accumulate)
+    site = Site(plan.job, rank, learner, plan.method.cut(plan.job, attack.poison(plan.shard(rank), plan.setting)))
     # Half the deadline is left for computing.
     ballots = Ballots(copies_needed(config), config.deadline / 2, _merger(plan)) if config.servers > 1 else None
     return Worker(config, rank, plan.method, site, attack, plan.setting, ballots)
@@ -82,28 +85,34 @@ def run_server(plan: Plan, rank: int, start: Start, wiring: Wiring, progress: Pr
 def _build_server(plan: Plan, rank: int, start: Start, wiring: Wiring, progress: Progress, events: JsonLines) -> Server:
     config, transport = plan.config, wiring.workers
     learner = plan.learner.copy(choose_device(config.device, rank))
+    forms, done = plan.method.forms(plan.job), start.checkpoint.step if start.checkpoint else 0
+    rule_states: dict[str, Tensors] = {}
     if plan.setting.attackers and plan.attack.knows_honest:
-        same_for_all = plan.attack.same_for_all(plan.setting)
-        transport = Relay(transport, plan.setting.attackers, same_for_all, learner.size, lambda: rounds.rule_state)
-    optimizer = FlatOptimizer(learner.parameters, plan.optimizer, plan.schedule)
-    rounds: Rounds = Rounds(
-        config, learner, optimizer, plan.chain, transport, Roster(config.workers, events), wiring.stop
+        transport = Relay(transport, plan.setting.attackers, plan.attack.same_for_all(plan.setting), forms, rule_states)
+    rounds = Rounds(
+        plan.job,
+        forms,
+        learner,
+        FlatOptimizer(learner.parameters, plan.job.optimizer, plan.job.schedule),
+        plan.chain,
+        transport,
+        Roster(config.workers, events),
+        wiring.stop,
+        rule_states,
+        _root(plan, learner) if plan.chain.root_size else lambda step: None,
+        partial(_attacked, plan, rank) if rank >= config.servers - config.f_servers else lambda tensors, step: tensors,
     )
-    if plan.chain.root_size:
-        rounds.root_gradient = _root_gradient(plan, learner)
-    if rank >= config.servers - config.f_servers:
-        rounds.served = partial(_attacked, plan, rank)
     if config.prometheus is not None:
         from quorumsgd.ps.prometheus import Exporter
 
         progress = Exporter(config.prometheus.host, config.prometheus.port + rank, rounds.roster, progress)
-    metrics = MetricsLog(start.folder, start.checkpoint.step if start.checkpoint else 0, config.tensorboard)
+    metrics = MetricsLog(start.folder, done, config.tensorboard)
     has_own_plan = config.transport == "rpc" and learner.device == plan.learner.device  # which then saves a copy
     evaluator = plan.learner if has_own_plan else learner.copy(learner.device)
-    journal = Journal(metrics, partial(_evaluate, plan, evaluator), progress, config.threads)
-    states = WorkerStates(
-        transport, config.workers, (2 + plan.attack.state_rows) * learner.size * learner.dtype.itemsize
-    )
+    journal = Journal(metrics, partial(_evaluate, plan, evaluator, start.folder), progress, config.threads)
+    reply_numbers = sum(form.length for form in forms.values())
+    most_numbers = (2 + plan.attack.state_rows) * reply_numbers + plan.method.kept_numbers(plan.job)
+    states = WorkerStates(transport, config.workers, most_numbers * learner.dtype.itemsize)
     replicas = None
     if wiring.servers is not None and wiring.shelf is not None:
         replicas = Replicas(config, rank, wiring.servers, wiring.shelf, _merger(plan), wiring.stop)
@@ -113,6 +122,7 @@ def _build_server(plan: Plan, rank: int, start: Start, wiring: Wiring, progress:
         plan.method,
         rounds,
         journal,
+        JsonLines(start.folder / "suspicion.jsonl", through=done),
         states,
         progress,
         provenance(plan),
@@ -125,24 +135,31 @@ def _merger(plan: Plan) -> Callable[[Sequence[Tensors]], Tensors]:
     return partial(merge_copies, chain=plan.model_chain, f=plan.config.f_servers)
 
 
-def _evaluate(plan: Plan, learner: Learner, snapshot: dict[str, Tensor]) -> dict[str, float]:
+def _evaluate(plan: Plan, learner: Learner, folder: Path, step: int, snapshot: dict[str, Tensor]) -> dict[str, float]:
     learner.load(snapshot)
     snapshot.clear()  # frees it while the evaluation lasts
-    return learner.evaluate(in_order(plan.data.test)) | plan.attack.measure(learner.evaluate, plan.setting)
+    scores = plan.method.evaluate(plan.job, learner, in_order(plan.data.test), step, folder)
+    if len(plan.validation):
+        assert plan.data.train is not None
+        batches = in_order(unaugmented(plan.data.train), plan.validation)
+        held_out = plan.method.evaluate(plan.job, learner, batches, step, None)
+        scores |= {f"validation_{name.removeprefix('test_')}": score for name, score in held_out.items()}
+    return scores | plan.attack.measure(learner.evaluate, plan.setting)
 
 
-def _root_gradient(plan: Plan, learner: Learner) -> Callable[[int], Tensor]:
-    seed, train = plan.config.seed, plan.data.train
+def _root(plan: Plan, learner: Learner) -> Callable[[int], Tensor]:
+    config, train = plan.config, plan.data.train
     assert train is not None
-    trusted = numpy_stream(seed, "root").choice(len(train), plan.chain.root_size, replace=False)
-
-    def gradient(step: int) -> Tensor:
-        stream = derive_seed(seed, "root", 0, step)
-        return learner.gradient([train.batch(trusted, stream)], stream)[0]
-
-    return gradient
+    known = np.setdiff1d(np.arange(len(train)), plan.validation)
+    trusted = numpy_stream(config.seed, "root").choice(known, plan.chain.root_size, replace=False)
+    shard = Shard(train, trusted, len(trusted), config.seed, config.workers)
+    site = Site(plan.job, config.workers, learner.copy(learner.device), shard)
+    return lambda step: plan.method.root(site, learner.snapshot(), step)
 
 
 def _attacked(plan: Plan, rank: int, tensors: Tensors, step: int) -> Tensors:
     generator = torch_stream(plan.config.seed, "server_attack", rank, step)
-    return {**tensors, "parameters": plan.server_attack(model=tensors["parameters"], generator=generator)}
+    return {
+        name: plan.server_attack(model=tensor, generator=generator) if is_model(name) else tensor
+        for name, tensor in tensors.items()
+    }

@@ -38,7 +38,14 @@ class Frame(NamedTuple):
 
 def encode(message: Message) -> Frame:
     header = [message.op, message.step, list(message.tensors), dict(message.values)]
-    return Frame(json.dumps(header).encode(), [tensor.contiguous() for tensor in message.tensors.values()])
+    tensors: list[Tensor] = []
+    storages: set[int] = set()
+    for tensor in map(Tensor.contiguous, message.tensors.values()):
+        storage = tensor.untyped_storage()  # which travels whole, and once
+        is_own = storage.data_ptr() not in storages and storage.nbytes() < 2 * tensor.nbytes
+        tensors.append(tensor if is_own else tensor.clone())
+        storages.add(storage.data_ptr())
+    return Frame(json.dumps(header).encode(), tensors)
 
 
 def check_frame(frame: Frame) -> None:

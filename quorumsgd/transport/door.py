@@ -22,7 +22,7 @@ from quorumsgd.transport.keys import Keyring
 from quorumsgd.transport.session import Session
 from quorumsgd.version import __version__
 
-PROTOCOL = 1
+PROTOCOL = 2
 MOST_LINE_BYTES = 1 << 16
 HANDSHAKE_SECONDS = 10
 

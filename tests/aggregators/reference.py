@@ -159,6 +159,11 @@ def arc(x, f):
     return np.array([clipped(row, longest_first[2 * f * (len(x) - f) // len(x)]) for row in x])
 
 
+def reputation(x, f):
+    """With no past; test_reputation follows it over time."""
+    return caf(arc(x, f), f)
+
+
 def clipping(x, f):
     return np.array([clipped(row, 2) for row in x])
 

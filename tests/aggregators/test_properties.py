@@ -12,7 +12,7 @@ from tests.aggregators.test_against_reference import sample
 N, F, D = 11, 2, 70
 SINGLE = [entry.name for entry in RULES.entries() if entry.built_in and entry.factory.kind == "rule"]
 ALL = [*SINGLE, "arc+caf", "nnm+trimmed_mean", "nnm+krum", "bucketing+median", "clipping+geometric_median"]
-USES_THE_ORIGIN = ("cge", "flag", "fltrust", "sign_majority", "centered_clipping", "arc", "clipping")
+USES_THE_ORIGIN = ("cge", "flag", "fltrust", "sign_majority", "centered_clipping", "arc", "clipping", "reputation")
 TRUSTS_A_ROW = ("monna", "condense")
 seeds = st.integers(0, 10**6)
 

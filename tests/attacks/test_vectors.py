@@ -14,6 +14,7 @@ from quorumsgd.attacks.custom import build_attack
 from quorumsgd.config.plugin import Plugin
 from quorumsgd.data.digits import digits
 from quorumsgd.data.shard import Shard
+from quorumsgd.messages import Message
 from quorumsgd.registry import ATTACKS
 
 G = torch.tensor([1.0, -2], dtype=torch.float64)
@@ -143,3 +144,17 @@ def test_backdoor_marks_and_relabels_the_first_samples():
     expected[:7, :, 6:, 6:] = (1 - 0.305) / 0.376
     torch.testing.assert_close(poisoned.inputs, expected)
     assert poisoned.targets.tolist() == [7] * 7 + clean.targets[7:].tolist()
+
+
+def test_shift_moves_each_attackers_own_row():
+    allies = torch.tensor([[1.0, -2], [0, 0]], dtype=torch.float64)
+    view = View(setting(5, 2), 0, 1, allies[0], H, {}, allies)
+    assert attack("shift", z=1.5).forge(view).tolist() == [[-0.5, -5], [-1.5, -3]]
+    # The average gives way to any strength, so the search ends at its limit of 64 · 2^(31/32).
+    torch.testing.assert_close(attack("optimal_shift").forge(view), allies - 125.257224 * torch.tensor([1.0, 2]))
+
+
+def test_slow_flip_subtracts_its_running_mean():
+    flip, state = attack("slow_flip", scale=4, rate=0.25), {}
+    rows = [flip.deliver(Message("grad", step, {"row": torch.ones(1)}), state, None).tensors["row"] for step in (1, 2)]
+    assert [row.item() for row in rows] == [0, -0.75]  # the mean is 1/4, and then 7/16

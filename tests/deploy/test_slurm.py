@@ -95,3 +95,17 @@ def test_a_dry_run_shows_the_request_and_a_refusal_leaves_nothing(commands, depl
     assert all(option in shown for option in ("--ntasks=4", "--gpus-per-task=2", "--partition=absent"))
     refused = deploy(*arguments)
     assert refused.wait() == 2 and "Slurm refused the job" in refused.output and not list(tmp_path.glob("out/*"))
+
+
+def test_a_grid_runs_as_an_array_that_outlives_the_command(commands, conf, tmp_path):
+    grid = {"base": {"workers": 5, "f": 1, "steps": 5}, "vary": {"rule": ["median", "bulyan", "krum"]}}
+    arguments = ["bench", commands.config("grid.yaml", **grid), "--out", "a b $(touch hit)", "--slurm"]
+    bench, out = partial(commands.start, *arguments, prelude=partial(use_slurm, conf)), tmp_path / arguments[3]
+    refused = bench("--sbatch=--partition=absent")
+    assert refused.wait() == 1 and "sbatch refused the array" in refused.output
+    first = bench("--sbatch=--time=5")
+    until((out / "slurm/array.txt").exists)
+    first.kill()
+    assert "2 finished, 1 infeasible; 0 to run" in bench().succeeds(200).output
+    assert summary(next(out.glob("cells/krum*")))["model_sha256"] == undisturbed(grid["base"], rule="krum")
+    assert (out / "report.html").exists() and not list(tmp_path.rglob("hit"))

@@ -10,7 +10,7 @@ import atheris
 import torch
 
 with atheris.instrument_imports(include=["quorumsgd"]):
-    from quorumsgd.messages import Message
+    from quorumsgd.messages import Form, Message
     from quorumsgd.ps.validation import check_reply
     from quorumsgd.transport.base import as_outcome
     from quorumsgd.transport.codec import Frame, Refused
@@ -30,7 +30,10 @@ def one_input(data):
     for frame in (Frame(data, tensors), SESSION.seal(parcel, REPLY, 1)):
         with suppress(Refused):
             reply = as_outcome(SESSION.open(frame, REPLY, range(1, 2))[1])
-            if isinstance(reply, Message) and check_reply(reply, REQUEST, {"row": (3, torch.float32)}) is None:
+            if (
+                isinstance(reply, Message)
+                and check_reply(reply, REQUEST, Form({"row": 3}), torch.float32, torch.float32) is None
+            ):
                 assert reply.tensors["row"].tolist() == [1, 1, 1] and abs(reply.values["loss"]) <= 1e18
 
 

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from quorumsgd.messages import Message
+from quorumsgd.messages import Form, Message
 from quorumsgd.ps.validation import check_reply
 from quorumsgd.transport.codec import DTYPES, Frame, Refused, check_frame, decode, encode
 from quorumsgd.transport.session import REPLY, REQUEST, Parcel, Session
@@ -127,10 +127,17 @@ def test_hostile_frames_are_refused(frame):
     ],
 )
 def test_a_bad_reply_is_rejected_and_counts_against_f(changes, detail):
-    failure = check_reply(Message(**vars(GOOD) | changes), GOOD, {"row": (3, torch.float32)})
+    failure = check_reply(Message(**vars(GOOD) | changes), GOOD, Form({"row": 3}), torch.float32, torch.float32)
     assert failure.kind == "rejected" and failure.proven and detail in failure.detail
 
 
 def test_a_huge_finite_row_is_valid_even_if_its_sum_overflows():
     reply = Message("grad", 5, {"row": torch.full((3,), 3e38)}, GOOD.values)
-    assert check_reply(reply, GOOD, {"row": (3, torch.float32)}) is None
+    assert check_reply(reply, GOOD, Form({"row": 3}), torch.float32, torch.float32) is None
+
+
+def test_tensors_that_share_memory_travel_apart():
+    whole = torch.arange(100.0)
+    frame = encode(Message("grad", 1, {"a": whole, "b": whole, "part": whole[:2]}))
+    check_frame(frame)
+    assert [tensor.untyped_storage().nbytes() for tensor in frame.tensors] == [400, 400, 8]

@@ -28,7 +28,7 @@ def _train(flags: Namespace) -> None:
     from quorumsgd.runtime.plan import prepare, schedule_of
 
     plan = prepare(config)
-    samples = sum(map(len, plan.shares))
+    samples = sum(map(len, plan.job.shares))
     epoch = samples // (config.workers * config.batch)
     if not epoch:
         raise InputError(
@@ -37,7 +37,7 @@ def _train(flags: Namespace) -> None:
     if flags.lr_update_freq and plan.config.schedule.is_named("constant"):
         schedule = Plugin("step", {"step_size": epoch * flags.lr_update_freq, "gamma": 0.2, "warmup": 0})
         config = plan.config.model_copy(update={"schedule": schedule})
-        plan = replace(plan, config=config, schedule=schedule_of(config))
+        plan = replace(plan, job=replace(plan.job, config=config, schedule=schedule_of(config)))
     if flags.rank >= flags.num_ps:
         start_worker(plan, flags.rank - flags.num_ps)
     elif flags.rank:

@@ -1,0 +1,35 @@
+from dataclasses import dataclass, replace
+
+import torch
+
+from quorumsgd.attacks.base import Attack, Setting, State
+from quorumsgd.messages import Answer, Message
+from quorumsgd.registry import ATTACKS
+from quorumsgd.registry.options import Share
+
+
+@ATTACKS.register("slow_flip")
+@dataclass(frozen=True, kw_only=True)
+class SlowFlip(Attack):
+    """Sends its own gradient less `scale` times their running mean, which moves by `rate` a step.
+
+    What its data asks for in the long run is reversed, while from step to step it looks honest. It is made against
+    `reputation`, and does most harm where the workers' data differ.
+
+    Source: this project.
+    """
+
+    scale: float = 4.0
+    rate: Share = 0.003
+
+    @property
+    def state_rows(self) -> int:
+        return 1
+
+    def check(self, setting: Setting) -> str | None:
+        return None if self.scale and self.rate else "nothing is subtracted. Set attack.scale and attack.rate above 0."
+
+    def deliver(self, reply: Message, state: State, setting: Setting) -> Answer:
+        row, key = reply.tensors["row"], f"slow_flip.{reply.op}"
+        mean = state[key] = torch.lerp(state[key], row, self.rate) if key in state else self.rate * row
+        return replace(reply, tensors={**reply.tensors, "row": row - self.scale * mean})

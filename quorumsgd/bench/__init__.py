@@ -1,0 +1,1 @@
+"""Grids of runs, and reports on runs and grids."""

@@ -1,0 +1,48 @@
+"""Runs one cell in this process. `python -m quorumsgd.bench.cell FOLDER...` is a task of a Slurm array."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from quorumsgd.bench.record import outcome_in, record_failure
+from quorumsgd.config.load import load_config
+from quorumsgd.errors import Interrupted, cause
+from quorumsgd.metrics import Progress
+from quorumsgd.runtime.job import prepare_local, run_plan
+from quorumsgd.runtime.plan import Plan
+
+log = logging.getLogger("quorumsgd")
+
+
+def run_cell(plan: Callable[[], Plan], folder: Path) -> None:
+    """Leave a summary or a failure, unless a signal comes first."""
+    log.handlers, log.propagate = [logging.FileHandler(folder / "log.txt", encoding="utf-8")], False
+    try:
+        results = run_plan(plan(), folder, True, Progress())
+        if results != folder:
+            record_failure(folder, f"server 0 did not finish. The results are in {results}.")
+    except Interrupted:
+        pass
+    except (Exception, SystemExit) as error:
+        log.error("the cell failed", exc_info=True)
+        record_failure(folder, cause(error))
+
+
+def main(folders: list[Path]) -> None:
+    for folder in folders:
+        if outcome_in(folder).status != "missing":
+            continue
+        if not (child := os.fork()):  # a run with processes of its own needs a parent that has not computed
+            run_cell(lambda: prepare_local(load_config(folder / "config.yaml")), folder)  # noqa: B023
+            os._exit(0)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        if outcome_in(folder).status == "missing":
+            if not status:
+                return
+            record_failure(folder, f"its process ended with status {status}.")
+
+
+if __name__ == "__main__":
+    main([Path(folder) for folder in sys.argv[1:]])

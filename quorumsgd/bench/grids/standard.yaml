@@ -1,0 +1,22 @@
+# The standard test: every gradient attack, on workers whose data differ.
+name: The standard test
+base:
+  data: fashion_mnist
+  model: {name: mlp, hidden: 24}
+  workers: 15
+  f: 3
+  split: {name: dirichlet, alpha: 0.3}
+  batch: 32
+  worker_momentum: 0.9
+  optimizer: {name: sgd, lr: 0.1}
+  schedule: {name: multi_step, milestones: [300], gamma: 0.2}
+  steps: 400
+  eval_every: 100
+  checkpoint_every: 0
+  batched: true
+vary:
+  rule: [auto, arc+caf, nnm+trimmed_mean, flag, median, krum, average]
+  attack:
+    [none, nan, inf, random, gaussian, reverse, sign_flip, drop, ipm, optimal_ipm, alie, {name: alie, z: 1},
+     optimal_alie, mimic, min_max, min_sum, fang, label_flip, backdoor, shift, optimal_shift, slow_flip]
+  seed: [1, 2, 3]

@@ -1,0 +1,75 @@
+"""A benchmark's folder: `grid.json` lists the cells, and each cell's folder says what came of it."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from quorumsgd.errors import InputError
+from quorumsgd.files import strict_json, write_text
+
+FORMAT = 1
+MANIFEST, FAILURE = "grid.json", "failure.txt"
+STATUSES = ("finished", "diverged", "failed", "infeasible", "missing")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: str
+    detail: str = ""
+    summary: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Cell:
+    point: dict[str, str]
+    folder: str = ""  # under the benchmark's; cells that are the same run share one
+    infeasible: str = ""  # why it cannot run
+    rule: str = ""  # these three are as the config was resolved
+    attack: str = ""
+    attackers: int = 0
+
+    def outcome(self, out: Path) -> Outcome:
+        return Outcome("infeasible", self.infeasible) if self.infeasible else outcome_in(out / self.folder)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    name: str
+    base: dict[str, Any]
+    axes: dict[str, list[str]]
+    tuned: list[str]
+    cells: list[Cell]
+
+    def write(self, out: Path) -> None:
+        write_text(out / MANIFEST, strict_json({"format": FORMAT, **asdict(self)}, indent=1) + "\n")
+
+    @classmethod
+    def read(cls, out: Path) -> "Manifest":
+        path = out / MANIFEST
+        try:
+            stored = json.loads(path.read_bytes())
+            if (version := stored.pop("format")) <= FORMAT:
+                return cls(**stored | {"cells": [Cell(**cell) for cell in stored["cells"]]})
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise InputError(
+                f"{path} is damaged ({error}). Delete it and run the grid again; no cell is lost."
+            ) from None
+        raise InputError(f"{path} has format {version}, and this release reads {FORMAT}. Upgrade quorumsgd.")
+
+
+def outcome_in(folder: Path) -> Outcome:
+    """A summary that cannot be read counts as missing, so that the cell is resumed from its last checkpoint."""
+    try:
+        summary = json.loads((folder / "summary.json").read_bytes())
+        return Outcome(summary["status"], summary=summary)
+    except (OSError, ValueError, LookupError, TypeError):
+        pass
+    try:
+        return Outcome("failed", " ".join((folder / FAILURE).read_text(errors="replace").split()))
+    except OSError:
+        return Outcome("missing")
+
+
+def record_failure(folder: Path, reason: str) -> None:
+    write_text(folder / FAILURE, reason + "\n")

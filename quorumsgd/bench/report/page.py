@@ -1,0 +1,97 @@
+"""A report's parts, and writing them: `report.html`, and under `report/` each table and figure by itself."""
+
+import base64
+import io
+import re
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from importlib.resources import files
+from pathlib import Path
+
+import jinja2
+import matplotlib
+from matplotlib.figure import Figure
+
+from quorumsgd.bench.report.figures import STYLE, Shades
+from quorumsgd.bench.report.table import Number, Table
+from quorumsgd.files import replacing, write_text, writing
+
+INDEX = ".written"  # lists the files under report/ that are ours, so that outdated ones can go and the user's stay
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str  # of its files
+    title: str
+    caption: str = ""
+    table: Table | None = None
+    figure: Callable[[], Figure] | None = None
+    shades: Shades | None = None  # with these the page shows the table in colour, and the figure is only a file
+    image: Path | None = None
+    folded: bool = False
+
+
+@dataclass(frozen=True)
+class Page:
+    title: str
+    facts: Sequence[str]
+    sections: dict[str, list[Part]] = field(default_factory=dict)
+    warning: str = ""
+    config: str = ""
+
+
+def write_page(page: Page, folder: Path) -> Path:
+    images: dict[str, str] = {}
+    written: dict[str, bytes] = {}
+    for part in (part for parts in page.sections.values() for part in parts):
+        if part.table is not None:
+            texts = {"csv": part.table.csv(), "md": part.table.markdown(), "tex": part.table.latex()}
+            written |= {f"{part.name}.{suffix}": text.encode(errors="replace") for suffix, text in texts.items()}
+        if part.figure is not None:
+            drawn = _drawn(part.figure, ["pdf", "png" if part.shades else "svg"])
+            if "svg" in drawn:
+                images[part.name] = _data_url("svg+xml", drawn.pop("svg"))
+            written |= {f"{part.name}.{suffix}": content for suffix, content in drawn.items()}
+        if part.image is not None:
+            images[part.name] = _data_url("png", part.image.read_bytes())
+    _replace_files(folder / "report", written)
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.tests["figure"] = lambda entry: isinstance(entry, Number)
+    template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
+    write_text(folder / "report.html", template.render(page=page, images=images).encode(errors="replace").decode())
+    return folder / "report.html"
+
+
+def slug(text: str) -> str:
+    return re.sub(r"[^a-z0-9.]+", "-", text.lower()).strip("-.")[:60]
+
+
+def _drawn(draw: Callable[[], Figure], formats: Sequence[str]) -> dict[str, bytes]:
+    contents = {}
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph|constrained_layout")  # a name in another script, or a very long one
+        figure = draw()
+        for suffix in formats:
+            figure.savefig(buffer := io.BytesIO(), format=suffix, dpi=130)
+            figure.set_layout_engine("none")  # laying it out is most of the work, and once is enough
+            contents[suffix] = buffer.getvalue()
+    return contents
+
+
+def _data_url(kind: str, content: bytes) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def _replace_files(folder: Path, contents: dict[str, bytes]) -> None:
+    with writing(folder):
+        folder.mkdir(exist_ok=True)
+        earlier = (folder / INDEX).read_text().split() if (folder / INDEX).exists() else []
+        for path in folder.iterdir():
+            if path.name in earlier and path.name not in contents:
+                path.unlink()
+        for name, content in (contents | {INDEX: "\n".join(contents).encode()}).items():
+            with replacing(folder / name) as draft:
+                draft.write_bytes(content)

@@ -1,0 +1,101 @@
+"""`quorumsgd bench`: check the whole grid, and run the cells that are missing."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from quorumsgd.bench.checking import check_cells, described, run_order
+from quorumsgd.bench.grid import Grid
+from quorumsgd.bench.local import run_locally
+from quorumsgd.bench.record import FAILURE, MANIFEST, STATUSES, Cell, Manifest, outcome_in
+from quorumsgd.bench.slurm import await_earlier_array, check_slurm, run_on_slurm
+from quorumsgd.errors import InputError, Interrupted, printable
+from quorumsgd.files import writing
+from quorumsgd.metrics import clock_text
+from quorumsgd.runtime.folder import RUN_FILES, locked
+from quorumsgd.runtime.signals import stop_on_signals
+
+log = logging.getLogger("quorumsgd")
+
+
+@dataclass(frozen=True)
+class Bench:
+    grid: Grid
+    out: Path
+    jobs: int | None = None
+    retry_failed: bool = False
+    sbatch: Sequence[str] | None = None  # None runs the cells here
+
+    def describe(self) -> None:
+        cells = self._checked()
+        for cell in cells:
+            outcome = cell.outcome(self.out)
+            _say(f"{outcome.status:10} {described(cell.point)}" + (f": {outcome.detail}" if outcome.detail else ""))
+        _say(f"{self.tally(cells)}; {len(self._to_run(cells))} would run.")
+
+    def run(self) -> Manifest:
+        grid, cells = self.grid, self._checked()
+        axes = {key: list(values) for key, values in grid.axes.items()}
+        manifest = Manifest(grid.name, dict(grid.base), axes, list(grid.tuned), cells)
+        with locked(self.out, wait=2), stop_on_signals() as stop:
+            try:
+                await_earlier_array(self.out, stop)
+                manifest.write(self.out)
+                wanted = self._to_run(cells)
+                _say(f"{self.tally(cells)}; {len(wanted)} to run.")
+                for folder in wanted:
+                    with writing(folder):
+                        folder.mkdir(parents=True, exist_ok=True)
+                        (folder / FAILURE).unlink(missing_ok=True)
+                if configs := {folder: grid.config(cell.point) for folder, cell in wanted.items()}:
+                    ended = (
+                        run_locally(configs, self.jobs, stop)
+                        if self.sbatch is None
+                        else run_on_slurm(configs, self.out, self.jobs, self.sbatch, stop)
+                    )
+                    with closing(ended):
+                        _follow(ended, wanted)
+            except Interrupted:
+                raise Interrupted(f"interrupted, with {self.tally(cells)}. Run the same command to go on.") from None
+        return manifest
+
+    def tally(self, cells: Sequence[Cell]) -> str:
+        counts = Counter(cell.outcome(self.out).status for cell in cells)
+        return f"{len(cells)} cells: " + ", ".join(
+            f"{counts[status]} {status}" for status in STATUSES if counts[status]
+        )
+
+    def _checked(self) -> list[Cell]:
+        if self.jobs is not None and self.jobs < 1:
+            raise InputError(f"--jobs cannot be {self.jobs}. Give 1 or more.")
+        if (self.out / MANIFEST).exists():
+            Manifest.read(self.out)
+        elif taken := [name for name in RUN_FILES if (self.out / name).exists()]:
+            raise InputError(f"{self.out} holds a run ({taken[0]}), and no benchmark. Choose another --out.")
+        if self.sbatch is not None:
+            check_slurm(self.out, self.sbatch)
+        return check_cells(self.grid)
+
+    def _to_run(self, cells: Sequence[Cell]) -> dict[Path, Cell]:
+        wanted = ("missing", "failed") if self.retry_failed else ("missing",)
+        ordered = sorted(cells, key=lambda cell: run_order(self.grid, cell.point))
+        return {self.out / cell.folder: cell for cell in ordered if cell.outcome(self.out).status in wanted}
+
+
+def _follow(ended: Iterator[Path], cells: dict[Path, Cell]) -> None:
+    started = time.monotonic()
+    for done, folder in enumerate(ended, 1):
+        outcome, left = outcome_in(folder), (time.monotonic() - started) / done * (len(cells) - done)
+        accuracy = outcome.summary.get("accuracy")
+        result = outcome.detail or ("" if accuracy is None else f"accuracy {accuracy:.1%}")
+        position = f"[{done}/{len(cells)}, {clock_text(left)} left]"
+        _say(f"{position} {described(cells[folder].point)}: {', '.join(filter(None, [outcome.status, result]))}")
+
+
+def _say(line: str) -> None:
+    with suppress(OSError):  # a closed pipe must not end the grid
+        print(printable(line, 1000), flush=True)

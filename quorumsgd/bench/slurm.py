@@ -1,0 +1,104 @@
+"""Runs cells as a Slurm array, through submitit. Results come back as files, so no pickle is ever loaded."""
+
+import importlib.util
+import logging
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Generator, Mapping, Sequence
+from pathlib import Path
+
+from quorumsgd.bench.record import outcome_in
+from quorumsgd.config.load import config_yaml
+from quorumsgd.config.schema import Config
+from quorumsgd.errors import InputError, Interrupted, RunError, cause, shown
+from quorumsgd.files import write_text
+from quorumsgd.runtime.dealing import DataCache
+from quorumsgd.runtime.plan import prepare
+from quorumsgd.transport.base import StopRequest
+
+log = logging.getLogger("quorumsgd")
+
+MOST_TASKS = 1000  # Slurm's default limit on an array; beyond it a task runs several cells
+MINUTES = 60  # for each task, unless --sbatch=--time says otherwise
+POLL_SECONDS = 2
+
+
+def check_slurm(out: Path, options: Sequence[str]) -> None:
+    if importlib.util.find_spec("submitit") is None:
+        raise InputError("--slurm needs submitit. Run: pip install submitit")
+    if not all(map(shutil.which, ("sbatch", "squeue", "scancel"))):
+        raise InputError("--slurm needs sbatch, squeue and scancel. Run it on a login node of the cluster.")
+    if set("%\n\\") & set(str(out)):
+        raise InputError(f"Slurm would rewrite the path {shown(str(out))}. Choose an --out without % or backslash.")
+    for option in options:
+        if not option.startswith("--") or not option.isprintable():
+            raise InputError(f"--sbatch cannot be {shown(option)}. Give a long option, as in --sbatch=--time=120.")
+
+
+def await_earlier_array(out: Path, stop: StopRequest) -> None:
+    """An array outlives the command that submitted it, and its cells must not start twice."""
+    record = out / "slurm" / "array.txt"
+    if record.exists() and shutil.which("squeue") and _is_queued(array := record.read_text().strip()):
+        log.info(f"the Slurm array {array} of an earlier command is still running, so this one waits for it.")
+        while _is_queued(array):
+            _pause(stop)
+
+
+def run_on_slurm(
+    cells: Mapping[Path, Config], out: Path, jobs: int | None, options: Sequence[str], stop: StopRequest
+) -> Generator[Path, None, None]:
+    """Yield each cell's folder as it ends."""
+    loaded = DataCache()
+    for folder, config in cells.items():
+        write_text(folder / "config.yaml", config_yaml(prepare(config, loaded).config))
+    array = _submit(list(cells), out, jobs, max(config.threads for config in cells.values()), options)
+    write_text(out / "slurm" / "array.txt", array + "\n")
+    log.info(f"submitted the Slurm array {array}. Its logs are in {out / 'slurm'}.")
+    left = list(cells)
+    try:
+        while left:
+            _pause(stop)
+            queued = _is_queued(array)
+            for folder in [folder for folder in left if not queued or outcome_in(folder).status != "missing"]:
+                left.remove(folder)
+                yield folder
+    except Interrupted:
+        subprocess.run(["scancel", array], check=False)
+        raise
+
+
+def _submit(folders: list[Path], out: Path, jobs: int | None, threads: int, options: Sequence[str]) -> str:
+    import submitit
+
+    given = {name: value or True for name, _, value in (option[2:].partition("=") for option in options)}
+    executor = submitit.SlurmExecutor(out / "slurm")
+    executor.update_parameters(
+        job_name="quorumsgd-bench",
+        time=given.pop("time", MINUTES),
+        cpus_per_task=given.pop("cpus-per-task", threads),
+        array_parallelism=jobs or MOST_TASKS,
+        additional_parameters=given,
+    )
+    count = min(len(folders), MOST_TASKS)
+    command = [sys.executable, "-m", "quorumsgd.bench.cell"]
+    try:
+        tasks = executor.submit_array(
+            [submitit.helpers.CommandFunction([*command, *map(str, folders[task::count])]) for task in range(count)]
+        )
+    except submitit.core.utils.FailedJobError as error:
+        raise RunError(f"sbatch refused the array: {cause(error)}\nMend the --sbatch options.") from None
+    return tasks[0].job_id.partition("_")[0]
+
+
+def _is_queued(array: str) -> bool:
+    """A controller that does not answer says nothing about the array, so that counts as queued."""
+    listing = subprocess.run(["squeue", "--noheader", f"--jobs={array}"], capture_output=True, text=True)
+    return bool(listing.stdout.strip()) or listing.returncode > 0 and "Invalid job id" not in listing.stderr
+
+
+def _pause(stop: StopRequest) -> None:
+    for _ in range(10):
+        stop.check()
+        time.sleep(POLL_SECONDS / 10)

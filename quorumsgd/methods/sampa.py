@@ -1,0 +1,69 @@
+from dataclasses import dataclass
+
+import torch
+
+from quorumsgd.devices import move
+from quorumsgd.messages import Form, Message, Tensors
+from quorumsgd.methods.base import Job, Method, Question, Replies, RoundContext, Site, State
+from quorumsgd.methods.sam import perturbed
+from quorumsgd.registry import METHODS
+from quorumsgd.registry.options import NonNegative, Share
+
+PERTURBED, AHEAD = "perturbed", "ahead"
+
+
+@METHODS.register("sampa")
+@dataclass(frozen=True, kw_only=True)
+class Sampa(Method):
+    """`sam` with the direction of the step before, so that both gradients are computed at once; `lambda` mixes them."""
+
+    rho: NonNegative = 0.1
+    lambda_: Share = 0.2
+    pairs: bool = False
+
+    @property
+    def ranks_per_shard(self) -> int:
+        return 2 if self.pairs else 1
+
+    @property
+    def batchable(self) -> bool:
+        return not self.pairs
+
+    def forms(self, job: Job) -> dict[str, Form]:
+        if self.pairs:
+            return {PERTURBED: job.gradient_form(PERTURBED, buffers=False), AHEAD: job.gradient_form(AHEAD)}
+        segments = dict.fromkeys((PERTURBED, AHEAD), job.initial.size)
+        return {"both": Form(segments, tuple(segments), job.initial.buffer_lengths)}
+
+    def round(self, context: RoundContext, step: int) -> dict[str, float]:
+        uphill = ahead = model = context.learner.snapshot()
+        if "gradient" in context.state:
+            last = context.state["gradient"].to(context.learner.device)
+            uphill = model | {"parameters": perturbed(model["parameters"], last, self.rho)}
+            ahead = model | {"parameters": move(context.optimizer.preview(last, step), "cpu")}
+        at_uphill, at_ahead = self._ask(context, step, uphill, ahead)
+        gradient = context.aggregate(at_ahead, step, AHEAD)
+        context.update(torch.lerp(context.aggregate(at_uphill, step, PERTURBED), gradient, self.lambda_), step)
+        context.state["gradient"] = gradient
+        context.learner.load(at_ahead.median_tensors())
+        return {"loss": at_ahead.median("loss")}
+
+    def handle(self, site: Site, request: Message, state: State) -> Message:
+        """The perturbed point meets the batch of the step before, which gave its direction."""
+        if request.op == PERTURBED:
+            return site.gradient(request.tensors, request.step - 1).reply(request, buffers=False)
+        if request.op == AHEAD:
+            return site.gradient(request.tensors, request.step).reply(request)
+        uphill = {**request.tensors, "parameters": request.tensors["parameters.perturbed"]}
+        first, second = site.gradient(uphill, request.step - 1), site.gradient(request.tensors, request.step)
+        return second._replace(row=torch.cat([first.row, second.row])).reply(request)
+
+    def _ask(self, context: RoundContext, step: int, uphill: Tensors, ahead: Tensors) -> tuple[Replies, Replies]:
+        if not self.pairs:
+            (both,) = context.ask(step, Question("both", {**ahead, "parameters.perturbed": uphill["parameters"]}))
+            return both, both
+        ranks = range(context.job.config.workers)
+        even, odd = context.ask(
+            step, Question(PERTURBED, uphill, ranks=ranks[::2]), Question(AHEAD, ahead, ranks=ranks[1::2])
+        )
+        return even, odd

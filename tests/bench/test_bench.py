@@ -1,0 +1,159 @@
+"""`quorumsgd bench`, as real processes."""
+
+import csv
+import os
+import re
+import shutil
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+from quorumsgd import run
+from quorumsgd.bench.grid import READY_MADE, label_of, read_grid
+from quorumsgd.registry import ATTACKS
+from quorumsgd.runtime.plan import check_names
+from tests.commands import alive, metrics, until
+
+BASE = {"workers": 5, "f": 1, "steps": 6}
+OWN_RULE = """
+import os, signal
+def broken(rows): raise ValueError("no such luck")
+def fatal(rows): os.kill(os.getpid(), signal.SIGKILL)
+def mean(rows): return rows.mean(0)
+"""
+
+
+def bench(commands, *arguments, **grid):
+    return commands.start("bench", commands.config("grid.yaml", **grid), "--out", "out", *arguments)
+
+
+def results(folder):
+    with (folder / "results.csv").open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def summaries(out):
+    return {path.parent.name: path.stat().st_mtime_ns for path in out.glob("cells/*/summary.json")}
+
+
+def test_each_cell_is_the_run_of_its_config_and_every_outcome_is_recorded(commands, tmp_path):
+    (tmp_path / "own.py").write_text(OWN_RULE)
+    vary = {"rule": ["median", "average", "bulyan", "own.py:broken", "own.py:fatal"], "attack.scale": [2, 1e30]}
+    grid = {"base": BASE | {"attack": "reverse"}, "vary": vary}
+    first = bench(commands, **grid).succeeds()
+    rows = results(tmp_path / "out")
+    assert list(rows[0])[:4] == ["rule", "attack.scale", "accuracy", "status"] and "left]" in first.output
+    assert [row["status"] for row in rows] == ["finished"] * 3 + ["diverged"] + ["infeasible"] * 2 + ["failed"] * 4
+    assert (
+        "at least 7 workers" in rows[4]["detail"]
+        and "no such luck" in rows[6]["detail"]
+        and "SIGKILL" in rows[8]["detail"]
+    )
+    alone = run(BASE | {"rule": "median", "attack": {"name": "reverse", "scale": 2}, "transport": "inprocess"})
+    assert (float(rows[0]["accuracy"]), rows[0]["model_sha256"]) == (alone["accuracy"], alone["model_sha256"])
+    assert (tmp_path / "out/report.html").exists()
+    assert "; 0 would run" in bench(commands, "--dry-run", **grid).succeeds().output
+    assert "; 4 would run" in bench(commands, "--dry-run", "--retry-failed", **grid).succeeds().output
+
+
+def test_a_grown_grid_reuses_its_cells_and_a_changed_one_does_not(commands, tmp_path):
+    out, own = tmp_path / "out", tmp_path / "own.py"
+    own.write_text(OWN_RULE)
+    bench(commands, base=BASE, vary={"rule": ["median", "own.py:mean"]}).succeeds()
+    before = summaries(out)
+    vary = {"seed": [2, 1], "rule": ["own.py:mean", "Median"], "transport": ["inprocess", "rpc"]}
+    assert "6 to run" in bench(commands, base=BASE, vary=vary).succeeds().output
+    assert before.items() < summaries(out).items() and len({row["model_sha256"] for row in results(out)}) == 4
+    assert (
+        "; 8 would run"
+        in bench(commands, "--dry-run", "--set", "optimizer.lr=0.2", base=BASE, vary=vary).succeeds().output
+    )
+    own.write_text(OWN_RULE.replace("rows.mean(0)", "rows.sum(0)"))
+    assert "; 4 would run" in bench(commands, "--dry-run", base=BASE, vary=vary).succeeds().output
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_a_grid_that_is_cut_short_goes_on_where_it_was(commands, tmp_path, number):
+    out, grid = tmp_path / "out", {"base": BASE | {"checkpoint_every": 20}, "vary": {"steps": [3, 300]}}
+    first = bench(commands, **grid)
+    until(lambda: summaries(out) and any(len(metrics(cell)) > 50 for cell in out.glob("cells/*")))
+    cells, done = [child.pid for child in psutil.Process(first.pid).children()], summaries(out)
+    os.kill(first.pid, number)
+    assert first.wait() == (130 if number == signal.SIGINT else -9)
+    until(lambda: not any(map(alive, cells)))
+    commands.start("report", "out").succeeds()
+    assert "unfinished: 1 cells are missing" in (out / "report.html").read_text()
+    assert [row["status"] for row in results(out)] == ["finished", "missing"]
+    assert "1 to run" in bench(commands, **grid).succeeds().output
+    last = results(out)[1]
+    assert (
+        done.items() < summaries(out).items()
+        and "resuming after step" in (out / last["folder"] / "log.txt").read_text()
+    )
+    assert last["model_sha256"] == run(BASE | {"steps": 300, "transport": "inprocess"})["model_sha256"]
+
+
+def test_a_tuned_key_is_chosen_for_each_rule(commands, tmp_path):
+    base = BASE | {"steps": 30, "worker_momentum": 0}
+    bench(
+        commands, base=base, vary={"rule": ["median", "sign_majority"]}, tune={"optimizer.lr": [0.01, 0.5]}
+    ).succeeds()
+    rows = results(tmp_path / "out")
+    assert [(row["rule"], row["optimizer.lr"]) for row in rows if row["chosen"] == "true"] == [
+        ("median", "0.5"),
+        ("sign_majority", "0.01"),
+    ]
+    assert all(row["validation_accuracy"] for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("grid", "message"),
+    [
+        ({"vary": {"rule": ["median", "krumm"]}}, "cell with rule krumm:\n.*Did you mean krum"),
+        ({"base": {"workers": 3, "f": 5}, "vary": {"attack": ["none", {"name": "alie", "y": 1}]}}, "no option 'y'"),
+        ({"vary": {"wrokers": [3]}}, "Did you mean workers"),
+        ({"vary": {"model": ["mlp", "convnet"]}}, "needs images of at least"),
+        ({"vary": {"rule": "median"}}, "List at least one value"),
+        ({"vary": {"seed": [1, 1]}}, "lists seed '1' 2 times"),
+        ({"steps": 5, "vary": {"seed": [1]}}, "Put config keys under base"),
+        ({"base": {"steps": 5}}, "varies nothing"),
+        ({"tune": {"seed": [1, 2]}}, "cannot be tuned"),
+        ({"base": {"validation": 0}, "tune": {"batch": [8, 16]}}, "needs a validation split"),
+        ({"vary": dict.fromkeys(("seed", "steps", "batch"), list(range(1, 50)))}, "limit is 100,000"),
+        ({"format": 2, "vary": {"seed": [1]}}, "upgrade quorumsgd"),
+    ],
+)
+def test_a_bad_grid_is_refused_before_anything_is_written(commands, tmp_path, grid, message):
+    refused = bench(commands, **grid)
+    assert refused.wait() == 2 and not (tmp_path / "out").exists()
+    assert re.search(message, refused.output)
+
+
+def test_a_runs_folder_is_no_benchmarks(commands, tmp_path):
+    run(BASE | {"transport": "inprocess"}, tmp_path / "out")
+    refused = bench(commands, vary={"seed": [1]})
+    assert refused.wait() == 2 and "holds a run" in refused.output
+
+
+def test_labels():
+    values = [1e-3, None, True, [100, 200], {"name": "ipm", "epsilon": 2}, ["arc", {"name": "flag", "r": 4}]]
+    assert list(map(label_of, values)) == ["0.001", "null", "true", "[100, 200]", "ipm(epsilon=2)", "arc+flag(r=4)"]
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in READY_MADE.glob("*.yaml")))
+def test_the_ready_made_grids_name_only_what_exists(name):
+    grid = read_grid(Path(name))
+    for point in grid.points():
+        check_names(grid.config(point))
+    if name == "standard":
+        gradient = {entry.name for entry in ATTACKS.entries() if entry.built_in and entry.factory.kind == "gradient"}
+        assert gradient | {"label_flip"} <= grid.axes["attack"].keys()
+
+
+def test_a_benchmark_of_format_1_opens_and_has_nothing_left_to_run(commands, tmp_path):
+    shutil.copytree(Path(__file__).with_name("stored") / "format-1", tmp_path / "out")
+    before = results(tmp_path / "out")
+    assert "0 to run" in commands.start("bench", "out/grid.yaml", "--out", "out").succeeds().output
+    assert [{key: row[key] for key in before[0]} for row in results(tmp_path / "out")] == before

@@ -1,0 +1,199 @@
+"""Reports, on folders whose figures can be checked by hand."""
+
+import csv
+import io
+import json
+import os
+import shutil
+import subprocess
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from quorumsgd import QuorumError, run
+from quorumsgd.bench.record import Cell, Manifest
+from quorumsgd.bench.report import write_report
+from quorumsgd.bench.report.results import Results
+from quorumsgd.bench.report.table import Number, Table
+from tests.commands import lines
+
+NASTY = "=a_b <script>document.title='run'</script> & $x$|%"
+
+
+def grid_of(folder, axes, summaries, tuned=(), name="grid"):
+    """Write a benchmark by hand. A summary of None is a missing cell."""
+    cells = []
+    for number, (labels, summary) in enumerate(summaries.items()):
+        point = dict(zip(axes, labels, strict=True))
+        attack = point.get("attack", "none")
+        cells.append(Cell(point, f"cells/{number}", "", point["rule"], attack, 0 if attack == "none" else 2))
+        (cell := folder / cells[-1].folder).mkdir(parents=True)
+        if summary is not None:
+            workers = [{"rank": rank, "suspicion": value} for rank, value in enumerate([0.9, 0.2, 0.7, 0.8, 0.1])]
+            (cell / "summary.json").write_text(
+                json.dumps({"status": "finished", "steps": 1, "workers": workers} | summary)
+            )
+            costs = {"rule_seconds": 0.002, "compute_seconds": 0.01, "bytes_sent": 10**6, "bytes_received": 10**6}
+            (cell / "metrics.jsonl").write_text(json.dumps({"step": 1, **costs, **summary}) + '\n{"step": 2, "lo')
+    values = {key: list(dict.fromkeys(cell.point[key] for cell in cells)) for key in axes}
+    manifest = Manifest(name, {}, values, list(tuned), cells)
+    manifest.write(folder)
+    return manifest
+
+
+@pytest.fixture(scope="module")
+def reported(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("grid")
+    accuracies = {
+        ("average", "none"): (0.90, 0.92),
+        ("average", "backdoor"): (0.1, 0.3),
+        (NASTY, "none"): (0.88, 0.88),
+        (NASTY, "backdoor"): (0.80, 0.86),
+        ("krum", "none"): (0.95, None),
+        ("krum", "backdoor"): (None, None),
+    }
+    summaries = {
+        (*pair, str(seed)): accuracy
+        and {"accuracy": accuracy} | ({"attack_success_rate": 0.5} if pair[1] != "none" else {})
+        for pair, seeds in accuracies.items()
+        for seed, accuracy in enumerate(seeds)
+    }
+    summaries["average", "backdoor", "0"] |= {"status": "diverged"}
+    grid_of(folder, ["rule", "attack", "seed"], summaries, name=NASTY)
+    write_report(folder)
+    return folder
+
+
+def table(folder, name):
+    return [line[2:-2].split(" | ") for line in (folder / f"report/{name}.md").read_text().splitlines()[2:]]
+
+
+def test_the_tables_hold_the_hand_computed_figures(reported):
+    assert table(reported, "heat-map") == [
+        ["none", "88.0 ± 0.0", "91.0 ± 1.4", r"95.0\*"],
+        ["backdoor", "83.0 ± 4.2", "20.0† ± 14.1", "missing"],
+        ["worst case", "83.0 ± 4.2", "20.0† ± 14.1", r"95.0\*"],
+    ]
+    assert [row[1:] for row in table(reported, "ranking")] == [  # an unfinished rule comes last, however well it began
+        ["83.0 ± 4.2", "backdoor", "88.0 ± 0.0", "-8.0"],
+        ["20.0† ± 14.1", "backdoor", "91.0 ± 1.4", "-71.0"],
+        [r"95.0\*", "none", r"95.0\*", "+4.0"],
+    ]
+    # Ranks 0, 2 and 3 are flagged, and ranks 0 and 1 attack.
+    assert [table(reported, name)[0][1] for name in ("precision", "recall", "backdoor")] == ["33", "50", "50.0 ± 0.0"]
+    assert table(reported, "cost")[0][1:] == ["2.00", "12.00", "2.00"] and len(table(reported, "lacking")) == 3
+    assert all((reported / f"report/{name}.pdf").read_bytes().startswith(b"%PDF") for name in ("heat-map", "curves"))
+
+
+def test_a_name_stays_text_in_csv_and_latex(reported):
+    for name in ("results.csv", "report/ranking.csv"):
+        assert f"'{NASTY}" in [row[0] for row in csv.reader((reported / name).read_text().splitlines())]
+    assert (
+        r"=a\_b \textless{}script\textgreater{}"
+        r"document.title='run'\textless{}/script\textgreater{} \& \$x\$\textbar{}\% &"
+        in (reported / "report/ranking.tex").read_text()
+    )
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="install chromium")
+def test_a_browser_shows_the_name_as_text_and_needs_nothing_else(reported, tmp_path):
+    flags = ["--headless", "--disable-gpu", "--no-first-run", "--disable-background-networking"]
+    flags += ["--disable-component-update", "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND"]
+    flags += [f"--user-data-dir={tmp_path}", *["--no-sandbox"] * (os.geteuid() == 0), "--dump-dom"]
+    shown = subprocess.run(
+        ["chromium", *flags, (reported / "report.html").as_uri()], capture_output=True, text=True, timeout=120
+    )
+    tags, texts, parser = [], [], HTMLParser()
+    parser.handle_starttag, parser.handle_data = (
+        lambda tag, attributes: tags.append((tag, dict(attributes))),
+        texts.append,
+    )
+    parser.feed(shown.stdout)
+    assert texts.count(NASTY) >= 5 and "script" not in dict(tags) and "img" in dict(tags)
+    assert all(
+        value.startswith(("data:", "#")) for _, each in tags for name, value in each.items() if name in ("src", "href")
+    )
+
+
+@given(st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0")))
+def test_any_text_is_one_cell_and_no_formula(text):
+    shown = Table(["name", "x"], [[text, Number(-1.0)]])
+    (_, row), markdown = csv.reader(io.StringIO(shown.csv())), shown.markdown().split("\n")
+    assert row[0].removeprefix("'") == text.replace("\r", " ").removeprefix("'") and row[1] == "-1.0"
+    assert not row[0].lstrip().startswith(("=", "@")) and len(markdown) == 4
+    assert markdown[2].replace("\\\\", "").replace("\\|", "").count("|") == 3
+    assert shown.latex().replace("\\&", "").count("&") == 2
+
+
+def test_tuning_takes_the_best_worst_case_on_validation_and_ignores_the_test_set(tmp_path):
+    scores = {  # on validation, and on the test set
+        ("a", "none", "0.1"): (0.9, 1.0),
+        ("a", "ipm", "0.1"): (0.5, 1.0),
+        ("a", "none", "0.2"): (0.6, 0.0),
+        ("a", "ipm", "0.2"): (0.6, 0.0),
+        ("b", "none", "0.1"): (0.3, 0.0),
+        ("b", "ipm", "0.1"): (0.3, 0.0),
+        ("b", "none", "0.2"): (0.9, 1.0),
+        ("b", "ipm", "0.2"): None,
+    }
+    summaries = {
+        labels: pair and {"validation_accuracy": pair[0], "accuracy": pair[1]} for labels, pair in scores.items()
+    }
+    manifest = grid_of(tmp_path, ["rule", "attack", "lr"], summaries, tuned=["lr"])
+    assert {(run.rule, run.cell.point["lr"]) for run in Results(manifest, tmp_path).chosen} == {
+        ("a", "0.2"),
+        ("b", "0.1"),
+    }
+
+
+def test_a_lower_score_can_be_better_and_each_other_key_gets_a_sweep(tmp_path):
+    losses = {
+        ("median", attack, f): {"test_loss": int(f) * (2 if attack == "ipm" else 1)}
+        for attack in ("none", "ipm")
+        for f in "12"
+    }
+    grid_of(tmp_path, ["rule", "attack", "f"], losses)
+    (tmp_path / "report").mkdir()
+    (tmp_path / "report/.written").write_text("outdated.csv")
+    for name in ("outdated.csv", "mine.csv"):
+        (tmp_path / "report" / name).touch()
+    write_report(tmp_path)
+    assert table(tmp_path, "against-f") == [["median", "2", "4"]] and (tmp_path / "report/against-f.pdf").exists()
+    assert (tmp_path / "report/mine.csv").exists() and not (tmp_path / "report/outdated.csv").exists()
+
+
+def test_a_runs_report_shows_when_a_worker_turned(tmp_path):
+    run(
+        {"workers": 5, "f": 1, "steps": 25, "transport": "inprocess", "attack": {"name": "wrong_shape", "start": 11}},
+        tmp_path,
+    )
+    windows = lines(tmp_path / "suspicion.jsonl")
+    assert [(window["step"], window["suspicion"][0] == 1) for window in windows] == [
+        (10, False),
+        (20, True),
+        (25, True),
+    ]
+    write_report(tmp_path)
+    assert [row[:5] for row in table(tmp_path, "faults")] == [["0", "rejected", "15", "11", "25"]]
+    assert (
+        table(tmp_path, "workers")[0][:4] == ["0", "attacker", "10", "15"]
+        and (tmp_path / "report/suspicion.pdf").exists()
+    )
+
+
+def test_a_run_of_format_1_has_a_report(tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "runs/stored/format-1", tmp_path / "run")
+    assert "It finished after 8 steps" in write_report(tmp_path / "run").read_text()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [(None, "neither a run nor"), ("{", "is damaged"), ('{"format": 2}', "Upgrade")]
+)
+def test_a_folder_that_cannot_be_read_is_named(tmp_path, text, message):
+    if text is not None:
+        (tmp_path / "grid.json").write_text(text)
+    with pytest.raises(QuorumError, match=message):
+        write_report(tmp_path)

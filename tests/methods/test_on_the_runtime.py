@@ -1,0 +1,152 @@
+"""What every method inherits: one model on every path, faults, attacks, and clear refusals."""
+
+import os
+import signal
+
+import pytest
+
+from quorumsgd import QuorumError, run
+from quorumsgd.config.load import load_config
+from quorumsgd.registry import METHODS
+from quorumsgd.runtime.plan import prepare
+from tests.commands import events, metrics, pids, reach, summary
+from tests.runs.jobs import ENDLESS, undisturbed
+from tests.runs.test_training import with_batch_norm
+
+GAN = {"model": {"name": "mlp_gan", "hidden": 32, "latent": 8}, "optimizer": {"lr": 0.003}}
+QUDIO = {"loss": "qudio", "data": "two_digits", "batch": 8, "optimizer": {"lr": 0.2, "momentum": 0.9}}
+JOBS = {
+    "local_sgd": {"method": {"name": "local_sgd", "fraction": 0.8, "local_steps": 2}},
+    "sam": {"method": "sam"},
+    "sampa": {"method": "sampa"},
+    "sampa in pairs": {"method": {"name": "sampa", "pairs": True}, "workers": 6},
+    "d_rr": {"method": "d_rr"},
+    "cd_grab": {"method": "cd_grab", "batch": 64},
+    "md_gan": {"method": {"name": "md_gan", "disc_steps": 1, "eval_samples": 300}, **GAN},
+    "fegan": {"method": {"name": "fegan", "local_steps": 2, "fraction": 0.8, "eval_samples": 300}, **GAN},
+    "qudio": {
+        "method": {"name": "local_sgd", "local_steps": 1},
+        "model": {"name": "qudio", "layers": 2, "shots": 100},
+        **QUDIO,
+    },
+}
+JOBS = {name: {"workers": 5, "f": 1, "steps": 10, **job} for name, job in JOBS.items()}
+NORMED = {"model": {"name": "lsgan", "width": 1, "latent": 4}, "batch": 4, "f": 0, "attack": "none", "workers": 3}
+TRUSTING = {
+    "md_gan with swaps": JOBS["md_gan"]
+    | NORMED
+    | {"method": JOBS["md_gan"]["method"] | {"swap_every": 3, "eval_samples": 4}},
+    "fegan by class": JOBS["fegan"]
+    | NORMED
+    | {"method": JOBS["fegan"]["method"] | {"fraction": 0.3, "eval_samples": 4}, "split": "dirichlet"},
+}
+HERE = {"transport": "inprocess"}
+
+
+def test_every_method_is_tried_here():
+    tried = {load_config(job).method.name for job in JOBS.values()}
+    assert {entry.name for entry in METHODS.entries() if entry.built_in} == tried | {"sgd"}
+
+
+@pytest.mark.parametrize("name", JOBS | TRUSTING)
+def test_one_model_in_process_over_rpc_and_after_a_resume_and_then_a_worker_is_killed(commands, tmp_path, name):
+    job, out = {"attack": "optimal_ipm", "patience": 10} | (JOBS | TRUSTING)[name], tmp_path / "out"
+    commands.start("run", commands.config(**job), "--out", out, "--set", "steps=5").succeeds()
+    commands.start("run", "--out", out, "--resume", "--set", "steps=10").succeeds()
+    assert summary(out)["model_sha256"] == undisturbed(job)
+    changes = ["--set", f"steps={ENDLESS}", "--set", f"quorum={job['workers'] - 1}"]
+    going = commands.start("run", "--out", out, "--resume", *changes)
+    reach(out, 13)
+    os.kill(pids(out)["worker", 2], signal.SIGKILL)
+    reach(out, len(metrics(out)) + 10)
+    going.signal(signal.SIGTERM)
+    assert going.wait() == 130 and events(out, "lost", 2) and "afresh" not in going.output
+
+
+@pytest.mark.parametrize("name", [*JOBS])
+def test_an_attack_ruins_the_average_and_the_default_recovers(name):
+    is_gan, steps = "gan" in name, {"md_gan": 250, "fegan": 120, "qudio": 40}.get(name, 80)
+    job = JOBS[name] | HERE | {"steps": steps, "eval_every": 0, "checkpoint_every": 0}
+    if name == "qudio":
+        job["model"] = "qudio"
+    attack = {"name": "reverse", "scale": 30}
+    clean, ruined = run(job | {"rule": "average"}), run(job | {"rule": "average", "attack": attack})
+    defended = run(job | {"attack": attack})
+    if is_gan:
+        assert not (ruined["frechet"] or 1e9) < 2 * clean["frechet"] and defended["frechet"] < 1.5 * clean["frechet"]
+    else:
+        assert ruined["accuracy"] < clean["accuracy"] - 0.3 and defended["accuracy"] > clean["accuracy"] - 0.06
+
+
+@pytest.mark.parametrize("name", ["sampa", "sampa in pairs", "cd_grab", "md_gan", "fegan"])
+@pytest.mark.parametrize("attack", ["optimal_shift", "fang", "gaussian", "slow_flip", "stale", "wrong_shape", "crash"])
+def test_each_kind_of_attack_fits_each_form_of_reply(name, attack):
+    workers = run(JOBS[name] | HERE | {"attack": attack, "steps": 3, "rule": "median"})["workers"]
+    assert (workers[0]["replies"] == 0) == (attack in ("wrong_shape", "crash"))
+    assert (workers[0]["rejected"] > 0) == (attack == "wrong_shape")
+
+
+@pytest.mark.parametrize("name", ["local_sgd", "sam", "sampa", "sampa in pairs", "d_rr"])
+def test_four_servers_with_a_liar_give_one_servers_model(name):
+    job = JOBS[name] | {"attack": "reverse"}
+    assert undisturbed(job, servers=4, f_servers=1, server_attack="reverse") == undisturbed(job)
+
+
+@pytest.mark.parametrize("name", ["local_sgd", "fegan"])
+def test_another_worker_stands_in_if_the_only_one_picked_is_gone(name):
+    method = JOBS[name]["method"] | {"fraction": 0.2}
+    job = JOBS[name] | HERE | {"method": method, "f": 0, "attackers": 3, "attack": "crash"}
+    replies = [worker["replies"] for worker in run(job | {"steps": 6})["workers"]]
+    assert replies[:3] == [0, 0, 0] and sum(replies) == 6 + 2 * (name == "fegan")  # fegan also asks for counts
+
+
+def test_fltrust_makes_the_same_local_steps_as_the_workers():
+    assert run(JOBS["local_sgd"] | HERE | {"rule": "fltrust", "attack": "reverse", "steps": 40})["accuracy"] > 0.85
+
+
+@pytest.mark.parametrize("name", ["sam", "md_gan with swaps"])
+def test_a_round_that_fails_halfway_leaves_nothing_behind(tmp_path, name, monkeypatch):
+    job = (JOBS | TRUSTING)[name] | HERE | {"rule": "centered_clipping"}
+    method = METHODS.find(load_config(job).method.name, "method").factory
+    handle = method.handle
+
+    def failing(self, site, request, state):
+        assert request.step != 6 or request.op not in ("descent", "collect")
+        return handle(self, site, request, state)
+
+    with monkeypatch.context() as patch, pytest.raises(QuorumError, match="no quorum at step 6"):
+        patch.setattr(method, "handle", failing)
+        run(job, tmp_path)
+    assert run(job, tmp_path, resume=True)["model_sha256"] == undisturbed(job)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"method": "local_sgd", "worker_momentum": 0.9}, "Set worker_momentum to 0"),
+        ({"method": {"name": "local_sgd", "fraction": 0.5}, "f": 2}, "rows of 4 workers.*needs 5"),
+        ({"method": {"name": "local_sgd", "fraction": 0}}, "method.fraction cannot be 0"),
+        ({"method": {"name": "sampa", "pairs": True}}, "Set workers to a multiple of 2"),
+        ({"method": {"name": "sampa", "pairs": True}, "workers": 8, "f": 2}, "rows of 4 workers"),
+        ({"method": {"name": "sampa", "lambda": 2}}, "method.lambda cannot be 2"),
+        ({"method": "cd_grab", "batch": 7}, "even number"),
+        ({"method": "cd_grab", "model": with_batch_norm}, "Use GroupNorm"),
+        ({"method": "cd_grab", "servers": 3}, "needs a single server"),
+        ({"method": "d_rr", "batch": 300}, "Set batch to 205 or less"),
+        ({"method": "md_gan", "model": "mlp"}, "model mlp is none"),
+        ({"model": "mlp_gan"}, "Set method to md_gan or fegan"),
+        ({"method": "fegan", "servers": 3}, "needs a single server"),
+        ({"method": {"name": "md_gan", "swap_every": 5}, "f": 1, **GAN}, "attacker's discriminator"),
+        ({"method": {"name": "fegan", "weighting": "kl"}, "rule": "median", **GAN}, "Set it to uniform"),
+        ({"method": "fegan", "rule": "fltrust", **GAN}, "needs a trusted row"),
+        ({"method": "fegan", "f": 1, "attack": "label_flip", **GAN}, "a GAN ignores"),
+        ({"method": "fegan", "loss": "mse", **GAN}, "its own criterion"),
+        ({"method": {"name": "fegan", "features": "inception"}, **GAN}, "pixels or file.py:attribute"),
+        ({"model": "qudio"}, "Set data to two_digits"),
+        ({"model": {"name": "qudio", "qubits": 5}, **QUDIO}, "Raise model.qubits"),
+        ({"model": {"name": "qudio", "shots": 9, "gradient": "autograd"}, **QUDIO}, "cannot pass through shots"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_the_reason(keys, message):
+    with pytest.raises(QuorumError, match=message):
+        prepare(load_config(keys))
