@@ -4,7 +4,7 @@ from benchmarks.local_run import LocalRun, example
 from benchmarks.table import Table
 
 CLEAN = example("fashion_mnist", workers=9, f=0, rule="average", attack="none", eval_every=25)
-ONE = CLEAN | {"f": 2, "rule": "auto", "attack": "reverse"}
+ONE = CLEAN | {"f": 2, "rule": "arc+caf", "attack": "reverse"}
 FOUR = ONE | {"servers": 4, "f_servers": 1, "server_attack": "reverse"}
 GOAL = 0.78
 CASES = {

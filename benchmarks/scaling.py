@@ -1,4 +1,4 @@
-"""How a round's time grows from 6 to 60 worker processes, on Fashion-MNIST with the default rule."""
+"""How a round's time grows from 6 to 60 worker processes, on Fashion-MNIST with arc+caf."""
 
 from contextlib import ExitStack
 
@@ -9,7 +9,7 @@ SIZES = (6, 15, 30, 60)
 
 
 def main() -> int:
-    job = example("fashion_mnist", rule="auto", steps=ENDLESS, deadline=600, eval_every=0, checkpoint_every=0)
+    job = example("fashion_mnist", rule="arc+caf", steps=ENDLESS, deadline=600, eval_every=0, checkpoint_every=0)
     with ExitStack() as stack:
         runs = []
         for n in SIZES:

@@ -49,14 +49,20 @@ def _setting(results: Results, runs: Sequence[Run]) -> Iterator[Part]:
     scores = _by_attack_and_rule(by_rule, results.mean)
     worst: list[Entry] = ["worst case", *(results.worst(each)[1] for each in by_rule.values())]
     scores = Table(scores.headings, [*scores.rows, worst] if len(scores.rows) > 1 else scores.rows)
-    yield _heat("heat-map", "Rules against attacks", f"The darker, the worse. {MARKS}", scores, results.score.sign)
+    yield _heat(
+        "heat-map",
+        "Rules against attacks",
+        f"The darker, the worse. {MARKS}",
+        scores,
+        Shades.of(scores, results.score.sign),
+    )
     if not (done := [run for run in runs if run.outcome.summary]):
         return
     yield _curves(results, by_rule)
     if backdoored := {run.attack for run in done if run.get("attack_success_rate") is not None}:
         table = _by_attack_and_rule(by_rule, lambda each: results.mean(each, "attack_success_rate"), backdoored)
         caption = "Of the test samples of other classes, the % that the trigger sends to the attacker's class."
-        yield _heat("backdoor", "Backdoor success", caption, table, -1)
+        yield _heat("backdoor", "Backdoor success", caption, table, Shades(0, 100))
     if attacked := {run.attack for run in done if run.cell.attackers}:
         flagged = f"A worker is flagged if its suspicion ends above {SUSPECT}."
         for place, name, meaning in (
@@ -64,7 +70,9 @@ def _setting(results: Results, runs: Sequence[Run]) -> Iterator[Part]:
             (2, "recall", "attackers that are flagged"),
         ):
             table = _by_attack_and_rule(by_rule, partial(_detected, place), attacked)
-            yield replace(_heat(name, f"Detection {name}", f"The % of {meaning}. {flagged}", table, 1), folded=True)
+            yield replace(
+                _heat(name, f"Detection {name}", f"The % of {meaning}. {flagged}", table, Shades(100, 0)), folded=True
+            )
     yield _costs(by_rule)
 
 
@@ -105,8 +113,7 @@ def _by_attack_and_rule(
     return Table(["attack", *by_rule], rows)
 
 
-def _heat(name: str, title: str, caption: str, table: Table, sign: int) -> Part:
-    shades = Shades.of(table, sign)
+def _heat(name: str, title: str, caption: str, table: Table, shades: Shades) -> Part:
     return Part(name, title, caption, table, partial(heat_map, table, shades), shades)
 
 
@@ -120,25 +127,29 @@ def _detected(place: int, runs: list[Run]) -> Number:
 
 
 def _curves(results: Results, by_rule: dict[str, list[Run]]) -> Part:
-    score = results.score
-    lines: dict[str, dict[str, Line]] = {}
+    score, lines = results.score, dict[str, dict[str, Line]]()
+    evaluated = {
+        line["step"] for runs in by_rule.values() for run in runs for line in run.metrics if score.name in line
+    }
+
+    def curve(run: Run) -> dict[int, float | None]:
+        scores = {line["step"]: line[score.name] for line in run.metrics if score.name in line}
+        if run.outcome.status == "diverged":
+            scores |= {step: run.get(score.name) for step in evaluated if step > run.outcome.summary["steps"]}
+        return scores
+
     for rule, runs in by_rule.items():
         for attack, seeds in grouped(runs, lambda run: run.attack).items():
-            by_step: dict[int, list[float]] = {}
-            for record in (record for run in seeds for record in (*run.metrics, _ending(run))):
-                if record.get(score.name) is not None:
-                    by_step.setdefault(record["step"], []).append(record[score.name] * score.factor)
-            steps = sorted(by_step)
-            lines.setdefault(attack, {})[rule] = steps, [statistics.fmean(by_step[step]) for step in steps]
-    caption = "The mean over seeds. A diverged run's line ends early."
-    return Part(
-        "curves", "Learning curves", caption, figure=partial(panels, lines, "step", score.label), folded=len(lines) > 8
+            curves = [curve(run) for run in seeds]
+            steps = sorted(set().union(*curves))
+            known = ([value for each in curves if (value := each.get(step)) is not None] for step in steps)
+            means = [score.factor * statistics.fmean(values) if values else None for values in known]
+            lines.setdefault(attack, {})[rule] = steps, means
+    caption, figure = (
+        "The mean over seeds. A diverged run keeps its last score.",
+        partial(panels, lines, "step", score.label),
     )
-
-
-def _ending(run: Run) -> dict[str, float]:
-    """A run that diverges is evaluated once more, after its last line."""
-    return run.outcome.summary | {"step": run.outcome.summary["steps"]} if run.outcome.status == "diverged" else {}
+    return Part("curves", "Learning curves", caption, figure=figure, folded=len(lines) > 8)
 
 
 def _costs(by_rule: dict[str, list[Run]]) -> Part:
