@@ -43,7 +43,7 @@ class Roster:
         self._announced: dict[int, str] = {}
         self._rejections: dict[int, tuple[int, str]] = {}
         self.refusals: dict[int, str] = {}  # why a worker that is up could not join
-        self.failing: dict[int, Failure] = {}  # those whose reply was missing from the last quorum they were asked for
+        self.failing: dict[int, Failure] = {}  # those that are gone, or failed the last question that they were asked
         self._recent = [Tally() for _ in range(workers)]
         self._training = False
 

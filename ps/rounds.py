@@ -124,6 +124,9 @@ class Rounds:
         for gathered in groups:
             self.roster.count(step, gathered)
             self._answered |= gathered.values.keys()
+        if not self.stop.requested:  # one that is gone may never be asked, and must not hold up a checkpoint
+            gone = set(range(self._config.workers)) - self.live()
+            self.roster.failing |= dict.fromkeys(gone, Failure("lost", "not connected"))
         waited = time.perf_counter() - started
         compute = min(max([0.0, *(got.median("seconds") for got in groups if got.values)]), waited)
         self._costs["compute_seconds"] += compute

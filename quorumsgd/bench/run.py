@@ -74,8 +74,10 @@ class Bench:
             raise InputError(f"--jobs cannot be {self.jobs}. Give 1 or more.")
         if (self.out / MANIFEST).exists():
             Manifest.read(self.out)
-        elif taken := [name for name in RUN_FILES if (self.out / name).exists()]:
-            raise InputError(f"{self.out} holds a run ({taken[0]}), and no benchmark. Choose another --out.")
+        elif not (self.out / "cells").is_dir():
+            for name in (*RUN_FILES, "results.csv", "report.html"):
+                if (self.out / name).exists():
+                    raise InputError(f"{self.out} holds {name}, and is no benchmark's folder. Choose another --out.")
         if self.sbatch is not None:
             check_slurm(self.out, self.sbatch)
         return check_cells(self.grid)

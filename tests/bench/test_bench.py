@@ -131,10 +131,12 @@ def test_a_bad_grid_is_refused_before_anything_is_written(commands, tmp_path, gr
     assert re.search(message, refused.output)
 
 
-def test_a_runs_folder_is_no_benchmarks(commands, tmp_path):
-    run(BASE | {"transport": "inprocess"}, tmp_path / "out")
+@pytest.mark.parametrize("name", ["summary.json", "results.csv"])
+def test_a_folder_with_other_results_is_left_alone(commands, tmp_path, name):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / name).write_text("mine")
     refused = bench(commands, vary={"seed": [1]})
-    assert refused.wait() == 2 and "holds a run" in refused.output
+    assert refused.wait() == 2 and f"holds {name}" in refused.output and len(list(tmp_path.glob("out/*"))) == 1
 
 
 def test_labels():

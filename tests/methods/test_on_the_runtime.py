@@ -61,6 +61,7 @@ def test_one_model_in_process_over_rpc_and_after_a_resume_and_then_a_worker_is_k
     reach(out, len(metrics(out)) + 10)
     going.signal(signal.SIGTERM)
     assert going.wait() == 130 and events(out, "lost", 2) and "afresh" not in going.output
+    assert (out / f"checkpoint/step-{len(metrics(out)):08d}").is_dir()
 
 
 @pytest.mark.parametrize("name", [*JOBS])
