@@ -6,6 +6,7 @@ import torch
 from quorumsgd import aggregate, run
 from tests.aggregators.test_against_reference import CASES, sample
 from tests.aggregators.test_kernels import check_against_numpy
+from tests.methods.test_on_the_runtime import JOBS, TRUSTING
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 
@@ -31,3 +32,9 @@ def test_training_under_attack_and_a_resume(tmp_path, keys):
     job = {"device": "cuda", "workers": 5, "f": 1, "attack": "optimal_ipm", "steps": 100} | keys
     run(job, tmp_path)
     assert run(job | {"steps": 200}, tmp_path, resume=True)["accuracy"] > 0.85
+
+
+@pytest.mark.parametrize("name", JOBS | TRUSTING)
+def test_each_method_trains_on_a_gpu(name):
+    summary = run((JOBS | TRUSTING)[name] | {"device": "cuda", "transport": "inprocess"})
+    assert (summary["status"], summary["steps"]) == ("finished", 10)
