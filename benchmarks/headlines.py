@@ -32,9 +32,11 @@ def step_bytes(lines: list[dict]) -> float:
 def sampa() -> int:
     job = {"model": "convnet", "data": "fashion_mnist", "batch": 512, "steps": 25, "optimizer": {"momentum": 0.9}}
     contenders = [{"method": "sam", "workers": 1}, {"method": {"name": "sampa", "pairs": True}, "workers": 2}]
-    slow, fast = np.min([[step_seconds(records(job | each)) for each in contenders] for _ in range(2)], axis=0)
-    table = Table("sam on 1 worker, ms a step", "sampa on a pair", "speed-up")
-    table.row(f"{1e3 * slow:.0f}", f"{1e3 * fast:.0f}", table.against(slow / fast, 1.6, at_least=True))
+    seconds = np.array([[step_seconds(records(job | each)) for each in contenders] for _ in range(7)])
+    (slow, fast), ratios = np.median(seconds, axis=0), seconds[:, 0] / seconds[:, 1]
+    table = Table("sam on 1 worker, ms a step", "sampa on a pair", "speed-up, median of 7 turns", "range")
+    speed_up = table.against(np.median(ratios), 1.6, at_least=True)
+    table.row(f"{1e3 * slow:.0f}", f"{1e3 * fast:.0f}", speed_up, f"{ratios.min():.2f} to {ratios.max():.2f}")
     return table.missed
 
 
