@@ -99,6 +99,12 @@ class FederatedGan(Adversarial):
         drawn = numpy_stream(config.seed, "picks", 0, step).permutation(config.workers).tolist()
         return picks + sorted((rank for rank in drawn if rank not in picks), key=lambda rank: rank not in live)
 
+    def _steps_of(self, site: Site) -> int:
+        config = site.job.config
+        drawn = numpy_stream(config.seed, "weak").permutation(config.workers)
+        is_weak = site.rank in drawn[: round(self.weak_fraction * config.workers)]
+        return max(1, self.local_steps // 2) if is_weak else self.local_steps
+
     def _train(self, site: Site, request: Message, state: State) -> Message:
         learner, step, config = site.learner, request.step, site.job.config
         learner.load(request.tensors)
@@ -107,10 +113,7 @@ class FederatedGan(Adversarial):
             site.optimizer(half.parameters, request, section(name, state))
             for name, half in zip(NETWORKS, networks, strict=True)
         ]
-        weak = numpy_stream(config.seed, "weak").permutation(config.workers)[
-            : round(self.weak_fraction * config.workers)
-        ]
-        steps, losses = max(1, self.local_steps // 2) if site.rank in weak else self.local_steps, np.zeros(2)
+        steps, losses = self._steps_of(site), np.zeros(2)
         with global_stream(site.dropout_seed(step), learner.device), torch.enable_grad():
             for done in range(steps):
                 reals, fakes = real_batch(site, (step - 1) * self.local_steps + done), gan.generate(config.batch)

@@ -97,8 +97,9 @@ def test_four_servers_with_a_liar_give_one_servers_model(name):
 def test_another_worker_stands_in_if_the_only_one_picked_is_gone(name):
     method = JOBS[name]["method"] | {"fraction": 0.2}
     job = JOBS[name] | HERE | {"method": method, "f": 0, "attackers": 3, "attack": "crash"}
-    replies = [worker["replies"] for worker in run(job | {"steps": 6})["workers"]]
-    assert replies[:3] == [0, 0, 0] and sum(replies) == 6 + 2 * (name == "fegan")  # fegan also asks for counts
+    counts = name == "fegan"  # its one reply before training
+    replies = [worker["replies"] - counts for worker in run(job | {"steps": 6})["workers"]]
+    assert replies[:3] == [0, 0, 0] and sum(replies) == 6
 
 
 def test_fltrust_makes_the_same_local_steps_as_the_workers():
