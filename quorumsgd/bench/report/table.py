@@ -31,6 +31,11 @@ class Number:
     absent: str = ""  # what to say if there is no value
 
     @property
+    def rounded(self) -> float | None:
+        """Without the trail of nines that scaling to a percentage leaves."""
+        return None if self.value is None else float(f"{self.value:.12g}")
+
+    @property
     def mean_text(self) -> str:
         return self.absent if self.value is None else f"{self.value:{self.digits}}{self.marks}"
 
@@ -58,7 +63,7 @@ class Table:
         columns: list[list[str | float | None]] = []
         for index, heading in enumerate(self.headings):
             entries = [row[index] for row in self.rows]
-            columns.append([heading, *(entry.value if isinstance(entry, Number) else entry for entry in entries)])
+            columns.append([heading, *(entry.rounded if isinstance(entry, Number) else entry for entry in entries)])
             numbers = [entry if isinstance(entry, Number) else Number(None) for entry in entries]
             if any(number.deviation is not None for number in numbers):
                 columns.append([f"{heading} deviation", *(number.deviation for number in numbers)])
