@@ -76,7 +76,7 @@ def test_a_grown_grid_reuses_its_cells_and_a_changed_one_does_not(commands, tmp_
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_a_grid_that_is_cut_short_goes_on_where_it_was(commands, tmp_path, number):
-    out, grid = tmp_path / "out", {"base": BASE | {"checkpoint_every": 20}, "vary": {"steps": [3, 300]}}
+    out, grid = tmp_path / "out", {"base": BASE | {"checkpoint_every": 20}, "vary": {"steps": [3, 700]}}
     first = bench(commands, **grid)
     until(lambda: summaries(out) and any(len(metrics(cell)) > 50 for cell in out.glob("cells/*")))
     cells, done = [child.pid for child in psutil.Process(first.pid).children()], summaries(out)
@@ -92,7 +92,7 @@ def test_a_grid_that_is_cut_short_goes_on_where_it_was(commands, tmp_path, numbe
         done.items() < summaries(out).items()
         and "resuming after step" in (out / last["folder"] / "log.txt").read_text()
     )
-    assert last["model_sha256"] == run(BASE | {"steps": 300, "transport": "inprocess"})["model_sha256"]
+    assert last["model_sha256"] == run(BASE | {"steps": 700, "transport": "inprocess"})["model_sha256"]
 
 
 def test_a_tuned_key_is_chosen_for_each_rule(commands, tmp_path):
