@@ -30,6 +30,11 @@ class Progress:
     def ended(self) -> None: ...
 
 
+def on_validation(name: str) -> str:
+    """Return what a test score is called when it is taken on the validation split."""
+    return f"validation_{name.removeprefix('test_')}"
+
+
 def clock_text(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"

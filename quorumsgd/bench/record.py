@@ -1,6 +1,8 @@
 """A benchmark's folder: `grid.json` lists the cells, and each cell's folder says what came of it."""
 
 import json
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -69,6 +71,11 @@ def outcome_in(folder: Path) -> Outcome:
         return Outcome("failed", " ".join((folder / FAILURE).read_text(errors="replace").split()))
     except OSError:
         return Outcome("missing")
+
+
+def tally_of(outcomes: Iterable[Outcome]) -> str:
+    counts = Counter(outcome.status for outcome in outcomes)
+    return f"{counts.total()} cells: " + ", ".join(f"{counts[each]} {each}" for each in STATUSES if counts[each])
 
 
 def record_failure(folder: Path, reason: str) -> None:

@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from pathlib import Path
 from quorumsgd.bench.checking import check_cells, described, run_order
 from quorumsgd.bench.grid import Grid
 from quorumsgd.bench.local import run_locally
-from quorumsgd.bench.record import FAILURE, MANIFEST, STATUSES, Cell, Manifest, outcome_in
+from quorumsgd.bench.record import FAILURE, MANIFEST, Cell, Manifest, outcome_in, tally_of
 from quorumsgd.bench.slurm import await_earlier_array, check_slurm, run_on_slurm
 from quorumsgd.errors import InputError, Interrupted, printable
 from quorumsgd.files import writing
@@ -64,10 +63,7 @@ class Bench:
         return manifest
 
     def tally(self, cells: Sequence[Cell]) -> str:
-        counts = Counter(cell.outcome(self.out).status for cell in cells)
-        return f"{len(cells)} cells: " + ", ".join(
-            f"{counts[status]} {status}" for status in STATUSES if counts[status]
-        )
+        return tally_of(cell.outcome(self.out) for cell in cells)
 
     def _checked(self) -> list[Cell]:
         if self.jobs is not None and self.jobs < 1:

@@ -19,7 +19,7 @@ from quorumsgd.messages import ROW, Form, Message, Scalar, Tensors
 from quorumsgd.methods.learner import Learner
 from quorumsgd.models.gan import Gan
 from quorumsgd.optim.optimizer import FlatOptimizer, OptimizerFactory
-from quorumsgd.streams import derive_seed
+from quorumsgd.streams import derive_seed, numpy_stream
 
 State = dict[str, Tensor]  # part of the checkpoint; replace its tensors, and never change them in place
 Fraction = Annotated[float, Field(gt=0, le=1)]
@@ -39,6 +39,10 @@ class Job:
     def gradient_form(self, segment: str = ROW, buffers: bool = True) -> Form:
         """A gradient of the whole model, with momentum, and the model's buffers beside it."""
         return Form({segment: self.initial.size}, (segment,), self.initial.buffer_lengths if buffers else {})
+
+    def drawn_ranks(self, step: int) -> list[int]:
+        """Return all ranks in this step's random order."""
+        return list(map(int, numpy_stream(self.config.seed, "picks", 0, step).permutation(self.config.workers)))
 
     def rate(self, step: int) -> dict[str, Scalar]:
         """Return the values of a question that has workers step an optimizer."""

@@ -94,9 +94,8 @@ class FederatedGan(Adversarial):
         return ledger
 
     def _picks_first(self, context: RoundContext, step: int, ledger: Ledger, count: int) -> list[int]:
-        config, live = context.job.config, context.live()
+        drawn, live = context.job.drawn_ranks(step), context.live()
         picks = ledger.pick(count, live, step) if self.sampling == "balanced" else []
-        drawn = numpy_stream(config.seed, "picks", 0, step).permutation(config.workers).tolist()
         return picks + sorted((rank for rank in drawn if rank not in picks), key=lambda rank: rank not in live)
 
     def _steps_of(self, site: Site) -> int:

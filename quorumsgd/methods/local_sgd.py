@@ -7,7 +7,6 @@ from quorumsgd.methods.base import Fraction, Gradient, Job, Method, Question, Ro
 from quorumsgd.methods.learner import flat
 from quorumsgd.registry import METHODS
 from quorumsgd.registry.options import Count, Positive
-from quorumsgd.streams import numpy_stream
 
 
 @METHODS.register("local_sgd", "fedavg")
@@ -30,9 +29,8 @@ class LocalSgd(Method):
         return {"train": Form({ROW: job.initial.size}, beside=job.initial.buffer_lengths)}
 
     def round(self, context: RoundContext, step: int) -> dict[str, float]:
-        config = context.job.config
-        drawn = numpy_stream(config.seed, "picks", 0, step).permutation(config.workers).tolist()
-        count, model = self.rows_per_round(config.workers), context.learner.snapshot()
+        drawn = context.job.drawn_ranks(step)
+        count, model = self.rows_per_round(len(drawn)), context.learner.snapshot()
         (replies,) = context.ask(step, Question("train", model, context.job.rate(step), drawn[:count], drawn[count:]))
         context.learner.subtract(self.server_lr * context.aggregate(replies, step))
         context.learner.load(replies.median_tensors())

@@ -20,7 +20,7 @@ from quorumsgd.errors import QuorumError, RunError, cause
 from quorumsgd.messages import Tensors, is_model
 from quorumsgd.methods.base import Site
 from quorumsgd.methods.learner import Learner
-from quorumsgd.metrics import JsonLines, MetricsLog, Progress
+from quorumsgd.metrics import JsonLines, MetricsLog, Progress, on_validation
 from quorumsgd.optim.optimizer import FlatOptimizer
 from quorumsgd.ps.journal import Journal
 from quorumsgd.ps.replicas import Replicas
@@ -143,7 +143,7 @@ def _evaluate(plan: Plan, learner: Learner, folder: Path, step: int, snapshot: d
         assert plan.data.train is not None
         batches = in_order(unaugmented(plan.data.train), plan.validation)
         held_out = plan.method.evaluate(plan.job, learner, batches, step, None)
-        scores |= {f"validation_{name.removeprefix('test_')}": score for name, score in held_out.items()}
+        scores |= {on_validation(name): score for name, score in held_out.items()}
     return scores | plan.attack.measure(learner.evaluate, plan.setting)
 
 

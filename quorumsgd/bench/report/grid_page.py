@@ -1,12 +1,11 @@
 """The report on a grid: a section for each setting, and one for each key that sets them apart."""
 
 import statistics
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from quorumsgd.bench.record import STATUSES
+from quorumsgd.bench.record import tally_of
 from quorumsgd.bench.report.figures import Line, Shades, heat_map, panels
 from quorumsgd.bench.report.page import Page, Part, slug
 from quorumsgd.bench.report.results import Results, Run, grouped, is_complete, worded
@@ -30,12 +29,12 @@ def grid_page(results: Results) -> Page:
         rows = [[worded(run.cell.point.items()), run.outcome.status, run.outcome.detail] for run in lacking]
         table = Table(["cell", "status", "why"], rows)
         sections["Cells without a result"] = [Part("lacking", f"{len(rows)} cells", table=table, folded=len(rows) > 20)]
-    counts = Counter(run.outcome.status for run in results.runs)
-    tally = ", ".join(f"{counts[status]} {status}" for status in STATUSES if counts[status])
+    tally = tally_of(run.outcome for run in results.runs)
+    missing = sum(run.outcome.status == "missing" for run in results.runs)
     seeds = len(results.manifest.axes.get("seed", "1"))
     over = f"mean ± standard deviation over {seeds} seeds" if seeds > 1 else "from one seed"
-    warning = f"This grid is unfinished: {counts['missing']} cells are missing." if counts["missing"] else ""
-    facts = [f"{len(results.runs)} cells: {tally}. Figures are {results.score.label}, {over}."]
+    warning = f"This grid is unfinished: {missing} cells are missing." if missing else ""
+    facts = [f"{tally}. Figures are {results.score.label}, {over}."]
     return Page(results.manifest.name, facts, sections, warning, dump_yaml(results.manifest.base))
 
 

@@ -12,7 +12,7 @@ from quorumsgd.bench.grid import CASE, label_of
 from quorumsgd.bench.record import Cell, Manifest, Outcome
 from quorumsgd.bench.report.table import Number, Table
 from quorumsgd.config.schema import default_name
-from quorumsgd.metrics import SUSPECT, read_lines
+from quorumsgd.metrics import SUSPECT, on_validation, read_lines
 
 Key = TypeVar("Key")
 
@@ -26,10 +26,6 @@ class Score:
     factor: float = 1
     digits: str = ".3g"
     sign: int = -1  # 1 if higher is better
-
-    @property
-    def on_validation(self) -> str:
-        return f"validation_{self.name.removeprefix('test_')}"
 
 
 SCORES = (
@@ -138,7 +134,7 @@ class Results:
             options,
             key=lambda tuning: (
                 is_complete(options[tuning]),
-                self.merit(self.worst(options[tuning], self.score.on_validation)[1]),
+                self.merit(self.worst(options[tuning], on_validation(self.score.name))[1]),
             ),
         )
 
