@@ -88,6 +88,12 @@ def test_the_tables_hold_the_hand_computed_figures(reported):
     assert all((reported / f"report/{name}.pdf").read_bytes().startswith(b"%PDF") for name in ("heat-map", "curves"))
 
 
+def test_a_gap_of_zero_is_shown_like_any_other(tmp_path):
+    grid_of(tmp_path, ["rule"], {("average",): {"accuracy": 0.9}})
+    write_report(tmp_path)
+    assert table(tmp_path, "ranking") == [["average", "90.0", "none", "90.0", "+0.0"]]
+
+
 def test_a_name_stays_text_in_csv_and_latex(reported):
     for name in ("results.csv", "report/ranking.csv"):
         assert f"'{NASTY}" in [row[0] for row in csv.reader((reported / name).read_text().splitlines())]

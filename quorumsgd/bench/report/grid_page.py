@@ -82,11 +82,11 @@ def _ranking(results: Results, by_rule: dict[str, list[Run]]) -> Part:
     rows: list[list[Entry]] = []
     for rule, runs in by_rule.items():
         attack, worst = results.worst(runs)
-        gap = None if worst.value is None or baseline.value is None else worst.value - baseline.value
+        gap = None
+        if worst.value is not None and baseline.value is not None:
+            gap = Number(worst.value - baseline.value, digits=f"+{worst.digits}")
         unattacked = results.mean(clean[rule]) if clean[rule] else None
-        rows.append(
-            [rule, worst, attack, unattacked, gap and Number(gap, digits=f"+{worst.digits}"), worded(runs[0].tuning)]
-        )
+        rows.append([rule, worst, attack, unattacked, gap, worded(runs[0].tuning)])
     headings = ["rule", "worst case", "under", "no attack", "worst case less baseline", "tuned on validation"]
     kept = [column for column in range(len(headings)) if column < 2 or any(row[column] for row in rows)]
     table = Table([headings[column] for column in kept], [[row[column] for column in kept] for row in rows])
