@@ -22,8 +22,9 @@ def settle(config: Config) -> Resolved:
     quorum = workers - f if config.quorum is None else config.quorum
     if quorum > workers:
         raise Infeasible(f"quorum is {quorum}, but workers is {workers}. Set quorum to {workers} or less.")
-    if config.min_f > f:
-        raise Infeasible(f"min_f is {config.min_f}, but f is {f}. Set min_f to {f} or less, or raise f.")
+    min_f = f if config.min_f is None else config.min_f
+    if min_f > f:
+        raise Infeasible(f"min_f is {min_f}, but f is {f}. Set min_f to {f} or less, or raise f.")
     if config.rule_f > f:
         raise Infeasible(f"round_f is {config.round_f}, but f is {f}. Set round_f to {f} or less, or raise f.")
     if config.grace is not None and quorum == workers:
@@ -34,7 +35,7 @@ def settle(config: Config) -> Resolved:
     _check_cluster(config)
     paths = {key: locate(path, config._folders) for key in ("start_from", "keys") if (path := getattr(config, key))}
     resolved = Resolved.model_construct(
-        None, **vars(config) | {"attackers": total_attackers(config), "quorum": quorum, **paths}
+        None, **vars(config) | {"attackers": total_attackers(config), "quorum": quorum, "min_f": min_f, **paths}
     )
     resolved._folders = config._folders
     return resolved

@@ -189,11 +189,11 @@ class Config(BaseModel):
     quorum: Annotated[Whole | None, FREE] = Field(
         None, ge=1, description="The fewest valid replies for an update. Unset: workers - f."
     )
-    min_f: Annotated[Whole, FREE] = Field(
-        0,
+    min_f: Annotated[Whole | None, FREE] = Field(
+        None,
         ge=0,
-        description="The rule never runs with [a lower f](faults.md#which-f-the-rule-gets); the round waits. "
-        "With `grpc` the default is `f`.",
+        description="Absent workers never give the rule [a lower f](faults.md#which-f-the-rule-gets) than this; "
+        "the round waits. Unset: `f`.",
     )
     grace: Annotated[Real | None, FREE] = Field(
         None, ge=1, description="With a quorum in hand, wait at most this many times the median reply's time."
@@ -251,8 +251,6 @@ class Config(BaseModel):
             raise _worded(error) from None
         if self.epochs is not None and "steps" in keys:
             raise InputError(f"the config has both steps={self.steps} and epochs={self.epochs:g}. Remove one.")
-        if self.transport == "grpc" and "min_f" not in keys:  # a worker that is not trusted may keep another away
-            vars(self)["min_f"] = self.f
 
     @property
     def attacks(self) -> tuple[Plugin, ...]:
@@ -284,6 +282,7 @@ class Resolved(Config):
 
     attackers: int
     quorum: int
+    min_f: int
 
 
 def keys_that_are(trait: KeyTrait) -> list[str]:

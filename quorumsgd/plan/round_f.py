@@ -39,9 +39,10 @@ def with_round_f(config: AnyConfig, method: Method) -> AnyConfig:
             f"rule {chain.name} runs with f={round_f} on the {drawn} workers of a round. With {f} of {workers} faulty, "
             f"{chance:.1%} of the rounds draw more than that. Draw more workers to make it rarer."
         )
-    if config.min_f > round_f and not (config.transport == "grpc" and config.min_f == f):  # which is its default
-        raise Infeasible(f"min_f is {config.min_f}, but a round's f is {round_f}. Set min_f to {round_f} or less.")
-    return config.model_copy(update={"round_f": round_f, "min_f": min(config.min_f, round_f)})
+    min_f = round_f if config.min_f in (None, f) else config.min_f
+    if min_f is not None and min_f > round_f:
+        raise Infeasible(f"min_f is {min_f}, but a round's f is {round_f}. Set min_f to {round_f} or less.")
+    return config.model_copy(update={"round_f": round_f, "min_f": min_f})
 
 
 def chances_of_more(workers: int, faulty: int, drawn: int) -> list[float]:

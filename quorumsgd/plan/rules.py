@@ -52,8 +52,8 @@ def warn_if_one_absence_lowers_f(config: Resolved, chain: Chain, method: Method)
     f, rows = config.rule_f, method.rows_per_round(config.workers)
     if config.min_f < f and config.quorum < config.workers and not chain.accepts(rows - 1, f):
         log.warning(
-            f"rule {chain.name} with f={f} needs all of its {rows} rows, so one absent worker lowers f. "
-            f"Add workers, or set min_f to {f} to wait for it instead."
+            f"rule {chain.name} with f={f} needs all of its {rows} rows, and with min_f={config.min_f} one absent "
+            "worker lowers f. Add workers, or remove min_f to wait for it instead."
         )
 
 
