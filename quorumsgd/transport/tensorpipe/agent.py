@@ -4,6 +4,7 @@ Stock RPC groups hang or block new members after a crash, and they unpickle what
 group of one that adds its peers by hand, and frames take the place of pickles in both directions.
 """
 
+import importlib
 import os
 import sys
 import threading
@@ -17,31 +18,39 @@ from torch import Tensor
 from quorumsgd.errors import InputError
 from quorumsgd.transport.frames import Frame
 
-SUPPORTED_TORCH = "2.11 to 2.14"
 MOST_IDS = 32_767  # a peer's id is 16 bits, and a broken pipe stays broken under its id
 NOTHING = Frame(b"", [])
 
-_PRIVATE_NAMES = (
-    "autograd._init",
+_NEEDED_NAMES = (
     "rpc.TensorPipeAgent._update_group_membership",
+    "rpc.TensorPipeRpcBackendOptions",
+    "rpc.WorkerInfo",
     "rpc.api._init_rpc_states",
     "rpc.api._invoke_rpc_python_udf",
     "rpc.internal._internal_rpc_pickler",
     "rpc.internal.PythonUDF",
+    "autograd._init",
 )
 
 
-def check_torch() -> None:
-    remedy = f"Install torch {SUPPORTED_TORCH} on Linux, or set transport to inprocess."
-    if sys.platform != "linux" or not torch.distributed.is_available():
-        raise InputError(f"transport rpc needs Linux and a torch with torch.distributed. {remedy}")
-    from torch.distributed import autograd, rpc  # noqa: F401
-
-    for name in _PRIVATE_NAMES:
+def missing_from_torch() -> str | None:
+    """Name a part of torch that the agent needs and cannot find. Torch has deprecated its RPC since 2.16."""
+    if not torch.distributed.is_available():
+        return "torch.distributed"
+    for name in _NEEDED_NAMES:
+        module, *attributes = name.split(".")
         try:
-            reduce(getattr, name.split("."), torch.distributed)
-        except AttributeError:
-            raise InputError(f"torch {torch.__version__} lacks torch.distributed.{name}. {remedy}") from None
+            reduce(getattr, attributes, importlib.import_module(f"torch.distributed.{module}"))
+        except (ImportError, AttributeError):
+            return f"torch.distributed.{name}"
+    return None
+
+
+def check_torch() -> None:
+    if sys.platform != "linux":
+        raise InputError("transport rpc needs Linux. Set transport to inprocess.")
+    if missing := missing_from_torch():
+        raise InputError(f"torch {torch.__version__} lacks {missing}. Set transport to grpc.")
 
 
 class Agent:
