@@ -1,6 +1,8 @@
 """How forked processes begin and end. This file must not import torch."""
 
+import atexit
 import ctypes
+import gc
 import json
 import os
 import signal
@@ -20,6 +22,12 @@ def die_with(parent: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
     if os.getppid() != parent:
         os._exit(1)
+
+
+def share_objects_with_children() -> None:
+    """Call it before a fork. A collection in a child would write to every shared object, and so copy its page."""
+    gc.freeze()
+    atexit.register(gc.unfreeze)  # or they outlive the interpreter, and nanobind reports triton's as leaks
 
 
 def exit_now(status: int) -> NoReturn:

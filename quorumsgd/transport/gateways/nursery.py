@@ -1,6 +1,5 @@
 """Forks gateways. A server that has threads or CUDA cannot, so it forks this process first."""
 
-import gc
 import os
 import resource
 import signal
@@ -13,7 +12,7 @@ import psutil
 import torch
 
 from quorumsgd.errors import RunError
-from quorumsgd.forking import die_with, exit_now, flush_output
+from quorumsgd.forking import die_with, exit_now, flush_output, share_objects_with_children
 from quorumsgd.transport.gateways.channel import Channel, Note
 
 Gateway = Callable[[Channel, Note], object]  # runs until the server hangs up
@@ -27,7 +26,7 @@ class Nursery:
         ours, theirs = socket.socketpair()
         parent = os.getpid()
         flush_output()
-        gc.freeze()  # a collection in a child would write to every shared object, and so copy its page
+        share_objects_with_children()
         if not os.fork():
             try:
                 ours.close()
