@@ -97,6 +97,7 @@ def _computing(config: Config) -> Iterator[None]:
 
 def _linger(attendance: Attendance, seconds: float) -> None:
     """Stay for the servers that are still on their last step."""
-    end = time.monotonic() + seconds
-    while attendance.seconds_alone() is None and time.monotonic() < end:
+    for _ in Clock().countdown(seconds):
+        if attendance.seconds_alone() is not None:
+            return
         time.sleep(0.02)

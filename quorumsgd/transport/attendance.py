@@ -2,8 +2,8 @@
 
 import logging
 import threading
-import time
 
+from quorumsgd.clock import Clock
 from quorumsgd.config.cluster import Peer
 from quorumsgd.transport.base import Service
 
@@ -14,7 +14,7 @@ SECONDS_BEFORE_SAYING_WHY = 20  # that a server may take to start
 
 class Attendance:
     def __init__(self, me: Peer, service: Service | None = None) -> None:
-        self._me, self._service = me, service
+        self._me, self._service, self._clock = me, service, Clock()
         self.changed = threading.Event()
         self.finished: set[int] = set()  # servers that have ended the run
         self.turned_away: dict[int, str] = {}  # servers that will not have this process, why, and what to do
@@ -23,14 +23,14 @@ class Attendance:
         self._has_said_why = False
         self._present: set[int] = set()
         self._refusals: set[str] = set()
-        self._alone_since = time.monotonic()
+        self._alone_since = self._clock.now()
 
     def seconds_alone(self) -> float | None:
         """How long no server has been connected, or None if one is."""
-        return None if self._present else time.monotonic() - self._alone_since
+        return None if self._present else self._clock.now() - self._alone_since
 
     def note_presence(self, server: int, present: bool) -> None:
-        self._alone_since = time.monotonic()
+        self._alone_since = self._clock.now()
         (self._present.add if present else self._present.discard)(server)
         self.service.presence(server, present)
 
