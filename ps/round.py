@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 from torch import Tensor
 
@@ -20,6 +21,7 @@ from quorumsgd.ps.replies import Gathered
 from quorumsgd.ps.rule import ServersRule
 from quorumsgd.ps.state import ServerState
 from quorumsgd.ps.suspicion import evidence
+from quorumsgd.record.releases import Releases
 
 Serve = Callable[[Tensors, int], Tensors]  # what a server sends in place of some tensors at a step
 
@@ -36,6 +38,7 @@ class Rounds:
     rule: ServersRule
     campaigns: Campaigns  # only for the record
     serve: Serve  # only a Byzantine server alters anything
+    releases: Releases | None  # of a private method
 
     def play(self, step: int) -> dict[str, float]:
         """Make one step, and return its record. What the server keeps moves on only if it succeeds."""
@@ -57,6 +60,17 @@ class Rounds:
                 detail = f"{attackers} of the {record['replies']} rows are attackers', and the rule had f={record['f']}"
                 self.membership.event(step, None, "over_f", detail)
         return record
+
+    def privacy(self, done: int) -> dict[str, Any]:
+        """Return what the summary says of privacy, for a run that ends after this step.
+
+        Steps that it had left count too. Whether it stops early or diverges depends on the workers' data, and the
+        accountant's bound is for a number of rounds that does not.
+        """
+        if self.releases is None:
+            return {}
+        released, left = self.releases.count, self.job.config.steps - done
+        return self.method.privacy(released + left) | {"released_models": released}
 
 
 class Round:
@@ -115,6 +129,10 @@ class Round:
     def update(self, vector: Tensor, step: int) -> None:
         with self._timed("update"):
             self.optimizer.apply(vector, step)
+
+    def count_release(self) -> None:
+        assert self._rounds.releases is not None, "the method must set is_private"
+        self._rounds.releases.add_one()
 
     def facts(self) -> dict[str, float]:
         seconds = {f"{part}_seconds": round(spent, 6) for part, spent in self._seconds.items()}

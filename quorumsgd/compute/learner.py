@@ -73,9 +73,9 @@ class Learner:
         """A bound on a snapshot together with an optimizer's state, of at most three tensors and some counters each."""
         return 4 * self.size + sum(self.buffer_lengths.values()) + 16 * len(self.parameters)
 
-    def copy(self, device: torch.device) -> "Learner":
-        """Return an independent learner. On the same device it shares the frozen parameters."""
-        shares = device == self.device
+    def copy(self, device: torch.device, may_share: bool = True) -> "Learner":
+        """Return an independent learner. On the same device it may share the frozen parameters."""
+        shares = may_share and device == self.device
         model = deep_copy(self.model, shares) if self.rebuild is None else rebuilt(self.model, self.rebuild, shares)
         loss = copy.deepcopy(self.loss).to(device) if isinstance(self.loss, nn.Module) else self.loss
         return replace(self, model=model.to(device), loss=loss, device=device)

@@ -52,6 +52,7 @@ from quorumsgd.record.best import Best
 from quorumsgd.record.callbacks import Callback, Callbacks
 from quorumsgd.record.evaluation import Recorder, background_thread
 from quorumsgd.record.json_lines import METRICS, JsonLinesFiles, read_lines
+from quorumsgd.record.releases import Releases
 from quorumsgd.record.resume import Start
 from quorumsgd.streams import numpy_stream
 from quorumsgd.transport.base import StopRequest, Transport
@@ -105,6 +106,8 @@ def run_server(plan: Plan, rank: int, start: Start, wiring: Wiring) -> None:
 def _build_server(plan: Plan, rank: int, start: Start, wiring: Wiring, cleanup: ExitStack) -> Server:
     config, stop, forms = plan.config, wiring.stop, plan.method.forms(plan.job)
     learner = learner_on(plan, wiring.device)
+    if plan.method.is_private:  # a worker in this process may write to a frozen parameter
+        learner = learner.copy(learner.device, may_share=False)
     momenta = Momenta(config.worker_momentum if config.audit else 0, config.workers, forms.values(), learner)
     optimizer = FlatOptimizer(learner.model, plan.job.optimizer, plan.job.schedule)
     estimates = Estimates(config.workers, forms if plan.codec else {}, learner)
@@ -158,7 +161,8 @@ def _build_server(plan: Plan, rank: int, start: Start, wiring: Wiring, cleanup: 
     rule = ServersRule(
         plan.job, state, _trusted_row(plan, learner), plan.model_facts, limits.rule_state_bytes, resumed_at
     )
-    rounds = Rounds(plan.job, plan.method, state, collector, membership, rule, plan.campaigns, serve)
+    releases = Releases(start.folder, resumed_at) if plan.method.is_private else None
+    rounds = Rounds(plan.job, plan.method, state, collector, membership, rule, plan.campaigns, serve, releases)
     saver = Saver(
         start.folder, config.f, provenance(plan), state, worker_states, caller, membership, recorder, stop, best
     )

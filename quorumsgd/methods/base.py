@@ -105,6 +105,9 @@ class RoundContext(Protocol):
     def update(self, vector: Tensor, step: int) -> None:
         """Step the optimizer with the vector as the gradient."""
 
+    def count_release(self) -> None:
+        """Count a private method's noisy model on disk. Call it before the model changes."""
+
 
 @dataclass(frozen=True)
 class Site:
@@ -170,6 +173,7 @@ class Method(ABC):
     incompressible: ClassVar[str | None] = None  # why a row is no use as an estimate of the next
     workers_optimize: ClassVar[bool] = False  # whether the workers step `optimizer` themselves
     fixes_sites: ClassVar[bool] = False  # whether its replies or its state depend on `batch` or on `workers`
+    is_private: ClassVar[bool] = False  # whether it calls `count_release`, and has a `privacy`
     uses_labels: ClassVar[bool] = True
     has_trusted_row: ClassVar[bool] = True  # whether `root` works, as some rules need
     loss_score: ClassVar[str] = "test_loss"  # the score of `evaluate` that overflows when the model has diverged
@@ -239,6 +243,10 @@ class Method(ABC):
 
     def notes(self, job: Job) -> dict[str, Any]:
         """Return what `summary.json` should say besides the scores."""
+        return {}
+
+    def privacy(self, rounds: int) -> dict[str, Any]:
+        """Return what `summary.json` should say of the privacy that so many rounds spend."""
         return {}
 
 

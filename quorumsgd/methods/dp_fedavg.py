@@ -1,23 +1,26 @@
 import importlib.util
 import math
-import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import torch
 from pydantic import Field
+from torch import Tensor
 
 from quorumsgd.aggregators.base import clipping_factors
 from quorumsgd.compute.privacy import epsilon
+from quorumsgd.compute.secret_draws import secret_normal, secret_uniform
 from quorumsgd.devices import move
-from quorumsgd.errors import Infeasible, InputError
-from quorumsgd.messages import ROW
-from quorumsgd.methods.base import Job, Question, RoundContext
+from quorumsgd.errors import Infeasible, InputError, RunError
+from quorumsgd.messages import ROW, Form, Message
+from quorumsgd.methods.base import Job, Question, RoundContext, Site, State
 from quorumsgd.methods.local_sgd import LocalSgd
 from quorumsgd.registry import METHODS
 from quorumsgd.registry.options import NonNegative, Positive
 from quorumsgd.streams import numpy_stream
+
+USE_CONSTANTS = "Freeze that layer, or use one without running statistics, such as GroupNorm in place of BatchNorm."
 
 
 @METHODS.register("dp_fedavg")
@@ -28,9 +31,10 @@ class DpFedAvg(LocalSgd):
     clip: Positive = 1.0
     noise: NonNegative = 1.0
     delta: Annotated[float, Field(ge=1e-10, lt=1)] = 1e-5
-    secret: bool | Literal["auto"] = "auto"
+    secret: bool | Literal["auto"] = True
 
     defaults = {"worker_momentum": 0, "rule": "average"}
+    is_private = True
     single_server = "each would add noise of its own, and the workers would see them all"
     incompressible = "an estimate would carry a worker's earlier rows into later rounds, which epsilon does not count"
 
@@ -40,40 +44,65 @@ class DpFedAvg(LocalSgd):
                 f"method dp_fedavg has rule {job.chain.name}, and its epsilon holds only for a sum of clipped rows. "
                 "Set rule to average."
             )
-        if job.initial.buffer_names:
+        if job.initial.statistics:
             raise InputError(
-                f"method dp_fedavg cannot hide the model's buffers, such as {job.initial.buffer_names[0]}. "
-                "Use a model without running statistics, as with GroupNorm in place of BatchNorm."
+                f"method dp_fedavg cannot hide the model's buffers that training changes, such as "
+                f"{job.initial.statistics[0]}. {USE_CONSTANTS}"
             )
         if importlib.util.find_spec("prv_accountant") is None:
             raise InputError("method dp_fedavg needs an accountant. Run: pip install 'quorumsgd[privacy]'")
-        return super().settle(job)
+        return replace(super().settle(job), secret=self.secret is not False)
 
     def draws_workers(self, workers: int) -> bool:
         return self.fraction < 1
 
+    def forms(self, job: Job) -> dict[str, Form]:
+        """A reply has no place for buffers, so the model keeps those that it began with."""
+        return {"train": Form({ROW: job.initial.size})}
+
     def round(self, context: RoundContext, step: int) -> dict[str, float]:
         """Each worker is drawn on its own, and nobody stands in for one that fails: the accountant assumes that."""
         job, learner = context.job, context.learner
-        rng = np.random.default_rng(secrets.randbits(128)) if self._is_secret(job) else _stream(job, step)
-        drawn = np.flatnonzero(rng.random(job.config.workers) < self.fraction).tolist()
+        drawn, noise = self._draw(job, step)
         (replies,) = context.ask(step, Question("train", learner.snapshot(), job.rate(step), drawn, optional=True))
-        noise = torch.from_numpy(rng.normal(scale=self.noise * self.clip, size=learner.size))
-        total, loss = move(noise.to(learner.dtype), learner.device), math.nan
+        total, loss = move(noise, learner.device), math.nan
         if len(replies.ranks):
             total += context.aggregate(replies, step, weights=clipping_factors(replies.rows(ROW).norms(), self.clip))
             loss = replies.median("loss")
-        self._descend(context, total.div_(self.fraction * job.config.workers), step)
+        context.count_release()
+        self._descend(context, total.div_(self.fraction * job.config.workers).to(learner.dtype), step)
         return {"loss": loss}
 
-    def notes(self, job: Job) -> dict[str, Any]:
-        spent = epsilon(self.fraction, self.noise, job.config.steps, self.delta)
-        return {"epsilon": spent, "delta": self.delta, "secret_noise": self._is_secret(job)}
+    def handle(self, site: Site, request: Message, state: State) -> Message:
+        reply = super().handle(site, request, state)
+        if "buffers" in reply.tensors:
+            _check_unchanged(site, request.tensors["buffers"], reply.tensors["buffers"])
+        return replace(reply, tensors={ROW: reply.tensors[ROW]})
 
-    def _is_secret(self, job: Job) -> bool:
-        """Workers know the seed, so on a cluster nothing may follow from it."""
-        return job.config.cluster is not None if self.secret == "auto" else self.secret
+    def privacy(self, rounds: int) -> dict[str, Any]:
+        spent = epsilon(self.fraction, self.noise, rounds, self.delta) if self.secret else None
+        return {"epsilon": spent, "delta": self.delta, "secret_noise": self.secret}
+
+    def _draw(self, job: Job, step: int) -> tuple[list[int], Tensor]:
+        """Return a round's workers and its noise."""
+        workers, size, deviation = job.config.workers, job.initial.size, self.noise * self.clip
+        if self.secret:
+            lots = secret_uniform(workers)
+            # In float64, so that only the sum is rounded: the gaps between rounded noises would give the rest away.
+            noise = torch.from_numpy(deviation * secret_normal(size))
+        else:
+            stream = numpy_stream(job.config.seed, "privacy", 0, step)
+            lots = stream.random(workers)
+            noise = torch.from_numpy(stream.normal(scale=deviation, size=size)).to(job.initial.dtype)
+        return np.flatnonzero(lots < self.fraction).tolist(), noise
 
 
-def _stream(job: Job, step: int) -> np.random.Generator:
-    return numpy_stream(job.config.seed, "privacy", 0, step)
+def _check_unchanged(site: Site, before: Tensor, after: Tensor) -> None:
+    """The trial before step 1 sees only a few passes, on other data."""
+    before = move(before, after.device)
+    if after.equal(before):
+        return
+    names, buffers = site.learner.buffer_names, dict(site.learner.model.named_buffers())
+    differences = after.ne(before).split([buffers[name].numel() for name in names])
+    changed = next(name for name, differs in zip(names, differences, strict=True) if differs.any())
+    raise RunError(f"training has changed the model's buffer {changed}, which dp_fedavg cannot hide. {USE_CONSTANTS}")

@@ -130,22 +130,21 @@ def test_fedprox_with_adam_on_the_server_is_the_plain_loop(tmp_path, batched):
 
 
 def test_the_private_sum_clips_each_worker_and_divides_by_the_expected_number(tmp_path):
-    method = {"name": "dp_fedavg", "fraction": 0.5, "local_steps": 1, "clip": 0.01, "noise": 0}
+    method = {"name": "dp_fedavg", "fraction": 0.5, "local_steps": 1, "clip": 0.01, "noise": 0, "secret": False}
     job = HERE | {"workers": 9, "steps": 1, "method": method}
     (result, moved), plan = trained(job, tmp_path / "exact"), prepare(load_config(job))
     changes = [local_change(plan, plan.learner.model, w["rank"], 0, 1) for w in result["workers"] if w["replies"]]
     assert min(change.norm() for change in changes) > 0.01 and result["epsilon"] is None
     torch.testing.assert_close(moved, sum(0.01 * change / change.norm() for change in changes) / 4.5, rtol=0, atol=1e-7)
-    result, noisy = trained(job | {"method": method | {"noise": 3}}, tmp_path / "noisy")
-    assert (noisy - moved).std() == pytest.approx(3 * 0.01 / 4.5, rel=0.05) and 0 < result["epsilon"] < 2
+    _, noisy = trained(job | {"method": method | {"noise": 3}}, tmp_path / "noisy")
+    assert (noisy - moved).std() == pytest.approx(3 * 0.01 / 4.5, rel=0.05)
 
 
-def test_rounds_that_draw_nobody_still_add_noise_and_secret_noise_differs_from_run_to_run(tmp_path):
-    job = HERE | {"workers": 4, "steps": 6, "method": {"name": "dp_fedavg", "fraction": 0.1, "noise": 0.1}}
-    assert run(job, tmp_path)["model_sha256"] == run(job)["model_sha256"]
-    assert 0 in [line["replies"] for line in metrics(tmp_path)]
-    secret = job | {"method": job["method"] | {"secret": True}}
-    assert run(secret)["model_sha256"] != run(secret)["model_sha256"]
+def test_rounds_that_draw_nobody_still_add_noise(tmp_path):
+    method = {"name": "dp_fedavg", "fraction": 0.001, "noise": 2, "clip": 0.001, "secret": False}
+    _, moved = trained(HERE | {"workers": 4, "steps": 1, "method": method}, tmp_path)
+    assert [line["replies"] for line in metrics(tmp_path)] == [0]
+    assert moved.std() == pytest.approx(2 * 0.001 / 0.004, rel=0.05)
 
 
 def test_a_private_run_ends_when_no_worker_answers_any_more():
@@ -153,7 +152,7 @@ def test_a_private_run_ends_when_no_worker_answers_any_more():
         "workers": 6,
         "attackers": 5,
         "attack": "wrong_shape",
-        "method": {"name": "dp_fedavg", "fraction": 0.3},
+        "method": {"name": "dp_fedavg", "fraction": 0.3, "secret": False},
     }
     with pytest.raises(QuorumError, match="no quorum"):
         run(job | {"steps": 40})

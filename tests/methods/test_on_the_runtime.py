@@ -23,6 +23,7 @@ JOBS = {
             "fraction": 0.6,
             "local_steps": 2,
             "noise": 0.001,
+            "secret": False,
             "server_optimizer": {"momentum": 0.5},
         }
     },

@@ -30,7 +30,7 @@ def with_dropout():
         {"model": with_dropout, "method": "sampa"},
         {"model": with_dropout, "method": {"name": "local_sgd", "fraction": 0.6}, "optimizer": {"momentum": 0.5}},
         {"model": with_batch_norm, "method": "local_sgd", "f": 1, "attack": {"name": "backdoor", "stop": 4}},
-        {"method": {"name": "dp_fedavg", "fraction": 0.5, "noise": 0}, "balance_classes": True},
+        {"method": {"name": "dp_fedavg", "fraction": 0.5, "noise": 0, "secret": False}, "balance_classes": True},
         {"f": 1, "attack": {"name": "slow", "start": 3, "stop": 4}, "deadline": 1},
     ],
 )
