@@ -1,9 +1,11 @@
 """Images that stay on disk until a batch needs them."""
 
 import logging
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from quorumsgd.data.samples import Indices, Labelled, fingerprint
+from quorumsgd.data.samples import Indices, Labelled
 from quorumsgd.errors import InputError
 
 log = logging.getLogger("quorumsgd")
@@ -19,6 +21,7 @@ log = logging.getLogger("quorumsgd")
 NARROW_RANGE = 16
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
 VERIFIED_UP_TO = 10_000  # a larger set would take too long to read before training starts
+MOST_HASHED_BYTES = 1 << 32  # of a larger set, the fingerprint has every file's size and some files' content
 Listing = list[tuple[str, int]]  # paths and labels
 
 
@@ -35,9 +38,16 @@ class ImageFiles(Labelled):
     def stored(self, indices: Indices) -> Tensor:
         return torch.from_numpy(np.stack([read_image(os.fsdecode(path), self._shape) for path in self._paths[indices]]))
 
-    def digest(self) -> str:
-        """The names stand for the content, since JPEG decoders differ between hosts."""
-        return fingerprint(len(self), self.targets.tobytes() + b"/".join(map(os.path.basename, self._paths)))
+    def content(self) -> Iterator[NDArray[Any] | bytes]:
+        """The files stand for the pixels, since JPEG decoders differ between hosts."""
+        yield self.targets
+        try:
+            sizes = np.array([os.path.getsize(path) for path in self._paths], np.int64)
+            yield sizes
+            for path in self._paths[:: max(1, math.ceil(sizes.sum() / MOST_HASHED_BYTES))]:
+                yield Path(os.fsdecode(path)).read_bytes()
+        except OSError as error:
+            raise _unreadable(os.fsdecode(error.filename or ""), error.strerror) from None
 
 
 def read_image(path: str, shape: tuple[int, ...] | None = None) -> NDArray[np.uint8]:
@@ -55,7 +65,11 @@ def read_image(path: str, shape: tuple[int, ...] | None = None) -> NDArray[np.ui
     except InputError:
         raise
     except Exception as error:  # each decoder has errors of its own
-        raise InputError(f"data: the image {path} is missing or corrupt ({error}). Replace or remove it.") from None
+        raise _unreadable(path, error) from None
+
+
+def _unreadable(path: str, problem: object) -> InputError:
+    return InputError(f"data: the image {path} is missing or corrupt ({problem}). Replace or remove it.")
 
 
 def _in_bytes(image: Image.Image, path: str) -> Image.Image:

@@ -1,8 +1,7 @@
 """What every data set is turned into: numbered samples that can be fetched as a batch."""
 
-import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,7 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from quorumsgd.devices import move
+from quorumsgd.data.fingerprint import fingerprint, in_chunks
+from quorumsgd.devices import move, torch_threads
 from quorumsgd.errors import InputError
 
 Indices = NDArray[np.int64]
@@ -46,8 +46,17 @@ class Samples(ABC):
         """Each sample's class, or None if the targets are not classes."""
 
     @abstractmethod
+    def content(self) -> Iterable[NDArray[Any] | Tensor | bytes]:
+        """Return what the fingerprint covers, in parts."""
+
     def digest(self) -> str:
         """Return a fingerprint by which two hosts can tell that their copies differ."""
+        return self._digest
+
+    @cached_property
+    def _digest(self) -> str:
+        with torch_threads(1):  # this process may have yet to fork
+            return fingerprint(len(self), self.content())
 
 
 @dataclass(frozen=True)
@@ -103,9 +112,10 @@ class Labelled(Samples):
     def labels(self) -> Indices | None:
         return self.targets if self.targets.dtype.kind == "i" and self.targets.ndim == 1 else None
 
-    def digest(self) -> str:
-        some = self.stored(np.arange(0, len(self), max(1, len(self) // 32)))
-        return fingerprint(len(self), self.targets.tobytes() + some.numpy().tobytes())
+    def content(self) -> Iterator[NDArray[Any] | Tensor | bytes]:
+        yield self.targets
+        rows = np.arange(len(self))
+        yield from map(self.stored, in_chunks(rows, self.stored(rows[:1]).nbytes))
 
 
 class ArraySamples(Labelled):
@@ -140,12 +150,25 @@ class Images(Labelled):
         images, targets = self.source.batch(indices)
         return Batch(self.pixels.normalise(self.pixels.augment(images, seed) if self.augment else images), targets)
 
+    def content(self) -> Iterator[NDArray[Any] | Tensor | bytes]:
+        return self.source.content()
+
 
 def in_order(samples: Samples, indices: Indices | None = None, size: int = 256) -> Iterator[Batch]:
     """Yield these samples, or all, in batches for an evaluation."""
     indices = np.arange(len(samples)) if indices is None else indices
     for start in range(0, len(indices), size):
         yield samples.batch(indices[start : start + size])
+
+
+def all_targets(samples: Samples, indices: Indices | None = None) -> Tensor | None:
+    """Return the targets of these samples, or of all, if they make one tensor."""
+    if isinstance(samples, Labelled):
+        return torch.from_numpy(samples.targets if indices is None else samples.targets[indices])
+    parts = [batch.targets for batch in in_order(samples, indices, 32)]
+    if not all(isinstance(part, Tensor) and part.ndim and part.shape[1:] == parts[0].shape[1:] for part in parts):
+        return None
+    return torch.cat(parts)
 
 
 def is_plain(samples: Samples) -> bool:
@@ -167,10 +190,6 @@ def check_labels(labels: NDArray[Any], classes: int, source: object) -> None:
             f"data: sample {wrong[0, 0]} of {source} has the label {labels[tuple(wrong[0])]}, "
             f"and labels run from 0 to {classes - 1}. Mend or remove it."
         )
-
-
-def fingerprint(count: int, content: bytes) -> str:
-    return f"{count} samples, {hashlib.sha256(content).hexdigest()[:12]}"
 
 
 class ServersTest(NamedTuple):
@@ -201,6 +220,15 @@ class Data:
 
     def trial_batch(self, size: int) -> Batch:
         return self.test.batch(np.arange(size) % len(self.test))
+
+    def training_digest(self) -> str:
+        if self.is_stream and self.private is not None:
+            return self.private(0).digest()
+        return "each worker's own" if self.train is None else self.train.digest()
+
+    def class_name(self, number: int) -> Any:
+        names = self.notes.get("classes") or ()
+        return names[number] if number < len(names) else number
 
     def description(self) -> dict[str, Any]:
         """Return what a worker takes from the test data."""

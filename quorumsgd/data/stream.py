@@ -1,7 +1,7 @@
 """Training data that can only be read in order. It starts again when it ends."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -28,6 +28,9 @@ class Stream(Samples):
     @property
     def labels(self) -> None:
         return None
+
+    def content(self) -> Iterable[Any]:
+        return self._head.content()
 
     def digest(self) -> str:
         return self._head.digest()

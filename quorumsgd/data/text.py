@@ -57,6 +57,9 @@ class Documents(Labelled):
         mask = (torch.arange(tokens.shape[1]) < lengths[:, None]).long()
         return Batch({"input_ids": tokens, "attention_mask": mask}, targets)
 
+    def content(self) -> Iterator[NDArray[Any]]:
+        yield from (self.targets, self._starts, self._tokens)
+
 
 @DATASETS.register("text")
 def text(

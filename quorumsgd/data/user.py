@@ -1,6 +1,6 @@
 """The user's own data: torch data sets, loaders or streams, read a batch at a time."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -20,11 +20,11 @@ from quorumsgd.data.samples import (
     Samples,
     ServersTest,
     check_labels,
-    fingerprint,
     in_order,
 )
 from quorumsgd.data.sources import Source, source_of
 from quorumsgd.data.stream import Stream
+from quorumsgd.data.user_fingerprint import BATCH, repeatable_sample, sampled_rows, whole_arrays
 from quorumsgd.errors import InputError, QuorumError, cause
 from quorumsgd.streams import user_stream
 
@@ -60,7 +60,7 @@ def as_data(
         source = _sources(load(rank), name)[0] if private else training
         if source is None:
             raise InputError(f"data {name} returned no training data for worker {rank}. Return (train, test).")
-        samples = _samples(source, STREAM_HEAD)
+        samples = train if train is not None else _samples(source, STREAM_HEAD)
         if samples and classes is not None and samples.labels is not None:
             check_labels(samples.labels, classes, f"worker {rank}'s data")
         return Stream(source, samples, samples.collated, not private) if source.is_stream else samples
@@ -115,6 +115,7 @@ def _class_count(parts: "Sequence[UserSamples | None]") -> int | None:
 class UserSamples(Samples):
     def __init__(self, dataset: Any, source: Source) -> None:
         self._dataset, self._collate, self.description = dataset, source.collate, source.description
+        self._source = source
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -141,8 +142,23 @@ class UserSamples(Samples):
         labels = self._listed_labels(first)
         return torch.cat([batch.targets for batch in in_order(self)]).numpy() if labels is None else labels
 
-    def digest(self) -> str:
-        return fingerprint(len(self), b"" if self.labels is None else self.labels.tobytes())
+    def content(self) -> Iterator[Any]:
+        if self._source.is_stream:
+            yield from repeatable_sample(self._start_of_stream, self.description)
+        elif (arrays := whole_arrays(self._dataset)) is not None:
+            yield from arrays
+        else:
+            yield b"" if self.labels is None else self.labels
+            yield from repeatable_sample(self._sample, self.description)
+
+    def _sample(self) -> Iterator[Batch]:
+        return (self.batch(rows, seed) for seed, rows in enumerate(sampled_rows(len(self))))
+
+    def _start_of_stream(self) -> list[Batch]:
+        """Read it anew, which shows whether it repeats itself."""
+        with user_stream(0):
+            items = list(islice(self._source.read(), STREAM_HEAD))
+            return [self.collated(items[start : start + BATCH]) for start in range(0, len(items), BATCH)]
 
     def _listed_labels(self, first: Tensor) -> Indices | None:
         """Take the labels from `targets`, as torchvision's data sets have it, which saves reading every sample."""

@@ -10,6 +10,8 @@ from blake3 import blake3
 
 from quorumsgd.config.load import config_data
 from quorumsgd.config.schema import SHARED, keys_that_are
+from quorumsgd.devices import torch_threads
+from quorumsgd.gpus import counting_safely
 from quorumsgd.messages import Tensors
 from quorumsgd.plan.prepare import Plan
 from quorumsgd.registry.table import GIVEN
@@ -50,9 +52,20 @@ def contents(plan: Plan) -> dict[str, str]:
     fixed = ({FROZEN: digest_of(frozen)} if frozen else {}) | ({UNSAVED: _outline_of(unsaved)} if unsaved else {})
     return fixed | {
         "parameters": f"{plan.learner.size:,} in the layout {layout_hash}",
-        "training data": "each worker's own" if plan.data.train is None else plan.data.train.digest(),
+        "training data": plan.data.training_digest(),
         "test data": plan.data.description()["digest"],
     }
+
+
+def own_contents(plan: Plan) -> dict[str, str]:
+    """Check every worker's shard, and fingerprint those that are private. All of them must be on this host."""
+    is_private, digests = plan.data.train is None and not plan.data.is_stream, {}
+    with torch_threads(1), counting_safely():
+        for rank in range(plan.config.workers):
+            samples = plan.shard(rank).samples
+            if is_private:
+                digests[f"the data of worker {rank}"] = samples.digest()
+    return digests
 
 
 def digest_of(tensors: Tensors) -> str:
