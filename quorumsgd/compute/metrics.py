@@ -20,7 +20,8 @@ from quorumsgd.errors import InputError, needs_extra
 from quorumsgd.registry import METRICS
 from quorumsgd.registry.options import Count
 
-Average = Literal["macro", "micro", "weighted"]
+Average = Literal["auto", "binary", "macro", "micro", "weighted"]
+Label = int | str | None  # a class by its name; the plan hands it on as the class's number
 
 
 @dataclass
@@ -67,6 +68,21 @@ class _MeanOfDefined:
     def compute(self) -> float:
         with warnings.catch_warnings(action="ignore"):
             return float(self.by_class.compute()[(self.positives > 0) & (self.positives < self.samples)].mean())
+
+
+@dataclass
+class _OfOneClass:
+    by_class: Any
+    number: int
+
+    def update(self, outputs: Tensor, targets: Tensor) -> None:
+        if outputs.ndim == 1:  # the probability of the class 1
+            outputs = torch.stack([1 - outputs, outputs], dim=1)
+        self.by_class.update(outputs, targets)
+
+    def compute(self) -> float:
+        with warnings.catch_warnings(action="ignore"):
+            return float(self.by_class.compute()[self.number])
 
 
 @dataclass
@@ -118,21 +134,21 @@ def perplexity(scoring: Scoring | None) -> Meter:
 
 
 @METRICS.register("f1")
-def f1(scoring: Scoring | None, targets: Any, average: Average = "macro") -> Meter:
-    """The F1 score. With one output for two classes, that of the class 1."""
-    return _of_classes("F1Score", scoring, targets, average=average)
+def f1(scoring: Scoring | None, targets: Any, average: Average = "auto", positive: Label = None) -> Meter:
+    """The F1 score: with [two classes](training.md#two-classes) the `positive` one's, and else the classes' mean."""
+    return _averaged("F1Score", scoring, targets, average, positive)
 
 
 @METRICS.register("precision")
-def precision(scoring: Scoring | None, targets: Any, average: Average = "macro") -> Meter:
-    """The share of a class's predictions that are right."""
-    return _of_classes("Precision", scoring, targets, average=average)
+def precision(scoring: Scoring | None, targets: Any, average: Average = "auto", positive: Label = None) -> Meter:
+    """The share of a class's predictions that are right. It is averaged as `f1` is."""
+    return _averaged("Precision", scoring, targets, average, positive)
 
 
 @METRICS.register("recall")
-def recall(scoring: Scoring | None, targets: Any, average: Average = "macro") -> Meter:
-    """The share of a class's samples that are found."""
-    return _of_classes("Recall", scoring, targets, average=average)
+def recall(scoring: Scoring | None, targets: Any, average: Average = "auto", positive: Label = None) -> Meter:
+    """The share of a class's samples that are found. It is averaged as `f1` is."""
+    return _averaged("Recall", scoring, targets, average, positive)
 
 
 @METRICS.register("auroc")
@@ -143,9 +159,11 @@ def auroc(scoring: Scoring | None, targets: Any) -> Meter:
 
 
 @METRICS.register("average_precision")
-def average_precision(scoring: Scoring | None, targets: Any) -> Meter:
-    """The area under the curve of precision and recall, averaged over the classes."""
-    return _of_classes("AveragePrecision", scoring, targets)
+def average_precision(
+    scoring: Scoring | None, targets: Any, average: Average = "auto", positive: Label = None
+) -> Meter:
+    """The area under the curve of precision and recall. It is averaged as `f1` is."""
+    return _averaged("AveragePrecision", scoring, targets, average, positive)
 
 
 @METRICS.register("mcc")
@@ -188,6 +206,20 @@ def _classes(scoring: Scoring | None) -> Classes:
     if not isinstance(scoring, Classes):
         raise InputError("it needs a model with an output for each class, and a loss that rewards the right one")
     return scoring
+
+
+def _averaged(name: str, scoring: Scoring | None, targets: Any, average: Average, positive: Label) -> Meter:
+    if positive is None:
+        return _of_classes(name, scoring, targets, average="macro" if average == "auto" else average)
+    classes = 2 if isinstance(scoring, Binary) else _classes(scoring).count
+    by_class = _torchmetrics(name)(task="multiclass", num_classes=classes, average=None)
+    return Streaming(_OfOneClass(by_class, int(positive)), scoring, takes_probabilities=True)
+
+
+def positive_of(meter: Meter) -> int | None:
+    """Return the number of the class that a meter scores, if it scores one alone."""
+    metric = getattr(meter, "metric", None)
+    return metric.number if isinstance(metric, _OfOneClass) else None
 
 
 def _of_classes(name: str, scoring: Scoring | None, targets: Any, **options: Any) -> Streaming:

@@ -45,6 +45,9 @@ class Classes:
     def has_no_label(self, targets: Tensor) -> bool:
         return not self.counted(targets[:, 1:] if self.shifted else targets).any()
 
+    def predicted(self, aligned: Aligned) -> Tensor:
+        return aligned.scores.argmax(dim=-1)
+
     def is_right(self, aligned: Aligned) -> Tensor:
         best, predicted = aligned.scores.max(dim=-1)
         return (predicted == aligned.labels) & ~best.isnan()
@@ -60,8 +63,11 @@ class Binary:
         scores = outputs.reshape(targets.shape).to(torch.promote_types(outputs.dtype, torch.float32))
         return Aligned(scores.sigmoid() if self.takes_logits else scores, targets, (targets == 0) | (targets == 1))
 
+    def predicted(self, aligned: Aligned) -> Tensor:
+        return (aligned.scores > 0.5).long()
+
     def is_right(self, aligned: Aligned) -> Tensor:
-        return ((aligned.scores > 0.5) == (aligned.labels == 1)) & ~aligned.scores.isnan()
+        return (self.predicted(aligned) == aligned.labels) & ~aligned.scores.isnan()
 
 
 Scoring = Classes | Binary

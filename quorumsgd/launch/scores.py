@@ -3,10 +3,17 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+import torch
+
+from quorumsgd.compute.calling import predictions_of
 from quorumsgd.compute.evaluate import evaluate
 from quorumsgd.compute.learner import Learner
-from quorumsgd.data.samples import Batch, in_order, unaugmented
+from quorumsgd.compute.metrics import positive_of
+from quorumsgd.compute.scoring import Classes
+from quorumsgd.data.samples import Batch, all_targets, in_order, unaugmented
 from quorumsgd.devices import choose_device, torch_threads
 from quorumsgd.errors import InputError, QuorumError, RunError, cause
 from quorumsgd.gpus import torch_settings
@@ -14,6 +21,7 @@ from quorumsgd.launch.stored_model import StoredModel
 from quorumsgd.plan.prepare import Plan
 from quorumsgd.plan.trial import learner_on
 from quorumsgd.record.summary import on_validation
+from quorumsgd.streams import global_stream
 
 
 def scores_of(plan: Plan, learner: Learner, step: int, folder: Path | None) -> dict[str, float]:
@@ -26,6 +34,42 @@ def scores_of(plan: Plan, learner: Learner, step: int, folder: Path | None) -> d
         held_out = plan.method.evaluate(plan.job, learner, batches, step, None)
         scores |= {on_validation(name): score for name, score in held_out.items()}
     return scores | plan.campaigns.measure(partial(_evaluate_in_parts, learner, size))
+
+
+def positive_class(plan: Plan) -> Any:
+    """Name the class that the two-class metrics are of, or return None if there are none."""
+    numbers = (positive_of(meter) for meter in plan.job.meters().values())
+    return next((plan.data.class_name(number) for number in numbers if number is not None), None)
+
+
+@torch.no_grad()
+def never_predicted(plan: Plan, learner: Learner) -> list[Any]:
+    """Name the classes that test samples have, and that the model gives to none of them."""
+    data, scoring, unseen = plan.data, learner.scoring, _test_classes(plan)
+    if scoring is None or not unseen:
+        return []
+    learner.model.eval()
+    order = np.random.default_rng(0).permutation(len(data.test))  # so that it can stop early on a sorted set
+    for number, batch in enumerate(in_order(data.test, order, plan.config.eval_batch or plan.config.batch)):
+        with global_stream(number, learner.device):
+            outputs, targets = learner.forward(batch)
+        aligned = scoring.aligned(predictions_of(outputs), targets)
+        unseen -= set(scoring.predicted(aligned)[aligned.counted].unique().tolist())
+        if not unseen:
+            break
+    return [data.class_name(number) for number in sorted(unseen)]
+
+
+def _test_classes(plan: Plan) -> set[int]:
+    """Return none, unless each sample has one class."""
+    data, scoring = plan.data, plan.learner.scoring
+    if scoring is None or not data.has_test or not plan.method.uses_labels:
+        return set()
+    if isinstance(scoring, Classes):
+        labels = torch.tensor([] if data.test.labels is None else data.test.labels)
+        return set(labels[scoring.counted(labels)].tolist())
+    targets = all_targets(data.test)
+    return set() if targets is None or targets[0].numel() > 1 else {0, 1} & set(targets.unique().tolist())
 
 
 def stored_scores(stored: StoredModel, overrides: Sequence[str]) -> dict[str, float | None]:

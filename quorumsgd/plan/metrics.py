@@ -1,8 +1,9 @@
 """`metrics` and `keep_best`: each is tried before step 1."""
 
+import math
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -10,7 +11,8 @@ from torch.utils._pytree import tree_leaves
 
 from quorumsgd.compute.evaluate import Meter, evaluate
 from quorumsgd.compute.learner import Learner
-from quorumsgd.compute.metrics import WholeSet, own_meter
+from quorumsgd.compute.metrics import WholeSet, own_meter, positive_of
+from quorumsgd.compute.scoring import Binary, Classes, Scoring
 from quorumsgd.config.schema import Config
 from quorumsgd.data.samples import Data
 from quorumsgd.errors import InputError, cause, shown, suggest
@@ -24,6 +26,7 @@ from quorumsgd.streams import user_stream
 MOST_KEPT_BYTES = 1 << 31  # of outputs, for a function of the whole set
 _OF_A_STEP = {"step", "seconds", "lr", "replies", "f", "banned", "loss", "accuracy", "test_loss", "drift", "caught_up"}
 _OF_A_RUN = {"format", "status", "steps", "lowest_f", "best", "preprocessing", "versions", "workers"}
+_OF_A_RUN |= {"initial", "constant", "positive_class", "never_predicted"}
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ def build_metrics(config: Config, data: Data, learner: Learner, method: Method) 
         chosen = choose(METRICS, plugin, "metrics", config._folders)
         try:
             with user_stream(0), warnings.catch_warnings(action="ignore"):
-                metric = _metric(chosen, learner, batch.targets)
+                metric = _metric(_with_positive(chosen, data, learner.scoring, batch.targets), learner, batch.targets)
                 evaluate(trial, [batch], {metric.name: (meter := metric.new_meter())})
         except Exception as error:
             problem = cause(error.__cause__ or error).removesuffix(".")
@@ -60,6 +63,8 @@ def build_metrics(config: Config, data: Data, learner: Learner, method: Method) 
         if isinstance(meter, WholeSet):
             _check_size(metric.name, meter, len(data.test) / batch.size)
         metrics[metric.name] = metric
+    if len({positive_of(meter) for meter in new_meters(list(metrics.values())).values()} - {None}) > 1:
+        raise InputError("metrics: they have different positive classes. Give each the same `positive`.")
     return list(metrics.values())
 
 
@@ -78,6 +83,32 @@ def goal_of(config: Config, data: Data, learner: Learner, method: Method, metric
         advice = suggest(name, scores) if scores else "Give the data a test set, or set validation."
         raise InputError(f"keep_best is {shown(config.keep_best)}, and the run has no such score. {advice}")
     return Goal(name, scores[name], config.early_stop, config.eval_every)
+
+
+def _with_positive(chosen: ChosenPlugin, data: Data, scoring: Scoring | None, targets: Any) -> ChosenPlugin:
+    """Give a metric the number of the one class that it scores, if it is not averaged."""
+    if not chosen.entry.built_in or "positive" not in chosen.entry.options or scoring is None:
+        return chosen
+    average, asked = chosen.arguments.get("average", "auto"), chosen.arguments.get("positive")
+    has_one_output = isinstance(scoring, Binary) and math.prod(targets.shape[1:]) == 1
+    has_two_classes = has_one_output or isinstance(scoring, Classes) and 2 in (scoring.count, data.classes)
+    if has_two_classes and average in ("auto", "binary"):
+        positive = _positive_number(asked, [data.class_name(0), data.class_name(1)])
+    elif average == "binary" or asked is not None:
+        raise InputError("a positive class needs two classes, and `average` as auto or binary. Remove the option")
+    else:
+        positive = 1 if has_one_output else None
+    return replace(chosen, arguments={**chosen.arguments, "positive": positive})
+
+
+def _positive_number(asked: object, names: list[Any]) -> int:
+    """By default it is the label 1, as in scikit-learn, or else the second class."""
+    spelled = [str(name).casefold() for name in names]
+    if asked is None:
+        return spelled.index("1") if "1" in spelled else 1
+    if str(asked).casefold() not in spelled:
+        raise InputError(f"positive is {shown(asked)}, and the classes are {shown(names)}. Name one of them")
+    return spelled.index(str(asked).casefold())
 
 
 def _metric(chosen: ChosenPlugin, learner: Learner, targets: Any) -> Metric:
