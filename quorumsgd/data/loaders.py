@@ -22,6 +22,7 @@ import torch
 from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader, Dataset
 
+from quorumsgd.clock import Clock
 from quorumsgd.data.samples import Batch, Images, Samples, is_plain
 from quorumsgd.data.shard import Shard
 from quorumsgd.errors import InputError, QuorumError, Restartable, RunError, cause
@@ -75,8 +76,8 @@ class Loaders:
             return self._shard.load(number)
         if statuses := [process.exitcode for process in self._processes if not process.is_alive()]:
             raise _loader_lost(f"status {statuses[0]}")  # torch would take seconds to notice
-        watchdog = threading.Timer(self._seconds, self._kill)  # torch's own timeout does not cover fetching a tensor
-        watchdog.start()
+        fetched = threading.Event()  # torch's own timeout does not cover fetching a tensor
+        threading.Thread(target=self._kill_unless, args=(fetched,), daemon=True).start()
         try:
             if not self._next <= number <= self._next + self._reach:
                 self._start_at(number)
@@ -85,7 +86,7 @@ class Loaders:
         except Exception as error:
             raise _loader_lost(cause(error).splitlines()[0]) from error
         finally:
-            watchdog.cancel()
+            fetched.set()
         if isinstance(batch, str):
             raise InputError(batch)
         return batch
@@ -93,6 +94,10 @@ class Loaders:
     def close(self) -> None:
         self._batches._shutdown_workers()  # type: ignore[attr-defined]
         self._kill()
+
+    def _kill_unless(self, fetched: threading.Event) -> None:
+        if not any(fetched.wait(left) for left in Clock().countdown(self._seconds)):
+            self._kill()
 
     def _kill(self) -> None:
         for process in self._processes:
@@ -105,7 +110,8 @@ class Loaders:
 
 def _loader_lost(detail: str) -> Restartable:
     return Restartable(
-        f"a loader process has died or hangs ({detail}).\nIf memory or /dev/shm ran out, enlarge it or lower loaders."
+        f"a loader process has died or hangs ({detail}).\nIf memory or /dev/shm ran out, enlarge it or lower loaders. "
+        "If a batch needs longer than deadline and patience together, raise patience."
     )
 
 
