@@ -116,13 +116,17 @@ def _build_server(plan: Plan, rank: int, start: Start, wiring: Wiring, cleanup: 
 
     followers: list[Callback] = []
     callbacks = Callbacks(followers)
+    closing = cleanup.enter_context(ExitStack())  # after all are told of the end, so that their waits overlap
     cleanup.callback(callbacks.ended)
     membership = Membership(config, callbacks, start.bans)
     followers.extend(_followers(plan, rank, start.folder, wiring, membership))
     evaluator = _evaluator(plan, learner)
     best = plan.goal and Best(plan.goal, evaluator, start.folder)
     followers.extend([best] if best else [])
-    followers.extend(build_callback(config, plugin, start.folder) for plugin in config.callbacks if rank == 0)
+    for plugin in config.callbacks if rank == 0 else ():
+        callback = build_callback(config, plugin, start.folder)
+        closing.callback(callback.close)
+        followers.append(callback)
     recorder = Recorder(partial(_evaluate, plan, evaluator, start.folder), callbacks, wiring.background(config.threads))
     cleanup.callback(recorder.close)
 

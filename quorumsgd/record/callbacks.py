@@ -8,7 +8,12 @@ Record = Mapping[str, Any]  # a line of `metrics.jsonl`, `events.jsonl` or `susp
 
 
 class Callback:
-    """Override what you need. `recorded`, `evaluated` and `sync` may be called from another thread."""
+    """Override what you need. A callback from the config gets its calls in order, on a thread of its own.
+
+    The run's own callbacks are called directly, and their `recorded`, `evaluated` and `sync` from two threads.
+    """
+
+    closing_seconds: float = 30  # how long the run's end waits for one from the config
 
     def went_back(self, done: int) -> None:
         """The run goes on after this step, so whatever was recorded of later ones is void."""
@@ -17,7 +22,7 @@ class Callback:
         """The workers are there."""
 
     def wants_evaluation(self, step: int) -> bool:
-        """Whether to evaluate this step, besides those that the config names."""
+        """Whether to evaluate this step, besides those that the config names. Answer at once."""
         return False
 
     def stepped(self, record: Record, suspects: Mapping[int, float]) -> None:

@@ -1,66 +1,150 @@
 import json
+import logging
 import math
+import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from quorumsgd.errors import InputError, cause
 from quorumsgd.files import write_text
 from quorumsgd.record.callbacks import Callback, Record
+from quorumsgd.record.json_lines import METRICS
 from quorumsgd.registry import CALLBACKS
+
+log = logging.getLogger("quorumsgd")
 
 FORMAT = 1
 MLFLOW = "mlflow.json"
 MOST_IN_A_BATCH, SECONDS_BETWEEN_BATCHES = 900, 10
 LONGEST_PARAMETER = 500
+RETRIES = "MLFLOW_HTTP_REQUEST_MAX_RETRIES"  # by default they take four minutes, and the next batch is a retry anyway
 
 
 @CALLBACKS.register("mlflow", extra="mlflow")
 class Mlflow(Callback):
-    """Logs the config and every metric to MLflow, at `uri` or else `MLFLOW_TRACKING_URI`. A resume keeps its run."""
+    """Logs the config and every metric to MLflow, at `uri` or else `MLFLOW_TRACKING_URI`. A resume keeps its run.
+
+    It sends from `metrics.jsonl`, and notes how far it has got, so that neither an outage nor a crash loses a step.
+    """
 
     def __init__(
         self, folder: Path, config: Mapping[str, Any], experiment: str = "quorumsgd", uri: str | None = None
     ) -> None:
-        from mlflow import MlflowClient
+        self._client = _client(uri)
+        self._folder, self._config, self._experiment = folder, config, experiment
+        stored = json.loads((folder / MLFLOW).read_bytes()) if (folder / MLFLOW).exists() else {"step": 0}
+        self._run: str | None = stored.get("run_id")
+        self._last_sent = stored.get("step", math.inf)  # an earlier release sent all steps before each checkpoint
+        self._has_parameters = stored.get("has_parameters", self._run is not None)
+        self._offset = 0  # in metrics.jsonl, before which there is nothing to send
+        self._began = time.time()  # when the run's `seconds` were 0
+        self._tried_at = -math.inf
+        self._status = "KILLED"
+        self._is_open = self._has_warned = False
+        self._sets_retries = RETRIES not in os.environ
+        os.environ.setdefault(RETRIES, "2")
 
-        self._client, self._status = MlflowClient(uri), "KILLED"
-        self._waiting: list[Any] = []
-        self._sent_at = time.monotonic()
-        if (folder / MLFLOW).exists():
-            self._run = json.loads((folder / MLFLOW).read_bytes())["run_id"]
-            self._client.update_run(self._run, "RUNNING")
-        else:
-            self._run = self._new_run(experiment, folder.name, config)
-            write_text(folder / MLFLOW, json.dumps({"format": FORMAT, "run_id": self._run}))
+    def went_back(self, done: int) -> None:
+        self._last_sent, self._offset = min(self._last_sent, done), 0
 
     def recorded(self, record: Record) -> None:
-        from mlflow.entities import Metric
-
-        now = int(1000 * time.time())
-        numbers = {name: float(value) for name, value in record.items() if name != "step" and math.isfinite(value)}
-        self._waiting += [Metric(name, value, now, record["step"]) for name, value in numbers.items()]
-        if len(self._waiting) > MOST_IN_A_BATCH or time.monotonic() - self._sent_at > SECONDS_BETWEEN_BATCHES:
-            self.sync()
-
-    def sync(self) -> None:
-        waiting, self._waiting, self._sent_at = self._waiting, [], time.monotonic()
-        if waiting:
-            self._client.log_batch(self._run, metrics=waiting)
+        self._began = min(self._began, time.time() - record["seconds"])
+        if time.monotonic() - self._tried_at < SECONDS_BETWEEN_BATCHES:
+            return
+        try:
+            self._send()
+        except Exception as error:
+            if not self._has_warned:
+                log.warning(f"MLflow fails with {cause(error)}\nThe run goes on, and MLflow catches up once it works.")
+            self._has_warned = True
+        self._tried_at = time.monotonic()
 
     def finished(self, summary: Record) -> None:
         self._status = "FINISHED" if summary["status"] == "finished" else "FAILED"
 
     def ended(self) -> None:
-        self.sync()
-        self._client.set_terminated(self._run, self._status)
+        try:
+            self._send()
+            self._client.set_terminated(self._run, self._status)
+        except Exception as error:
+            log.warning(
+                f"MLflow lacks all after step {self._last_sent}, since it fails with {cause(error)}\n"
+                "Once it works, run the same command with --resume to send the rest."
+            )
+        finally:
+            if self._sets_retries:
+                os.environ.pop(RETRIES, None)
 
-    def _new_run(self, experiment: str, name: str, config: Mapping[str, Any]) -> str:
+    def _send(self) -> None:
+        if not self._is_open:
+            self._open_run()
+        for metrics, offset in self._batches():
+            self._client.log_batch(self._run, metrics=metrics)
+            self._last_sent, self._offset = metrics[-1].step, offset
+            self._save()
+
+    def _batches(self) -> Iterator[tuple[list[Any], int]]:
+        """Yield the metrics that MLflow lacks, and where each batch ends in the file."""
+        from mlflow.entities import Metric
+
+        metrics: list[Any] = []
+        offset = self._offset
+        with (self._folder / METRICS).open("rb") as file:
+            file.seek(offset)
+            for line in file:
+                if not line.endswith(b"\n"):  # it is being written
+                    break
+                offset += len(line)
+                with suppress(ValueError):  # a line that a crash has torn
+                    metrics += [Metric(*fields) for fields in self._unsent(json.loads(line))]
+                if len(metrics) > MOST_IN_A_BATCH:
+                    yield metrics, offset
+                    metrics = []
+        if metrics:
+            yield metrics, offset
+
+    def _unsent(self, record: dict[str, Any]) -> list[tuple[str, float, int, int]]:
+        step = record.pop("step")
+        if step <= self._last_sent:
+            return []
+        milliseconds = int(1000 * (self._began + record["seconds"]))
+        numbers = {name: value for name, value in record.items() if isinstance(value, int | float)}
+        return [(name, float(value), milliseconds, step) for name, value in numbers.items()]
+
+    def _open_run(self) -> None:
         from mlflow.entities import Param
 
-        known = self._client.get_experiment_by_name(experiment)
-        experiment_id = known.experiment_id if known else self._client.create_experiment(experiment)
-        run = str(self._client.create_run(experiment_id, run_name=name).info.run_id)
-        keys = config.keys() - {"callbacks"}  # whose uri may hold a password
-        self._client.log_batch(run, params=[Param(key, str(config[key])[:LONGEST_PARAMETER]) for key in keys])
-        return run
+        if self._run is None:
+            known = self._client.get_experiment_by_name(self._experiment)
+            experiment_id = known.experiment_id if known else self._client.create_experiment(self._experiment)
+            self._run = str(self._client.create_run(experiment_id, run_name=self._folder.name).info.run_id)
+            self._save()
+        else:
+            self._client.update_run(self._run, "RUNNING")
+        if not self._has_parameters:
+            keys = self._config.keys() - {"callbacks"}  # whose uri may hold a password
+            parameters = [Param(key, str(self._config[key])[:LONGEST_PARAMETER]) for key in keys]
+            self._client.log_batch(self._run, params=parameters)
+            self._has_parameters = True
+            self._save()
+        self._is_open = True
+
+    def _save(self) -> None:
+        facts = {"run_id": self._run, "has_parameters": self._has_parameters, "step": self._last_sent}
+        write_text(self._folder / MLFLOW, json.dumps({"format": FORMAT, **facts}))
+
+
+def _client(uri: str | None) -> Any:
+    """It opens a database, but asks no server yet."""
+    from mlflow import MlflowClient
+
+    try:
+        return MlflowClient(uri)
+    except Exception as error:
+        raise InputError(
+            f"MLflow cannot open its store: {cause(error)}\n"
+            "Mend its uri or MLFLOW_TRACKING_URI. For SQLite, run: pip install 'quorumsgd[mlflow]'"
+        ) from error
