@@ -22,14 +22,23 @@ CHUNK_NUMBERS = 1 << 22  # at most, of those that are copied together
 LARGE_NUMBERS = 1 << 17
 
 
+def sending_device(own: torch.device, backend_config: str) -> torch.device:
+    """Gloo sends only from the host's memory. The config reads like `cpu:gloo,cuda:nccl`."""
+    backends = dict(pair.split(":") for pair in backend_config.split(","))
+    if backends.get(own.type) != "gloo":
+        return own
+    if "cpu" not in backends:
+        raise InputError(f"ddp_hook cannot send through {backend_config}. Pass init_process_group gloo or nccl.")
+    return torch.device("cpu")
+
+
 class Exchange:
     def __init__(self, parameters: Sequence[Tensor], group: dist.ProcessGroup) -> None:
         self._group, self.rank, self.n = group, group.rank(), group.size()
         self.global_ranks = dist.get_process_group_ranks(group)
         self._indices = {id(each): index for index, each in enumerate(parameters)}
         dtype = reduce(torch.promote_types, (each.dtype for each in parameters))
-        # Gloo sends only from the host's memory.
-        device = parameters[0].device if "nccl" in dist.get_backend(group) else torch.device("cpu")
+        device = sending_device(parameters[0].device, dist.get_backend_config(group))
         sizes = np.array([each.numel() for each in parameters])
         is_large = (sizes >= LARGE_NUMBERS) & [(each.dtype, each.device) == (dtype, device) for each in parameters]
         self._own_widths = (sizes - 1) // self.n * is_large  # of one rank's part of each; a few numbers are left over

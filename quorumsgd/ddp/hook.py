@@ -171,6 +171,13 @@ def ddp_hook(model: nn.Module, rule: Any = "auto", f: int = 0, **options: Any) -
         raise InputError(f"model is a {type(model).__name__}. Pass the DistributedDataParallel that wraps it.")
     if getattr(model, "skip_all_reduce_unused_params", False):
         raise InputError("skip_all_reduce_unused_params keeps gradients from ddp_hook. Turn it off.")
+    if getattr(model, "_delay_all_reduce_params", None):
+        raise InputError("DDP averages delay_all_reduce_named_params itself, and not through ddp_hook. Leave it out.")
+    if getattr(model, "_use_python_reducer", False):
+        raise InputError(
+            "DDP's python_reducer hands over one parameter at a time, and a rule needs whole gradients. "
+            "Leave torch._dynamo.config.optimize_ddp at its default."
+        )
     f, seed, n = whole_number("f", f), whole_number("seed", options.pop("seed", 0)), model.process_group.size()
     chain = chain_of(rule, f, options)
     if chain.unsliceable:

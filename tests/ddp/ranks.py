@@ -15,7 +15,7 @@ from tests.commands import CONTEXT
 def _serve(rank, count, store, line):
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=120), count, rank)
+    dist.init_process_group(None, f"file://{store}", timedelta(seconds=120), count, rank)
     while True:
         function, arguments = line.recv()
         try:

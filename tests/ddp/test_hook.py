@@ -209,6 +209,13 @@ def refusals(rank):
         DistributedDataParallel(network(), skip_all_reduce_unused_params=each) for each in (True, False)
     )
     another.register_comm_hook(*ddp_hook(model, "median", 1))
+    net = network()
+    last, first = net[4].weight, net[0].weight
+    delaying = DistributedDataParallel(
+        net, delay_all_reduce_named_params=[("4.weight", last)], param_to_hook_all_reduce=first
+    )
+    with torch._dynamo.config.patch(optimize_ddp="python_reducer"):
+        in_python = DistributedDataParallel(network())
     calls = [
         lambda: ddp_hook(network()),
         lambda: ddp_hook(model, "median", 3),
@@ -218,6 +225,8 @@ def refusals(rank):
         lambda: ddp_hook(model, "median", 1)[0].load_state_dict(other_rules),
         lambda: ddp_hook(skipping, "median", 1),
         lambda: backward(another, rank, 1),
+        lambda: ddp_hook(delaying, "median", 1),
+        lambda: ddp_hook(in_python, "median", 1),
     ]
     return [str(pytest.raises(QuorumError, call).value) for call in calls]
 
@@ -225,9 +234,23 @@ def refusals(rank):
 def test_what_cannot_work_is_refused_on_every_rank(on_all):
     reasons = ["Pass the DistributedDataParallel", "needs at least 7 ranks", "trusted gradient", "sparse=False"]
     reasons += ["rank 4 has called ddp_hook with other arguments", "the state is of rule krum"]
-    reasons += ["skip_all_reduce_unused_params", "once for each model"]
+    reasons += ["skip_all_reduce_unused_params", "once for each model", "delay_all_reduce", "python_reducer"]
     for messages in on_all(refusals):
         assert all(reason in message for reason, message in zip(reasons, messages, strict=True)), messages
+
+
+@pytest.mark.parametrize(
+    ("backends", "own", "sending"),
+    [
+        ("cuda:nccl", "cuda:1", "cuda:1"),  # a plain init_process_group() beside a GPU
+        ("cpu:gloo,cuda:nccl", "cuda:1", "cuda:1"),
+        ("cpu:gloo,cuda:nccl", "cpu", "cpu"),
+        ("cpu:gloo,cuda:gloo", "cuda:1", "cpu"),
+        ("xpu:xccl", "xpu:0", "xpu:0"),
+    ],
+)
+def test_gradients_leave_from_where_their_backend_can_send(backends, own, sending):
+    assert exchange.sending_device(torch.device(own), backends) == torch.device(sending)
 
 
 def as_in_the_manual(rank):
