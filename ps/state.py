@@ -7,7 +7,6 @@ from torch import Tensor
 
 from quorumsgd.compute.learner import Learner
 from quorumsgd.compute.optimizer import FlatOptimizer
-from quorumsgd.devices import move
 from quorumsgd.messages import ROW, Form, Stateful, Tensors, prefixed, section
 from quorumsgd.ps.estimates import Estimates
 from quorumsgd.ps.momenta import Momenta
@@ -37,11 +36,11 @@ class ServerState:
         self._parts |= {"rule" if segment == ROW else f"rule-{segment}": kept for segment, kept in self.rules.items()}
 
     def state_dict(self) -> Tensors:
-        """Return it on the CPU. Later steps do not change it."""
+        """Return it on the CPU. Later steps do not change it. It is not pinned, since torch never frees such memory."""
         state = self.learner.snapshot()
         for name, part in self._parts.items():
             state |= prefixed(name, part.state_dict())
-        return {name: move(tensor, "cpu") for name, tensor in state.items()}
+        return {name: tensor.cpu() for name, tensor in state.items()}
 
     def load_state_dict(self, state: Tensors) -> None:
         self.learner.load(state)

@@ -40,7 +40,10 @@ def torch_threads(count: int) -> Iterator[None]:
 
 
 def move(tensor: Tensor, device: torch.device | str) -> Tensor:
-    """Move a tensor, through pinned memory if it goes to or from a GPU. An upload does not wait for the GPU."""
+    """Move a tensor, through pinned memory if it goes to or from a GPU. An upload does not wait for the GPU.
+
+    Torch keeps pinned memory for good, so this is for what crosses in every step. Use `.cpu()` for the rest.
+    """
     if tensor.device == device:  # the usual case, and several times a row
         return tensor
     device = torch.device(device)

@@ -10,6 +10,7 @@ import torch
 
 from quorumsgd.errors import InputError, cause
 from quorumsgd.forking import in_child
+from quorumsgd.fp32_precision import FULL_PRECISION, fp32_precision_kept
 
 # What CUDA and its libraries say when the process's context may be beyond repair. Lack of memory is not that.
 _FATAL = re.compile(r"CUDA (driver )?error: (?!out of memory|CUBLAS_STATUS_ALLOC_FAILED)|_STATUS_EXECUTION_FAILED")
@@ -98,8 +99,8 @@ def torch_settings(deterministic: bool, allows_tf32: bool) -> Iterator[None]:
             _switch_off(torch.backends.cudnn, "benchmark", undo)
             _switch_off(torch.utils.deterministic, "fill_uninitialized_memory", undo)  # a pass over each new tensor
         if not allows_tf32:
-            _switch_off(torch.backends.cudnn, "allow_tf32", undo)
-            _switch_off(torch.backends.cuda.matmul, "allow_tf32", undo)
+            undo.enter_context(fp32_precision_kept())
+            FULL_PRECISION.apply()
         yield
 
 

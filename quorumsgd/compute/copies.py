@@ -9,13 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from quorumsgd.fp32_precision import fp32_precision_kept
+
 Hooks = tuple[list[Callable[..., Any]], list[Callable[..., Any]]]  # before and after a gradient is accumulated
 
 
 @torch.no_grad()
 def rebuilt(model: nn.Module, build: Callable[[], nn.Module], shares_frozen: bool) -> nn.Module:
     """Build it anew, since closures, hooks and compiled code keep pointing at the original in a deep copy."""
-    fresh = build()
+    with fp32_precision_kept():  # or a model that turns TF32 on would undo `deterministic`
+        fresh = build()
     for own, original in zip(fresh.parameters(), model.parameters(), strict=True):
         if shares_frozen and not original.requires_grad and own.device == original.device:
             own.data = original.data

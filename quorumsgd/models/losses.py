@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -21,14 +22,14 @@ def cross_entropy(
     """Cross-entropy, for a model that returns logits or log-probabilities. `weight` has a number for each class."""
     weights = None if weight is None else outputs.new_tensor(weight)
     return functional.cross_entropy(
-        outputs, targets, weights, ignore_index=ignore_index, label_smoothing=label_smoothing
+        *_repeatable(outputs, targets), weights, ignore_index=ignore_index, label_smoothing=label_smoothing
     )
 
 
 @LOSSES.register("nll", task="classification", needs_log_probabilities=True)
 def nll(outputs: Tensor, targets: Tensor) -> Tensor:
     """Negative log-likelihood, for a model that ends in log-softmax."""
-    return functional.nll_loss(outputs, targets)
+    return functional.nll_loss(*_repeatable(outputs, targets))
 
 
 @LOSSES.register("mse", task="regression")
@@ -52,3 +53,11 @@ def from_model(outputs: Any) -> Any:
         numbers = [part for part in outputs if isinstance(part, Tensor) and not part.ndim]
         return numbers[0] if len(numbers) == 1 else None
     return getattr(outputs, "loss", outputs)
+
+
+def _repeatable(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """CUDA has no deterministic kernel for a label per pixel, so each pixel then becomes a sample."""
+    has_label_per_pixel = outputs.ndim > 2 and targets.shape == outputs.shape[:1] + outputs.shape[2:]
+    if has_label_per_pixel and outputs.is_cuda and torch.are_deterministic_algorithms_enabled():
+        return outputs.movedim(1, -1).flatten(0, -2), targets.flatten()
+    return outputs, targets

@@ -29,6 +29,7 @@ While it is on, it reaches every thread and every Python process that starts, ea
 
 It refuses tensors of two devices in one operation, `.numpy()` and `.pin_memory()` of a GPU tensor, a generator of the
 wrong kind of device, a GPU tensor in an RPC message, and CUDA in a child that was forked after the driver started.
+Under deterministic algorithms it refuses the commoner operators that have none on CUDA, such as a loss per pixel.
 As in torch, the driver also starts with a backward pass on the CPU (after which a forked child can make none), with
 `device_count` under a MIG id, and with `is_available` unless PYTORCH_NVML_BASED_CUDA_CHECK is 1.
 

@@ -22,6 +22,11 @@ WAITING = {  # the host needs their value, their size or their error code
     *(aten._unique2, aten.unique_dim, aten.unique_consecutive, aten._linalg_check_errors, aten._linalg_eigh),
     aten._linalg_svd,
 }
+NOT_DETERMINISTIC = {  # some of those that `torch.use_deterministic_algorithms` lists
+    *(aten._adaptive_avg_pool2d_backward.default, aten.adaptive_max_pool2d_backward.default),
+    *(aten.grid_sampler_2d_backward.default, aten.histc.default, aten.median.dim),
+}
+NO_REDUCTION = 0
 
 
 class _Intent(threading.local):
@@ -69,6 +74,7 @@ class Operators(TorchDispatchMode):
         if device == CPU:
             return op(*args, **kwargs)
         driver().use(device.index)
+        _check_deterministic(op, args)
         if name is aten._local_scalar_dense:
             count_copy(device, CPU, args[0].itemsize, pinned=True)
         elif name in WAITING or op is aten.repeat_interleave.Tensor and kwargs.get("output_size") is None:
@@ -79,6 +85,15 @@ class Operators(TorchDispatchMode):
         for tensor in tensors_in(result):
             mark(tensor, place=device)
         return result
+
+
+def _check_deterministic(op: OpOverload, args: Any) -> None:
+    adds_atomically = (
+        op is aten.nll_loss2d_forward.default and args[3] != NO_REDUCTION,
+        op is aten.bincount.default and len(args) > 1 and args[1] is not None,
+    )
+    if (op in NOT_DETERMINISTIC or any(adds_atomically)) and torch.are_deterministic_algorithms_enabled():
+        raise RuntimeError(f"{op} does not have a deterministic implementation on CUDA")
 
 
 def _copy(source: Tensor, target: torch.device, size: int, into_pinned: bool, non_blocking: bool) -> None:
