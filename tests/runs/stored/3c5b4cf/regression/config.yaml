@@ -1,0 +1,60 @@
+format: 1
+seed: 1
+steps: 4
+epochs: null
+workers: 3
+f: 0
+round_f: null
+attackers: 0
+rule: average
+audit: null
+attack: none
+method: sgd
+model: {name: mlp, hidden: 2}
+loss: mse
+data: {name: csv, label: price, test: null, test_fraction: 0.2, private: false, ignore: null, decimal: null, standardise: true,
+  classes: null, header: null, missing: refuse, categorical: null, standardise_targets: false, path: /tmp/stored/houses.csv}
+split: iid
+balance_classes: false
+validation: 0.0
+batch: 4
+accumulate: 1
+worker_momentum: 0.9
+optimizer: {name: sgd, lr: 0.0001}
+clip_grad_norm: null
+schedule: {name: constant, warmup: 0}
+start_from: null
+device: cpu
+precision: float32
+threads: 1
+loaders: null
+compile: false
+deterministic: false
+transport: inprocess
+isolate: null
+batched: false
+wire: float32
+compress: none
+deadline: 30.0
+quorum: 3
+min_f: 0
+grace: null
+patience: 60.0
+eval_every: 100
+eval_batch: null
+metrics: []
+keep_best: null
+early_stop: null
+callbacks: []
+checkpoint_every: 100
+tensorboard: false
+prometheus: null
+servers: 1
+f_servers: 0
+server_attack: none
+model_rule: median
+agree_every: 1
+cluster: null
+interface: null
+keys: null
+insecure: false
