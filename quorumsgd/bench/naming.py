@@ -20,6 +20,7 @@ from quorumsgd.errors import InputError
 from quorumsgd.plan.added_options import OptionNames, option_names, plugins_in, without_added_options
 from quorumsgd.plan.identity import FROZEN, UNSAVED, contents
 from quorumsgd.plan.prepare import Plan
+from quorumsgd.record.migrations import with_defaults_of_its_format
 
 _NUMBER = re.compile(rb" [-+.e0-9]+$", re.MULTILINE)  # as a value in YAML
 
@@ -81,13 +82,17 @@ def _plugin_names(config: Config) -> tuple[str, ...]:
 
 
 def _keys_of(config: Config) -> dict[str, Any]:
-    """Keys at their default are left out, so that a key that a later release adds renames no cell."""
-    return {key: value for key, value in config_data(config).items() if value != _defaults()[key]}
+    """Keys at their default are left out, so that a key that a later release adds renames no cell.
+
+    A default changes only with the format, so that is kept.
+    """
+    defaults = _defaults(config.format) | {"format": 1}
+    return {key: value for key, value in config_data(config).items() if value != defaults[key]}
 
 
 @cache
-def _defaults() -> dict[str, Any]:
-    return config_data(Config())
+def _defaults(version: int) -> dict[str, Any]:
+    return config_data(with_defaults_of_its_format(Config(format=version)))
 
 
 def _fingerprint(keys: dict[str, Any], facts: dict[str, str], imported: list[Path]) -> str:

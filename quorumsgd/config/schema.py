@@ -23,11 +23,12 @@ from quorumsgd.config.audit import Audit, AuditField
 from quorumsgd.config.cluster import AddressField, Cluster
 from quorumsgd.config.numbers import Real, Whole
 from quorumsgd.config.plugin import Plugin, read_chain, read_list, read_one_or_several, read_plugin
+from quorumsgd.config.target_scale import TargetScale
 from quorumsgd.errors import InputError, shown, suggest
 from quorumsgd.registry import METHODS
 from quorumsgd.registry.options import invalid
 
-FORMAT = 1
+FORMAT = 2  # raise it when a default changes, and note the old one in record/migrations.py
 MOST_WORKERS = 10_000
 
 
@@ -75,6 +76,7 @@ OneOrSeveral = Annotated[Plugin | tuple[Plugin, ...], _reading(read_one_or_sever
 RuleChain = Annotated[tuple[Plugin, ...], _reading(read_chain), PlainSerializer(_chain_as_data)]
 Plugins = Annotated[tuple[Plugin, ...], _reading(read_list), PlainSerializer(_as_data)]
 A_WEEK = 7 * 24 * 3600
+CLUSTER_PATIENCE = 600.0
 
 
 class Config(BaseModel):
@@ -82,7 +84,9 @@ class Config(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True)
 
-    format: Annotated[Whole, FREE] = Field(FORMAT, ge=1, description="The version of the config format.")
+    format: Annotated[Whole, FREE] = Field(
+        FORMAT, ge=1, description="The version of the config format. Keys that are unset have that version's defaults."
+    )
     seed: Annotated[Whole, SHARED] = Field(1, ge=0, description="Every random stream derives from it.")
     steps: Annotated[Whole, FREE] = Field(200, ge=1, le=10**15, description="How many updates to make.")
     epochs: Annotated[Real | None, FREE] = Field(
@@ -131,15 +135,25 @@ class Config(BaseModel):
         0.0, ge=0, lt=1, description="The share of the training data that no worker gets, and that is evaluated too."
     )
     batch: Annotated[Whole, SHARED] = Field(32, ge=1, le=2**20, description="Samples in one worker's batch.")
+    scale_targets: Annotated[Literal["auto"] | bool | TargetScale, SHARED] = Field(
+        "auto",
+        description="Whether the model's last layer works in [units of the targets' spread]"
+        "(training.md#regression-targets). `auto` does so for very large or small regression targets.",
+    )
     accumulate: Annotated[Whole, SHARED] = Field(
         1, ge=1, le=2**16, description="Batches whose gradients a worker averages in one step."
     )
-    worker_momentum: Annotated[Real, SHARED] = Field(
-        0.9, ge=0, lt=1, description="beta in m = beta * m + (1 - beta) * g. A worker sends m, which starts at 0."
+    worker_momentum: Annotated[Real | None, SHARED] = Field(
+        None,
+        ge=0,
+        lt=1,
+        description="beta in m = beta * m + (1 - beta) * g. A worker sends m, which starts at 0. "
+        "Unset: 0.9, or 0 if the optimizer has a momentum of its own.",
     )
     optimizer: OnePlugin = Field(
-        Plugin("sgd"),
-        description="One of `torch.optim`, with its arguments and [`no_decay`](training.md). `sgd` has `lr: 0.1`.",
+        Plugin("auto"),
+        description="One of `torch.optim`, with its arguments and [`no_decay`](training.md). `auto` is `sgd`, which "
+        "has `lr: 0.1`, or for a [pretrained model](training.md#length-optimizer-and-schedule) `adamw`.",
     )
     clip_grad_norm: Real | None = Field(None, gt=0, description="The longest gradient that the optimizer gets.")
     schedule: Annotated[OnePlugin, FREE] = Field(
@@ -168,7 +182,7 @@ class Config(BaseModel):
     transport: Annotated[Literal["rpc", "grpc", "inprocess"], Folded, FREE] = Field(
         "rpc",
         description="`rpc` and [`grpc`](security.md#which-transport) start a process for each server and worker; "
-        "`inprocess` runs them all in one.",
+        "`inprocess` runs them all in one. On a torch without RPC the default is `grpc`.",
     )
     isolate: Annotated[bool | None, FREE] = Field(
         None,
@@ -184,7 +198,11 @@ class Config(BaseModel):
         Plugin("none"), description="The [codec](#codecs) for the model and the rows on [slow links](slow-links.md)."
     )
     deadline: Annotated[Real, FREE] = Field(
-        30.0, gt=0, le=A_WEEK, description="Seconds that a round waits for replies."
+        30.0,
+        gt=0,
+        le=A_WEEK,
+        description="Seconds that a round waits for a reply, or for word that a worker is "
+        "[still computing](faults.md#slow-workers).",
     )
     quorum: Annotated[Whole | None, FREE] = Field(
         None, ge=1, description="The fewest valid replies for an update. Unset: workers - f."
@@ -199,7 +217,11 @@ class Config(BaseModel):
         None, ge=1, description="With a quorum in hand, wait at most this many times the median reply's time."
     )
     patience: Annotated[Real, FREE] = Field(
-        60.0, gt=0, le=A_WEEK, description="Seconds that a server waits for a quorum, and a worker for a server."
+        60.0,
+        gt=0,
+        le=A_WEEK,
+        description="Seconds that a server waits for a quorum while no missing worker is "
+        "[starting or computing](faults.md#slow-workers), and a worker for a server. On a cluster the default is 600.",
     )
     eval_every: Annotated[Whole, FREE] = Field(
         100, ge=0, description="Steps between evaluations; 0 evaluates only at the end."
@@ -240,7 +262,9 @@ class Config(BaseModel):
     keys: Annotated[Path | None, FREE] = Field(
         None, description="The folder that `quorumsgd keys` wrote, or this process's file."
     )
-    insecure: Annotated[bool, FREE] = Field(False, description="Allow `rpc` beyond loopback without keys.")
+    insecure: Annotated[bool, FREE] = Field(
+        False, description="Allow `rpc` beyond loopback without keys, and so without encryption."
+    )
 
     _folders: tuple[Path, ...] = PrivateAttr(())
 
@@ -251,6 +275,8 @@ class Config(BaseModel):
             raise _worded(error) from None
         if self.epochs is not None and "steps" in keys:
             raise InputError(f"the config has both steps={self.steps} and epochs={self.epochs:g}. Remove one.")
+        if self.cluster is not None and "patience" not in keys:  # nothing is heard of a process until it has started
+            vars(self)["patience"] = CLUSTER_PATIENCE
 
     @property
     def attacks(self) -> tuple[Plugin, ...]:
@@ -283,6 +309,7 @@ class Resolved(Config):
     attackers: int
     quorum: int
     min_f: int
+    worker_momentum: float  # once `prepare` has seen the optimizer
 
 
 def keys_that_are(trait: KeyTrait) -> list[str]:

@@ -16,10 +16,12 @@ from quorumsgd.launch.signals import stop_on_signals
 from quorumsgd.plan.data import DataCache
 from quorumsgd.plan.memo import Memo
 from quorumsgd.plan.prepare import Plan, prepare
-from quorumsgd.plan.same_job import check_same_job, with_stored_default
+from quorumsgd.plan.same_job import check_same_job
 from quorumsgd.plan.trial import try_job
 from quorumsgd.record.callbacks import Callback
 from quorumsgd.record.folder import claim
+from quorumsgd.record.layout import CONFIG
+from quorumsgd.record.migrations import as_it_began
 
 log = logging.getLogger("quorumsgd")
 
@@ -44,8 +46,13 @@ def _check_shards(plan: Plan) -> None:
 
 def run_job(config: Config, out: Path, resume: bool, display: Callback) -> Path:
     """Return the folder with the results. A process that forks the job's must not have computed with torch."""
-    config = with_stored_default(config, out) if resume else config
+    config = as_it_began(config, out / CONFIG) if resume else config
     return run_plan(prepare_local(config, will_fork=config.transport != "inprocess"), out, resume, display)
+
+
+def _optimizer_text(optimizer: Plugin) -> str:
+    rate = optimizer.options.get("lr")
+    return f"{optimizer.name} at {rate:g}" if isinstance(rate, int | float) else optimizer.name
 
 
 def run_plan(plan: Plan, out: Path, resume: bool, display: Callback) -> Path:
@@ -62,7 +69,8 @@ def run_plan(plan: Plan, out: Path, resume: bool, display: Callback) -> Path:
         log.info(
             f"training {config.model.name} ({plan.learner.size:,} parameters) on {config.data.name}: "
             f"{config.workers} workers ({config.transport}), {attack}, rule {plan.chain.name}, f={config.f}"
-            + ("." if config.round_f is None else f" ({config.round_f} in a round).")
+            + ("" if config.round_f is None else f" ({config.round_f} in a round)")
+            + f", optimizer {_optimizer_text(config.optimizer)}."
         )
         if config.transport == "inprocess":
             try:

@@ -36,10 +36,12 @@ from quorumsgd.plan.loss import build_loss
 from quorumsgd.plan.memo import Memo
 from quorumsgd.plan.metrics import build_metrics, goal_of, new_meters
 from quorumsgd.plan.model import build_learner
-from quorumsgd.plan.recipe import batch_of, schedule_of, steps_of, warn_of_slips
+from quorumsgd.plan.recipe import batch_of, schedule_of, steps_of, with_one_momentum, with_optimizer
 from quorumsgd.plan.round_f import with_round_f
-from quorumsgd.plan.rules import model_chain, model_facts, warn_if_one_absence_lowers_f, worker_chain
+from quorumsgd.plan.rules import model_chain, model_facts, warn_if_no_worker_is_spare, worker_chain
+from quorumsgd.plan.transport import with_usable_transport
 from quorumsgd.record.best import Goal
+from quorumsgd.record.migrations import with_defaults_of_its_format
 from quorumsgd.registry import CALLBACKS, METRICS, REGISTRY_OF_KEY, Registry
 from quorumsgd.transport.tensorpipe.agent import check_torch
 
@@ -99,7 +101,7 @@ def prepare(
     given: Config, cache: DataCache | None = None, told: ServersTest | None = None, memo: Memo | None = None
 ) -> Plan:
     """Check a config. It starts no thread and does not touch CUDA, so that the process can still fork."""
-    config, memo = settle(given), memo or Memo()
+    config, memo = settle(with_defaults_of_its_format(with_usable_transport(given))), memo or Memo()
     _check_machine(config)
     attacks = choose_attacks(config)
     chosen = {key: _choose(config, key) for key in _SINGLE_KEYS}
@@ -109,15 +111,13 @@ def prepare(
     _check_trusted_row(config, method, chain)
     check_labels_are_used(config, attacks, method)
     codec = _codec(config, chosen["compress"], method)
-    optimizer, build_optimizer = resolve_optimizer(config.optimizer, config._folders, config.clip_grad_norm)
+    _check_optimizer(config)
     resolved = {key: choice.plugin for key, choice in chosen.items()} | {"attack": resolved_attack(config, attacks)}
     listed = {
         key: tuple(_located(registry, plugin, key, config) for plugin in getattr(config, key))
         for key, registry in (("metrics", METRICS), ("callbacks", CALLBACKS))
     }
-    config = config.model_copy(
-        update=resolved | listed | {"rule": chain.plugins, "model_rule": merge.plugins, "optimizer": optimizer}
-    )
+    config = config.model_copy(update=resolved | listed | {"rule": chain.plugins, "model_rule": merge.plugins})
     config_data(config)
     for callback in config.callbacks:
         check_callback(config, callback)
@@ -133,10 +133,12 @@ def prepare(
         config = config.model_copy(update={"steps": steps_of(config, shares, method), "epochs": None})
         building = partial(build_learner, config, data, chosen["model"], loss, method)
         learner = memo("model", config, ["optimizer", "split"], building)
-        warn_of_slips(given, config, learner.model, build_optimizer(learner.model))
+        config, build_optimizer = with_optimizer(config, learner.model)
+        optimizer, schedule = build_optimizer(learner.model), schedule_of(config, method.workers_optimize)
+        config = with_one_momentum(config, optimizer, schedule)
         if config.balance_classes:
             check_balancing(config, data, shares, learner)
-        metrics, schedule = build_metrics(config, data, learner, method), schedule_of(config, method.workers_optimize)
+        metrics = build_metrics(config, data, learner, method)
         goal = goal_of(config, data, learner, method, metrics)
         job = Job(config, chain, data, shares, learner, build_optimizer, schedule, partial(new_meters, metrics))
         if config.audit:
@@ -146,7 +148,7 @@ def prepare(
             job = replace(job, config=config.model_copy(update={"method": decided}))
         facts = model_facts(job, settled, validation)
         campaigns = campaigns_of(job, settled, attacks, facts)
-    warn_if_one_absence_lowers_f(config, chain, settled)
+    warn_if_no_worker_is_spare(config, chain, settled)
     return Plan(job, merge, settled, campaigns, facts, validation, chosen["server_attack"], goal, codec)
 
 
@@ -162,7 +164,7 @@ def check_built_in(config: Config) -> None:
         method = None if ":" in config.method.name else _choose(config, "method")()
         worker_chain(config if method is None else with_round_f(config, method), None)
     if ":" not in config.optimizer.name:
-        resolve_optimizer(config.optimizer)
+        _check_optimizer(config)
 
 
 def check_names(config: Config) -> None:
@@ -171,7 +173,13 @@ def check_names(config: Config) -> None:
         _choose(config, key)
     choose_attacks(config)
     Chain.build(config.rule, config.f, "rule", config._folders)
-    resolve_optimizer(config.optimizer, config._folders)
+    _check_optimizer(config)
+
+
+def _check_optimizer(config: Config) -> None:
+    """What `auto` stands for is known only once the model is built."""
+    if not config.optimizer.is_named("auto"):
+        resolve_optimizer(config.optimizer, config._folders)
 
 
 def _choose(config: Config, key: str) -> ChosenPlugin:

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from quorumsgd.compute.optimizer import Schedule, resolve_optimizer, undecayed
+from quorumsgd.compute.fine_tuning import chosen_optimizer
+from quorumsgd.compute.optimizer import OptimizerFactory, Schedule, resolve_optimizer, undecayed
 from quorumsgd.compute.torch_schedulers import Replay
-from quorumsgd.config.schema import Config
+from quorumsgd.config.schema import Config, Resolved
 from quorumsgd.data.samples import Data, Indices
 from quorumsgd.errors import InputError
 from quorumsgd.methods.base import Method
@@ -19,6 +20,7 @@ from quorumsgd.registry import SCHEDULES
 log = logging.getLogger("quorumsgd")
 
 STEPS_TRIED = 20_000  # of a torch scheduler, which may raise beyond its own length
+WORKER_MOMENTUM = 0.9  # robust rules need some momentum on noisy gradients
 
 
 def schedule_of(config: Config, is_for_workers: bool = False) -> Schedule:
@@ -56,15 +58,21 @@ def batch_of(given: Config, data: Data) -> int:
     return given.batch
 
 
-def warn_of_slips(given: Config, config: Config, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-    has_momentum = optimizer.defaults.get("momentum") or optimizer.defaults.get("betas", [0])[0]
-    if has_momentum and config.worker_momentum and "worker_momentum" not in given.model_fields_set:
-        log.warning(
-            f"optimizer {config.optimizer.name} has a momentum, and the default worker_momentum of "
-            f"{config.worker_momentum} adds a second, which can cost much accuracy. Set worker_momentum to 0, "
-            "or set it as it is to keep it."
-        )
-    if (words := config.optimizer.options.get("no_decay")) and isinstance(words, list) and not undecayed(model, words):
+def with_optimizer(config: Resolved, model: nn.Module) -> tuple[Resolved, OptimizerFactory]:
+    chosen = chosen_optimizer(config.optimizer, config.model, model, from_scratch="sgd")
+    optimizer, build = resolve_optimizer(chosen, config._folders, config.clip_grad_norm)
+    words = optimizer.options.get("no_decay")
+    if words and isinstance(words, list) and not undecayed(model, words):
         log.warning(
             f"optimizer.no_decay changes nothing, since no trained parameter's name holds {' or '.join(words)}."
         )
+    return config.model_copy(update={"optimizer": optimizer}), build
+
+
+def with_one_momentum(config: Resolved, optimizer: torch.optim.Optimizer, schedule: Schedule) -> Resolved:
+    """A second momentum on top of the optimizer's can cost much accuracy. A schedule may give it one, too."""
+    if config.worker_momentum is not None:
+        return config
+    settings = {**optimizer.defaults, **schedule.settings(0)}
+    has_own = settings.get("momentum") or settings.get("beta1") or (settings.get("betas") or [0])[0]
+    return config.model_copy(update={"worker_momentum": 0.0 if has_own else WORKER_MOMENTUM})

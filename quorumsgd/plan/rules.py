@@ -48,13 +48,15 @@ def worker_chain(config: Config, method: Method | None) -> Chain:
     return chain
 
 
-def warn_if_one_absence_lowers_f(config: Resolved, chain: Chain, method: Method) -> None:
+def warn_if_no_worker_is_spare(config: Resolved, chain: Chain, method: Method) -> None:
     f, rows = config.rule_f, method.rows_per_round(config.workers)
-    if config.min_f < f and config.quorum < config.workers and not chain.accepts(rows - 1, f):
-        log.warning(
-            f"rule {chain.name} with f={f} needs all of its {rows} rows, and with min_f={config.min_f} one absent "
-            "worker lowers f. Add workers, or remove min_f to wait for it instead."
-        )
+    if config.quorum == config.workers or chain.accepts(rows - 1, f):
+        return
+    needs = f"rule {chain.name} with f={f} needs all of its {rows} rows"
+    if config.min_f < f:
+        log.warning(f"{needs}, so one absent worker lowers f. Add workers, or set min_f to {f} to wait for it instead.")
+    elif not method.draws_workers(config.workers):  # or else another stands in
+        log.warning(f"{needs}, so the run waits for any worker that is absent. Add workers to go on without it.")
 
 
 def model_facts(job: Job, method: Method, validation: Indices) -> ModelFacts | None:

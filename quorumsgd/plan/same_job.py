@@ -1,6 +1,5 @@
 """Whether a plan goes on with the run in a folder, or would alter its past."""
 
-import logging
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,23 +16,11 @@ from quorumsgd.plan.identity import FROZEN, contents, digest_of, on_or_off, port
 from quorumsgd.plan.prepare import Plan
 from quorumsgd.plan.recipe import schedule_of
 from quorumsgd.record.checkpoint import Checkpoint
-from quorumsgd.record.folder import CONFIG
+from quorumsgd.record.layout import CONFIG
+from quorumsgd.record.migrations import with_defaults_of_its_format
 from quorumsgd.record.summary import MODEL
 
-log = logging.getLogger("quorumsgd")
-
-FIRST_DEFAULT = "reputation"
 Changes = dict[str, tuple[Any, Any]]  # what each thing was, and what it is now
-
-
-def with_stored_default(config: Config, folder: Path) -> Config:
-    """A run that began when `auto` meant `reputation` goes on with it."""
-    if len(config.rule) == 1 and config.rule[0].is_named("auto") and (folder / CONFIG).exists():
-        stored = load_config(folder / CONFIG).rule
-        if [stage.name for stage in stored] == [FIRST_DEFAULT]:
-            log.info(f"the run began with the rule {FIRST_DEFAULT}, and keeps it.")
-            return config.model_copy(update={"rule": stored})
-    return config
 
 
 def provenance(plan: Plan) -> dict[str, Any]:
@@ -45,7 +32,7 @@ def provenance(plan: Plan) -> dict[str, Any]:
 def check_same_job(plan: Plan, folder: Path, checkpoint: Checkpoint | None) -> None:
     if checkpoint is None and not (folder / CONFIG).exists():
         return
-    before = load_config(checkpoint.state["config"] if checkpoint else folder / CONFIG)
+    before = with_defaults_of_its_format(load_config(checkpoint.state["config"] if checkpoint else folder / CONFIG))
     changes = _changed_keys(before, plan)
     if checkpoint is not None:
         if checkpoint.step > plan.config.steps:

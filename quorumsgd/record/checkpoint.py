@@ -132,7 +132,7 @@ def sound_checkpoints(folder: Path) -> list[Checkpoint]:
             if not sound:
                 damaged.append(f"the checkpoint {folder / _name(step)} is damaged ({cause(error)})")
     if damaged and not sound:
-        raise InputError(f"{'; '.join(damaged)}.\nRestore one from a backup, or delete {folder} to start from step 1.")
+        raise InputError(f"{'; '.join(damaged)}.\nRestore one from a backup, or start a new run with another --out.")
     for problem in damaged:
         log.warning(f"{problem}, so the run goes on from step {sound[0].step}.")
     return sound

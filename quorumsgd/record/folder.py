@@ -6,30 +6,27 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from quorumsgd.config.consistency import copies_needed
-from quorumsgd.config.load import config_yaml
+from quorumsgd.config.load import config_yaml, load_config
 from quorumsgd.config.schema import Config
 from quorumsgd.errors import InputError
 from quorumsgd.files import write_text
 from quorumsgd.record.bans import BANS, read_bans
 from quorumsgd.record.best import BEST
 from quorumsgd.record.checkpoint import Checkpoint, remove_drafts, sound_checkpoints
-from quorumsgd.record.json_lines import EVENTS, METRICS, SUSPICION
+from quorumsgd.record.json_lines import EVENTS, METRICS, SUSPICION, read_lines
+from quorumsgd.record.layout import CONFIG, SUMMARY, server_folder
 from quorumsgd.record.lock import locked
 from quorumsgd.record.resume import Start, usable_checkpoints
 from quorumsgd.record.status import STATUS
-from quorumsgd.record.summary import MODEL, SUMMARY
+from quorumsgd.record.summary import MODEL
 
 log = logging.getLogger("quorumsgd")
 
-CONFIG, PROCESSES = "config.yaml", "processes.json"
+PROCESSES = "processes.json"
 RUN_FILES = (CONFIG, METRICS, EVENTS, SUSPICION, SUMMARY, MODEL, BEST, "checkpoint", PROCESSES, BANS)
 
 # Raises an InputError if the job is not the one in this folder, which would go on from this checkpoint.
 CheckSameJob = Callable[[Path, Checkpoint | None], None]
-
-
-def server_folder(out: Path, rank: int) -> Path:
-    return out / f"server-{rank}" if rank else out
 
 
 @contextmanager
@@ -48,6 +45,8 @@ def claim(
             for rank, folder in folders.items():
                 check_same_job(folder, next(iter(usable[rank]), None))
             done = max((checkpoints[0].step for checkpoints in usable.values() if checkpoints), default=0)
+            for folder in () if done else folders.values():
+                _check_nothing_is_overwritten(folder)
             log.info(
                 f"resuming after step {done}." if done else f"{out} has no checkpoint, so the run starts at step 1."
             )
@@ -58,6 +57,27 @@ def claim(
             for outdated in (SUMMARY, PROCESSES, STATUS):
                 (folder / outdated).unlink(missing_ok=True)
         yield {rank: Start(folder, usable[rank], bans[rank]) for rank, folder in folders.items()}
+
+
+def _check_nothing_is_overwritten(folder: Path) -> None:
+    """Without a checkpoint a resume starts at step 1. That is right only for a run that ended before its first."""
+    if (folder / MODEL).exists() or (folder / SUMMARY).exists():
+        holds = "a run that has ended"
+    elif (folder / CONFIG).exists() and _has_passed_a_checkpoint(folder):
+        holds = "a run that has saved checkpoints"
+    else:
+        return
+    raise InputError(
+        f"{folder} holds {holds}, but there is no checkpoint to go on from, and a new start would overwrite it.\n"
+        f"Restore {folder / 'checkpoint'}, or start a new run with another --out."
+    )
+
+
+def _has_passed_a_checkpoint(folder: Path) -> bool:
+    """A step's line is written only after the checkpoints before it. One of several servers may skip some."""
+    config = load_config(folder / CONFIG)
+    last = max((record["step"] for record in read_lines(folder / METRICS)), default=0)
+    return config.servers == 1 and 0 < config.checkpoint_every < last
 
 
 def _check_contents(folder: Path, resume: bool) -> None:

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from quorumsgd.files import strict_json, write_text
+from quorumsgd.record.layout import SUMMARY
 from quorumsgd.record.model_file import write_model
 from quorumsgd.version import __version__
 
 FORMAT = 1
-SUMMARY, MODEL = "summary.json", "model.safetensors"
+MODEL = "model.safetensors"
 SUCCESS = "attack_success_rate"
 SUSPECT = 0.5  # a worker whose suspicion is above this counts as detected
 
@@ -55,10 +56,11 @@ def success_text(summary: Mapping[str, Any]) -> str:
 def privacy_text(summary: Mapping[str, Any]) -> str:
     if "epsilon" not in summary:
         return ""
+    if not summary["secret_noise"]:
+        return "no privacy, since the noise follows from the seed"
     if summary["epsilon"] is None:
         return "no privacy, since there is no noise"
-    secrecy = "" if summary["secret_noise"] else ", against those who do not know the seed"
-    return f"epsilon {summary['epsilon']:.3g} at delta {summary['delta']:g}{secrecy}"
+    return f"epsilon {summary['epsilon']:.3g} at delta {summary['delta']:g}"
 
 
 def best_text(summary: Mapping[str, Any]) -> str:
