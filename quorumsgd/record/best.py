@@ -1,18 +1,25 @@
 """`keep_best` and `early_stop`."""
 
+import logging
 import math
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from torch import nn
+from torch import Tensor, nn
 
 from quorumsgd.devices import move
+from quorumsgd.files import writing
 from quorumsgd.messages import Tensors
 from quorumsgd.record.callbacks import Callback, Record
 from quorumsgd.record.checkpoint import Checkpoint, Draft
 from quorumsgd.record.model_file import write_model
 
+log = logging.getLogger("quorumsgd")
+
 BEST = "best.safetensors"
+ScoresOf = Callable[[int, Callable[[], dict[str, Tensor]]], dict[str, float]]  # of a step, and its model
 
 
 class Goal(NamedTuple):
@@ -40,18 +47,15 @@ class Best(Callback):
         self._snapshot: Tensors = {}
         self._to_beat: float | None = None
         self._evaluations_since = 0
+        self._earlier: dict[int, Tensors] | None = None  # by step, after a resume with another score
 
     @property
     def is_out_of_patience(self) -> bool:
         return bool(self.goal.patience and self._evaluations_since >= self.goal.patience)
 
     def evaluated(self, record: Record) -> None:
-        """The evaluator still holds that step's model."""
         value, step = record.get(self.goal.score, math.nan), record["step"]
-        if self._beats(value, self.facts["value"] if self.facts else None):
-            self.facts = {"score": self.goal.score, "value": value, "step": step}
-            self._snapshot = {name: move(tensor, "cpu") for name, tensor in self._evaluator.snapshot().items()}
-            write_model(self._evaluator.model.state_dict(), self._path)
+        self._consider(value, step)
         if self.goal.every and step % self.goal.every == 0:
             if self._beats(value, self._to_beat):
                 self._to_beat, self._evaluations_since = value, 0
@@ -64,15 +68,40 @@ class Best(Callback):
         return {"best": self.facts, "patience": [self._to_beat, self._evaluations_since]}
 
     def go_back_to(self, checkpoint: Checkpoint | None) -> None:
-        self.facts = checkpoint.state.get("best") if checkpoint else None
-        if checkpoint is None or self.facts is None or self.facts["score"] != self.goal.score:
-            self.facts, self._to_beat, self._evaluations_since = None, None, 0
-            self._path.unlink(missing_ok=True)
+        """A best model that was chosen by another score is set aside, and never deleted."""
+        self.facts, self._to_beat, self._evaluations_since, self._earlier = None, None, 0, None
+        facts = checkpoint.state.get("best") if checkpoint else None
+        if checkpoint is not None and facts is not None and facts["score"] == self.goal.score:
+            self.facts, self._snapshot = facts, checkpoint.tensors("best")
+            self._to_beat, self._evaluations_since = checkpoint.state["patience"]
+            self._evaluator.load(self._snapshot)
+            write_model(self._evaluator.model.state_dict(), self._path)
+        elif checkpoint is not None and (facts is not None or "best" not in checkpoint.state):
+            self._set_aside(self._path.with_stem(f"best-until-{checkpoint.step}"))
+            self._earlier = {facts["step"]: checkpoint.tensors("best")} if facts else {}
+        else:
+            self._path.unlink(missing_ok=True)  # of steps that are made again
+
+    def go_on_from(self, step: int, snapshot: Callable[[], Tensors], scores_of: ScoresOf) -> None:
+        """Under a new score, the models that the run still has compete first."""
+        if self._earlier is None:
             return
-        self._snapshot = checkpoint.tensors("best")
-        self._to_beat, self._evaluations_since = checkpoint.state["patience"]
-        self._evaluator.load(self._snapshot)
-        write_model(self._evaluator.model.state_dict(), self._path)
+        for its_step, model in (self._earlier | {step: snapshot()}).items():
+            self._consider(scores_of(its_step, partial(dict, model)).get(self.goal.score, math.nan), its_step)
+        self._earlier = None
+
+    def _set_aside(self, path: Path) -> None:
+        if self._path.exists() and not path.exists():  # or else an earlier try of this resume has done it
+            with writing(path):
+                self._path.rename(path)
+            log.info(f"keep_best has changed, so the best model until now is kept as {path}.")
+
+    def _consider(self, value: float, step: int) -> None:
+        """The evaluator still holds that step's model."""
+        if self._beats(value, self.facts["value"] if self.facts else None):
+            self.facts = {"score": self.goal.score, "value": value, "step": step}
+            self._snapshot = {name: move(tensor, "cpu") for name, tensor in self._evaluator.snapshot().items()}
+            write_model(self._evaluator.model.state_dict(), self._path)
 
     def _beats(self, value: float, best: float | None) -> bool:
         return math.isfinite(value) and (best is None or (value < best if self.goal.lower_is_better else value > best))
