@@ -1,28 +1,32 @@
-"""Tells a model that has overflowed from workers that only say so."""
+"""Tells a model whose loss has exploded from workers that only say so."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from quorumsgd.compute.learner import Learner
+from quorumsgd.errors import Diverged
 from quorumsgd.ps.replies import Gathered
 from quorumsgd.ps.reply_checks import ABSURD
 
 NEARLY_ABSURD = ABSURD / 1000  # the mean loss of a model on which some batches' losses are absurd
+MOST_GROWTH = 1000  # of the loss over a run
 
 
-class Diverged(Exception):
-    """The model's numbers have overflowed, so no worker can compute a gradient from it. It says what shows that."""
-
-
-@dataclass(frozen=True)
+@dataclass
 class DivergenceCheck:
+    """Each check raises `Diverged`, with what shows it."""
+
     f: int
     learner: Learner
     own_loss: Callable[[int], float]  # of the model after that many steps, which is the current one
+    _initial_loss: float = field(default=math.nan, init=False)
+
+    def at_start(self) -> None:
+        self._initial_loss = self.own_loss(0)
 
     def at_stall(self, step: int, short: Gathered) -> None:
-        """A loss that is merely large decides nothing, since a healthy regression can have any."""
+        """A loss that is merely large decides nothing, since the model may yet recover."""
         overflows = sum(failure.overflow for failure in short.failures.values())
         if step == 1 or not overflows:
             return
@@ -36,11 +40,14 @@ class DivergenceCheck:
             )
 
     def at_end(self, done: int) -> None:
-        """No worker has seen the last model. A NaN beside ordinary parameters comes from the test data instead."""
+        """No worker has seen the last model."""
         loss = self.own_loss(done)
-        if (
-            abs(loss) >= ABSURD
-            or math.isnan(loss)
-            and not self.learner.snapshot()["parameters"].abs().max() < ABSURD**0.5
-        ):
+        if abs(loss) >= ABSURD or math.isnan(loss) and self._is_to_blame_for_nan():
             raise Diverged("its loss has overflowed")
+        if loss > MOST_GROWTH * max(abs(self._initial_loss), 1):
+            raise Diverged(f"its loss has grown from {self._initial_loss:.3g} to {loss:.3g}")
+
+    def _is_to_blame_for_nan(self) -> bool:
+        """A NaN that was there from the start, beside ordinary parameters, comes from the test data."""
+        largest = self.learner.snapshot()["parameters"].abs().max()
+        return not math.isnan(self._initial_loss) or not largest < ABSURD**0.5

@@ -2,14 +2,15 @@
 
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from quorumsgd.config.schema import Resolved
-from quorumsgd.errors import Halted, Interrupted
+from quorumsgd.errors import Diverged, Halted, Interrupted
 from quorumsgd.messages import Tensors
 from quorumsgd.ps.collect import Collector
-from quorumsgd.ps.divergence import Diverged, DivergenceCheck
+from quorumsgd.ps.divergence import DivergenceCheck
 from quorumsgd.ps.membership import Membership
 from quorumsgd.ps.published_states import Standing
 from quorumsgd.ps.replicas import Ahead, Behind, Replicas
@@ -48,10 +49,12 @@ class Server:
     stop: StopRequest
     best: Best | None
     notes: dict[str, Any]  # what the summary says besides how the run went
+    judge_model: Callable[[], dict[str, Any]] = dict  # more of that, about the model that was last evaluated
 
     def __post_init__(self) -> None:
         self._totals = Totals(self.config)
         self._has_started = False
+        self._initial_scores: dict[str, float] = {}
         # Where it may start. Step 0 is an option only until the second checkpoint, so that no liar can undo more.
         self._starts: dict[int, Checkpoint | None] = {each.step: each for each in self.start.checkpoints}
         self._initial: Tensors | None = None
@@ -60,6 +63,8 @@ class Server:
             self._initial = self.state.state_dict() if self.replicas else None
 
     def run(self) -> None:
+        self._initial_scores = self.recorder.scores(0, self.state.learner.snapshot)
+        self.divergence.at_start()
         try:
             self._go_back(max(self._starts))
             self._train()
@@ -101,6 +106,8 @@ class Server:
         self.recorder.drain()
         self.saver.go_back_to(checkpoint)
         self._totals, self._has_started = Totals.at(checkpoint, self.config), False
+        if self.best is not None and checkpoint is not None:
+            self.best.go_on_from(step, self.state.learner.snapshot, self.recorder.scores)
         self.callbacks.went_back(step)
         if self.replicas is not None:
             self.replicas.publish(self._standing_at_start(step))
@@ -184,7 +191,8 @@ class Server:
         scores = self.recorder.scores(done, learner.snapshot)
         if status == "finished" and (unknown := [name for name, score in scores.items() if not math.isfinite(score)]):
             log.warning(f"the score {unknown[0]} is {scores[unknown[0]]}. Check the held-out samples and their labels.")
-        facts = {"status": status, "steps": done, "accuracy": None, **scores, **self._totals.facts(), **self.notes}
+        facts = {"status": status, "steps": done, "accuracy": None, **scores, "initial": self._initial_scores}
+        facts |= self._totals.facts() | self.notes | self.judge_model()
         if self.best is not None:
             facts |= {"best": self.best.facts, "stopped_early": status == "finished" and done < self.config.steps}
         self.callbacks.finished(write_results(self.start.folder, learner.model, facts, self.membership.summary()))

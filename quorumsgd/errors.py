@@ -39,6 +39,12 @@ class Restartable(RunError):
     exit_status = 75  # EX_TEMPFAIL
 
 
+class Diverged(QuorumError):
+    """The run has ended and its files are written, but the model's loss has exploded."""
+
+    exit_status = 3
+
+
 class Interrupted(QuorumError):
     """A signal asked the run to stop."""
 

@@ -5,6 +5,7 @@ import logging
 import tempfile
 import time
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 
 from quorumsgd.cli import operate
@@ -13,14 +14,15 @@ from quorumsgd.config.plugin import Plugin
 from quorumsgd.errors import InputError, RunError
 from quorumsgd.files import strict_json
 from quorumsgd.launch.environment import hide_unused_gpus
+from quorumsgd.record.layout import CONFIG, config_to_resume, server_folder
 
 
 def run_command(arguments: Namespace) -> None:
     if arguments.resume and arguments.out is None:
         raise InputError("--resume needs the run's folder. Add --out DIR.")
     source = arguments.config
-    if arguments.resume and source is None and (arguments.out / "config.yaml").exists():
-        source = arguments.out / "config.yaml"
+    if arguments.resume and source is None:
+        source = config_to_resume(arguments.out)
     config = load_config(source, arguments.set)
     hide_unused_gpus(config.device)
     from quorumsgd.cli.display import choose_display, print_results
@@ -39,11 +41,10 @@ def server_command(arguments: Namespace) -> None:
     from quorumsgd.cli.display import choose_display, print_results
     from quorumsgd.launch.cluster import start_server
     from quorumsgd.plan.prepare import prepare
-    from quorumsgd.plan.same_job import with_stored_default
-    from quorumsgd.record.folder import server_folder
+    from quorumsgd.record.migrations import as_it_began
 
     if arguments.resume:
-        config = with_stored_default(config, server_folder(arguments.out, arguments.rank))
+        config = as_it_began(config, server_folder(arguments.out, arguments.rank) / CONFIG)
     print_results(start_server(prepare(config), arguments.rank, arguments.out, arguments.resume, choose_display()))
 
 
@@ -51,8 +52,9 @@ def worker_command(arguments: Namespace) -> None:
     config = load_config(arguments.config, arguments.set)
     from quorumsgd.launch.cluster import start_worker
     from quorumsgd.launch.without_test_data import prepare_worker
+    from quorumsgd.plan.transport import with_usable_transport
 
-    start_worker(prepare_worker(config, arguments.rank), arguments.rank)
+    start_worker(prepare_worker(with_usable_transport(config), arguments.rank), arguments.rank)
 
 
 def keys_command(arguments: Namespace) -> None:
@@ -61,9 +63,11 @@ def keys_command(arguments: Namespace) -> None:
     if folder is None:
         raise InputError("there is nowhere to write the keys. Add --out DIR, or set keys in the config.")
     from quorumsgd.deploy import keys
+    from quorumsgd.plan.transport import with_usable_transport
     from quorumsgd.transport.certificates import AUTHORITY, DEFAULT_DAYS
     from quorumsgd.transport.revocations import REVOKED
 
+    config = with_usable_transport(config)
     if config.transport != "grpc" and (arguments.renew or arguments.days is not None):
         raise InputError("--renew and --days are for certificates. Set transport to grpc.")
     days = DEFAULT_DAYS if arguments.days is None else arguments.days
@@ -97,17 +101,20 @@ def evaluate_command(arguments: Namespace) -> None:
     from quorumsgd.launch.scores import stored_scores
     from quorumsgd.launch.stored_model import find_model
 
-    scores = stored_scores(find_model(arguments.folder, arguments.best, arguments.step), arguments.set)
+    stored = find_model(arguments.folder, arguments.best, arguments.step)
+    scores = stored_scores(stored, arguments.set)
     lines = (f"{name}: {value:.6g}" for name, value in scores.items() if value is not None)
     print(strict_json(scores, indent=2) if arguments.json else "\n".join(lines))
+    stored.report_how_the_run_ended()
 
 
 def export_command(arguments: Namespace) -> None:
     from quorumsgd.launch.export import export
     from quorumsgd.launch.stored_model import find_model
 
-    written = export(find_model(arguments.folder, arguments.best, arguments.step), arguments.out, arguments.set)
-    print(f"wrote {arguments.out}: {written}.")
+    stored = find_model(arguments.folder, arguments.best, arguments.step)
+    print(f"wrote {arguments.out}: {export(stored, arguments.out, arguments.set)}.")
+    stored.report_how_the_run_ended()
 
 
 def deploy_command(arguments: Namespace) -> None:
@@ -123,8 +130,10 @@ def bench_command(arguments: Namespace) -> None:
 
     grid = read_grid(arguments.grid, arguments.set)
     from quorumsgd.bench.run import Bench
+    from quorumsgd.record.migrations import format_of_grid
 
     out = (arguments.out or Path("runs", arguments.grid.stem)).absolute()
+    grid = replace(grid, base={**format_of_grid(out), **grid.base})
     bench = Bench(grid, out, arguments.jobs, arguments.retry_failed, arguments.sbatch if arguments.slurm else None)
     if arguments.dry_run:
         bench.describe()

@@ -13,7 +13,9 @@ from rich.table import Table
 from rich.text import Text
 
 from quorumsgd.clock import clock_text
+from quorumsgd.errors import Diverged
 from quorumsgd.record.callbacks import Callback, Record
+from quorumsgd.record.quality import shortcomings
 from quorumsgd.record.summary import bans_text, best_text, lowered_f_text, over_f_text, privacy_text, read_summary
 
 QUIET_SECONDS = 10  # plain output says something at least this often
@@ -24,9 +26,11 @@ def choose_display() -> Callback:
 
 
 def print_results(folder: Path) -> None:
+    """Print the closing line, and raise if the model has diverged."""
     summary = read_summary(folder)
     parts = [
         _scores(summary) or "there is no test score",
+        *shortcomings(summary),
         best_text(summary),
         bans_text(summary),
         privacy_text(summary),
@@ -34,6 +38,8 @@ def print_results(folder: Path) -> None:
     outcome = "; ".join(filter(None, [*parts, lowered_f_text(summary), over_f_text(summary)]))
     print(f"{summary['status']} after {summary['steps']} steps in {summary['seconds']:.1f} s: {outcome}")
     print(f"results are in {folder}")
+    if summary["status"] == "diverged":
+        raise Diverged("the model diverged. Lower the learning rate, or if workers attack, set f and a robust rule.")
 
 
 class PlainLines(Callback):

@@ -11,13 +11,14 @@ from quorumsgd.errors import InputError, RunError
 from quorumsgd.record.bans import BANS, read_bans
 from quorumsgd.record.evictions import read_evictions, remove_eviction, write_eviction
 from quorumsgd.record.json_lines import METRICS, read_lines
+from quorumsgd.record.layout import CONFIG, SUMMARY, results_folder, server_folders
 from quorumsgd.record.lock import is_locked
 from quorumsgd.record.status import STATUS, read_status
 
 
 def print_status(out: Path, as_json: bool) -> None:
     folders, config = _open(out)
-    status = _status_in(next(filter(_is_running, folders), folders[0]), config)
+    status = _status_in(next(filter(_is_running, folders), results_folder(out)), config)
     if as_json:
         print(json.dumps(status, indent=2))
         return
@@ -54,12 +55,12 @@ def admit(out: Path, rank: int) -> None:
 def _open(out: Path) -> tuple[list[Path], Config]:
     """Return the folders of the servers that write here."""
     try:
-        folders = [folder for folder in (out, *sorted(out.glob("server-*"))) if (folder / "config.yaml").is_file()]
+        folders = server_folders(out)
     except OSError as error:
         raise InputError(f"cannot read {out}: {error.strerror}. Run this as the job's user.") from None
     if not folders:
         raise InputError(f"{out} holds no run. Name a server's --out folder, on a host where that server writes to it.")
-    return folders, load_config(folders[0] / "config.yaml")
+    return folders, load_config(folders[0] / CONFIG)
 
 
 def _is_running(folder: Path) -> bool:
@@ -68,7 +69,7 @@ def _is_running(folder: Path) -> bool:
 
 
 def _status_in(folder: Path, config: Config) -> dict[str, Any]:
-    running, summary = _is_running(folder), folder / "summary.json"
+    running, summary = _is_running(folder), folder / SUMMARY
     if running and (live := read_status(folder)):
         step, states, waiting = live
     else:

@@ -1,14 +1,20 @@
 """`quorumsgd.run`: a job from a script or a notebook."""
 
+import logging
 import os
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from quorumsgd.config.load import load_config
+from quorumsgd.config.schema import Config
 from quorumsgd.errors import InputError, Interrupted
 from quorumsgd.launch.fresh_interpreter import run_in_launcher
 from quorumsgd.record.callbacks import Callback
+from quorumsgd.record.layout import config_to_resume
+from quorumsgd.record.quality import shortcomings
+
+log = logging.getLogger("quorumsgd")
 
 
 def run(config: Any = None, out: str | os.PathLike[str] | None = None, *, resume: bool = False) -> dict[str, Any]:
@@ -17,13 +23,21 @@ def run(config: Any = None, out: str | os.PathLike[str] | None = None, *, resume
     `config` is a mapping, the path of a YAML file, or a Config. A plug-in in it may be a function or class itself.
     The run's files go to the folder `out`; without one, none are kept. `resume` goes on with the run in `out`.
     Warnings go to the logger "quorumsgd". It raises a QuorumError if the config is bad or the run fails.
+    A run that diverges is a result, whose `status` says so.
     """
     if out is None:
         if resume:
             raise InputError("resume needs the run's folder. Pass it as out.")
         with tempfile.TemporaryDirectory(prefix="quorumsgd-") as scratch:
             return run(config, scratch)
-    config, folder = load_config(config), Path(out).expanduser().absolute()
+    folder = Path(out).expanduser().absolute()
+    summary = _run(load_config(config_to_resume(folder) if resume and config is None else config), folder, resume)
+    for shortcoming in shortcomings(summary):
+        log.warning(f"{shortcoming}.")
+    return summary
+
+
+def _run(config: Config, folder: Path, resume: bool) -> dict[str, Any]:
     try:
         if config.transport != "inprocess":
             return run_in_launcher(config, folder, resume)

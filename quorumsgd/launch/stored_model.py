@@ -1,6 +1,7 @@
 """A run's model, loaded for `evaluate` and `export`: the final one, the best one, or a checkpoint's."""
 
 import json
+import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,21 +11,24 @@ from typing import Any
 from quorumsgd.config.load import apply_override, load_config, read_mapping
 from quorumsgd.config.schema import Config
 from quorumsgd.data.samples import ServersTest
-from quorumsgd.errors import InputError
+from quorumsgd.errors import Diverged, InputError
 from quorumsgd.files import strict_json
 from quorumsgd.plan.chosen_plugin import choose
 from quorumsgd.plan.identity import FROZEN, contents
 from quorumsgd.plan.prepare import Plan, prepare
 from quorumsgd.record.best import BEST
 from quorumsgd.record.checkpoint import Checkpoint, sound_checkpoints
-from quorumsgd.record.folder import CONFIG
+from quorumsgd.record.layout import CONFIG, SUMMARY, results_folder
 from quorumsgd.record.model_file import load_model
-from quorumsgd.record.summary import MODEL, SUMMARY, read_summary
+from quorumsgd.record.quality import shortcomings
+from quorumsgd.record.summary import MODEL, read_summary
 from quorumsgd.registry import DATASETS, METHODS
+
+log = logging.getLogger("quorumsgd")
 
 # The keys on which a model and its scores depend.
 SCORED_BY = (
-    *("model", "start_from", "loss", "metrics", "method"),
+    *("format", "model", "start_from", "loss", "metrics", "method"),
     *("data", "validation", "seed", "batch", "eval_batch"),
     *("device", "threads", "deterministic"),
 )
@@ -65,6 +69,20 @@ class StoredModel:
         plan.learner.load(self.checkpoint.tensors("server"))
         return plan
 
+    def report_how_the_run_ended(self) -> None:
+        """Raise if this is the model that diverged, and warn of whatever else speaks against it."""
+        if not (self.folder / SUMMARY).exists():
+            return
+        summary = read_summary(self.folder)
+        is_last = self.step == summary["steps"]
+        if summary["status"] == "diverged":
+            text = f"the run in {self.folder} diverged at step {summary['steps']}"
+            if is_last:
+                raise Diverged(f"{text}, so this model is of no use. Take an earlier one with --best or --step.")
+            log.warning(f"{text}, after this model.")
+        for shortcoming in shortcomings(summary) if is_last else ():
+            log.warning(f"{shortcoming}.")
+
     def _stored_keys(self) -> dict[str, Any]:
         config = load_config(self.folder / CONFIG)
         keys = {key: value for key, value in read_mapping(self.folder / CONFIG).items() if key in SCORED_BY}
@@ -98,6 +116,8 @@ def find_model(path: Path, best: bool, step: int | None) -> StoredModel:
         path, step = path.parent.parent, int(named[1])
     elif path.name in (MODEL, BEST):
         path, best = path.parent, path.name == BEST
+    else:
+        path = results_folder(path)
     if not (path / CONFIG).is_file():
         raise InputError(f"{path} holds no run. Name the --out folder of one.")
     checkpoints = sound_checkpoints(path / "checkpoint")

@@ -9,6 +9,7 @@ from quorumsgd.bench.report.results import Results
 from quorumsgd.bench.report.run_page import run_page
 from quorumsgd.errors import InputError
 from quorumsgd.files import write_text
+from quorumsgd.record.layout import results_folder
 
 
 def write_report(folder: Path) -> Path:
@@ -16,6 +17,6 @@ def write_report(folder: Path) -> Path:
         results = Results(Manifest.read(folder), folder)
         write_text(folder / "results.csv", results.as_table().csv())
         return write_page(grid_page(results), folder)
-    if (folder / "metrics.jsonl").is_file():
-        return write_page(run_page(folder), folder)
+    if ((run := results_folder(folder)) / "metrics.jsonl").is_file():
+        return write_page(run_page(run), folder)
     raise InputError(f"{folder} holds neither a run nor a benchmark. Name the folder that was given as --out.")
