@@ -192,7 +192,7 @@ class Server:
         if status == "finished" and (unknown := [name for name, score in scores.items() if not math.isfinite(score)]):
             log.warning(f"the score {unknown[0]} is {scores[unknown[0]]}. Check the held-out samples and their labels.")
         facts = {"status": status, "steps": done, "accuracy": None, **scores, "initial": self._initial_scores}
-        facts |= self._totals.facts() | self.notes | self.judge_model()
+        facts |= self._totals.facts() | self.rounds.privacy(done) | self.notes | self.judge_model()
         if self.best is not None:
             facts |= {"best": self.best.facts, "stopped_early": status == "finished" and done < self.config.steps}
         self.callbacks.finished(write_results(self.start.folder, learner.model, facts, self.membership.summary()))

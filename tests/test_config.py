@@ -84,7 +84,7 @@ def test_other_spellings_read_as_meant(resolved, text):
         ("{workers: 1, cluster: {workers: [a]}}", "cluster.workers.0 cannot be 'a'"),
         ("{workers: 1, cluster: {workers: [a..b:1]}}", "should be a host name"),
         ("cluster: {worker: []}", "Did you mean workers"),
-        ("format: 2", "Upgrade quorumsgd"),
+        ("format: 3", "Upgrade quorumsgd"),
         ("f: 1\nsteps: 3\nf: 2", "'f' is given twice, on lines 1 and 3"),
         ("model: {name: mlp, hidden: 1, hidden: 2}", "given twice"),
         ("model:\n\tname: mlp", "line 2.*Use spaces"),

@@ -16,32 +16,45 @@ from quorumsgd.bench.imports import imported_files
 from quorumsgd.bench.sources import stamp_of
 from quorumsgd.config.load import config_data, load_config
 from quorumsgd.config.schema import Config
+from quorumsgd.data.first_fingerprints import first_fingerprints
 from quorumsgd.errors import InputError
 from quorumsgd.plan.added_options import OptionNames, option_names, plugins_in, without_added_options
 from quorumsgd.plan.identity import FROZEN, UNSAVED, contents
 from quorumsgd.plan.prepare import Plan
-from quorumsgd.record.migrations import with_defaults_of_its_format
+from quorumsgd.record.migrations import as_format_1_stored_it, corrected_since_format_1, with_defaults_of_its_format
 
 _NUMBER = re.compile(rb" [-+.e0-9]+$", re.MULTILINE)  # as a value in YAML
 
 
 def cell_folder(plan: Plan, out: Path) -> str:
     """Return the folder under `out`. One that was made before a plug-in gained an option keeps its name."""
-    config, facts, keys = plan.config, contents(plan), _keys_of(plan.config)
+    config, keys = plan.config, _keys_of(plan.config)
     label = re.sub(r"[^\w+-]+", "_", f"{plan.chain.name[-40:]}-{config.attack_name[-40:]}", flags=re.ASCII)
     stem, imported = f"cells/{label}-{config.seed}", [path for text in _texts(keys) for path in _imported(text)]
+    facts = contents(plan) | plan.own_data
     newest = f"{stem}-{_fingerprint(keys, facts, imported)}"
     if (out / newest).exists():
         return newest
-    # The first release did not look at what never trains, nor at what a plug-in imports.
-    released_facts = {name: fact for name, fact in facts.items() if name not in (FROZEN, UNSAVED)}
+    spellings = [(config, facts, imported), *_spellings_of_format_1(plan, imported)]
     for known in _stored_options(out).get(_plugin_names(config), ()):
-        keys = _keys_of(without_added_options(config, known))
-        for known_facts, hashed in ((facts, imported), (facts, []), (released_facts, [])):
-            folder = f"{stem}-{_fingerprint(keys, known_facts, hashed)}"
+        for spelled, its_facts, hashed in spellings:
+            folder = f"{stem}-{_fingerprint(_keys_of(without_added_options(spelled, known)), its_facts, hashed)}"
             if (out / folder).exists() and (hashed or _are_older(imported, out / folder / "config.yaml")):
                 return folder
     return newest
+
+
+def _spellings_of_format_1(plan: Plan, imported: list[Path]) -> list[tuple[Config, dict[str, str], list[Path]]]:
+    if plan.config.format > 1 or corrected_since_format_1(plan.config):
+        return []
+    facts = contents(plan) | first_fingerprints(plan.data)
+    # The first release did not look at what never trains, nor at what a plug-in imports.
+    first_facts = {name: fact for name, fact in facts.items() if name not in (FROZEN, UNSAVED)}
+    return [
+        (config, its_facts, hashed)
+        for config in (plan.config, as_format_1_stored_it(plan.config))
+        for its_facts, hashed in ((facts, imported), (facts, []), (first_facts, []))
+    ]
 
 
 def source_stamps(config: Config) -> dict[str, int]:

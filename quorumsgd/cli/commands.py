@@ -59,7 +59,8 @@ def worker_command(arguments: Namespace) -> None:
 
 def keys_command(arguments: Namespace) -> None:
     config = load_config(arguments.config, arguments.set)
-    folder = arguments.out or config.keys and arguments.config.parent / config.keys.expanduser()
+    beside = arguments.config.parent if arguments.config else Path()
+    folder = arguments.out or config.keys and beside / config.keys.expanduser()
     if folder is None:
         raise InputError("there is nowhere to write the keys. Add --out DIR, or set keys in the config.")
     from quorumsgd.deploy import keys
@@ -103,7 +104,7 @@ def evaluate_command(arguments: Namespace) -> None:
 
     stored = find_model(arguments.folder, arguments.best, arguments.step)
     scores = stored_scores(stored, arguments.set)
-    lines = (f"{name}: {value:.6g}" for name, value in scores.items() if value is not None)
+    lines = (f"{name}: {_rounded(value)}" for name, value in scores.items() if value is not None)
     print(strict_json(scores, indent=2) if arguments.json else "\n".join(lines))
     stored.report_how_the_run_ended()
 
@@ -187,6 +188,10 @@ def list_command(arguments: Namespace) -> None:
         print(json.dumps(entries, indent=2))
     else:
         print_table(entries)
+
+
+def _rounded(value: object) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 def _new_folder() -> Path:

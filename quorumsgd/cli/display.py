@@ -16,7 +16,16 @@ from quorumsgd.clock import clock_text
 from quorumsgd.errors import Diverged
 from quorumsgd.record.callbacks import Callback, Record
 from quorumsgd.record.quality import shortcomings
-from quorumsgd.record.summary import bans_text, best_text, lowered_f_text, over_f_text, privacy_text, read_summary
+from quorumsgd.record.summary import (
+    absences_text,
+    bans_text,
+    best_text,
+    lowered_f_text,
+    over_f_text,
+    positive_class_text,
+    privacy_text,
+    read_summary,
+)
 
 QUIET_SECONDS = 10  # plain output says something at least this often
 
@@ -30,7 +39,9 @@ def print_results(folder: Path) -> None:
     summary = read_summary(folder)
     parts = [
         _scores(summary) or "there is no test score",
+        positive_class_text(summary),
         *shortcomings(summary),
+        absences_text(summary),
         best_text(summary),
         bans_text(summary),
         privacy_text(summary),

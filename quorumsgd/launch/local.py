@@ -1,19 +1,19 @@
 """`quorumsgd run`: check everything, claim the folder, and run the whole job on this host."""
 
 import logging
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from quorumsgd.config.plugin import Plugin
 from quorumsgd.config.schema import Config
-from quorumsgd.devices import torch_threads
 from quorumsgd.errors import Restartable, RunError
-from quorumsgd.gpus import counting_safely
 from quorumsgd.launch.forked import run_processes
 from quorumsgd.launch.in_process import run_in_process
 from quorumsgd.launch.open_files import allow_open_files
 from quorumsgd.launch.signals import stop_on_signals
 from quorumsgd.plan.data import DataCache
+from quorumsgd.plan.identity import own_contents
 from quorumsgd.plan.memo import Memo
 from quorumsgd.plan.prepare import Plan, prepare
 from quorumsgd.plan.same_job import check_same_job
@@ -32,16 +32,10 @@ def prepare_local(
     """Check a config whose workers all run here, so that their own data is here too."""
     memo = memo or Memo()
     plan = prepare(config, cache, memo=memo)
-    memo("shards", plan.config, ["optimizer"], partial(_check_shards, plan))
+    plan = replace(plan, own_data=memo("shards", plan.config, ["optimizer"], partial(own_contents, plan)))
     kind_of_optimizer = plan.config.model_copy(update={"optimizer": Plugin(plan.config.optimizer.name)})
     memo("trial", kind_of_optimizer, ["seed", "split"], partial(try_job, plan, will_fork))
     return plan
-
-
-def _check_shards(plan: Plan) -> None:
-    with torch_threads(1), counting_safely():
-        for rank in range(plan.config.workers):
-            plan.shard(rank)
 
 
 def run_job(config: Config, out: Path, resume: bool, display: Callback) -> Path:

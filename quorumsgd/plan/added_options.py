@@ -5,9 +5,10 @@ from typing import Any
 
 from quorumsgd.config.plugin import Plugin
 from quorumsgd.config.schema import Config
-from quorumsgd.registry import REGISTRY_OF_KEY, RULES
+from quorumsgd.record.migrations import former_options
+from quorumsgd.registry import METRICS, REGISTRY_OF_KEY, RULES
 
-_REGISTRIES = REGISTRY_OF_KEY | {"rule": RULES, "model_rule": RULES}
+_REGISTRIES = REGISTRY_OF_KEY | {"rule": RULES, "model_rule": RULES, "metrics": METRICS}
 Place = tuple[str, int]  # a config key, and the place in its chain
 OptionNames = Mapping[Place, frozenset[str]]
 
@@ -27,7 +28,8 @@ def without_added_options(config: Config, known: OptionNames) -> Config:
     """Leave out each option of a resolved config that a stored one did not know, if it has its default."""
     changes: dict[str, Any] = {}
     for (key, place), plugin in plugins_in(config):
-        defaults = _REGISTRIES[key].find(plugin.name, key, config._folders).defaults
+        defaults = {} if not plugin.options else _REGISTRIES[key].find(plugin.name, key, config._folders).defaults
+        defaults = defaults | former_options(config, key, plugin)
         added = defaults.keys() - known.get((key, place), ())
         kept = {name: value for name, value in plugin.options.items() if name not in added or value != defaults[name]}
         is_chain = isinstance(getattr(config, key), tuple)

@@ -2,8 +2,8 @@
 
 import importlib.util
 import logging
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, is_dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field, is_dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -61,6 +61,7 @@ class Plan:
     server_attack: Callable[..., Tensor]
     goal: Goal | None
     codec: Codec | None
+    own_data: Mapping[str, str] = field(default_factory=dict)  # fingerprints of the private data on this host
 
     @property
     def config(self) -> Resolved:

@@ -1,5 +1,6 @@
 """Whether a plan goes on with the run in a folder, or would alter its past."""
 
+import logging
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from safetensors.torch import load_file
 
 from quorumsgd.config.load import config_data, load_config
 from quorumsgd.config.schema import FREE, Config, keys_that_are
+from quorumsgd.data.first_fingerprints import first_fingerprints
 from quorumsgd.devices import choose_device
 from quorumsgd.errors import InputError
 from quorumsgd.plan.added_options import option_names, without_added_options
@@ -17,8 +19,10 @@ from quorumsgd.plan.prepare import Plan
 from quorumsgd.plan.recipe import schedule_of
 from quorumsgd.record.checkpoint import Checkpoint
 from quorumsgd.record.layout import CONFIG
-from quorumsgd.record.migrations import with_defaults_of_its_format
+from quorumsgd.record.migrations import corrected_since_format_1, with_defaults_of_its_format
 from quorumsgd.record.summary import MODEL
+
+log = logging.getLogger("quorumsgd")
 
 Changes = dict[str, tuple[Any, Any]]  # what each thing was, and what it is now
 
@@ -26,7 +30,12 @@ Changes = dict[str, tuple[Any, Any]]  # what each thing was, and what it is now
 def provenance(plan: Plan) -> dict[str, Any]:
     """What a checkpoint records about the run that made it."""
     facts = contents(plan) | {"device": choose_device(plan.config.device).type}
-    return {"config": config_data(plan.config), "facts": facts, "data": plan.data.description()}
+    return {
+        "config": config_data(plan.config),
+        "facts": facts,
+        "own_data": dict(plan.own_data),
+        "data": plan.data.description(),
+    }
 
 
 def check_same_job(plan: Plan, folder: Path, checkpoint: Checkpoint | None) -> None:
@@ -53,6 +62,8 @@ def check_same_job(plan: Plan, folder: Path, checkpoint: Checkpoint | None) -> N
             f"cannot resume {folder}, since this would alter its past: {worded}.\n"
             "Undo the change, or start a new run with another --out."
         )
+    for name in corrected_since_format_1(plan.config) if checkpoint and checkpoint.format == 1 else ():
+        log.warning(f"{name} has been corrected since this checkpoint, so the steps from here on use the new formula.")
 
 
 def _changed_keys(before: Config, plan: Plan) -> Changes:
@@ -67,6 +78,10 @@ def _changed_keys(before: Config, plan: Plan) -> Changes:
 
 def _changed_facts(checkpoint: Checkpoint, plan: Plan, folder: Path) -> Changes:
     then, now = dict(checkpoint.state["facts"]), provenance(plan)["facts"]
+    if checkpoint.format == 1:
+        now |= first_fingerprints(plan.data)
+    then |= {name: digest for name, digest in checkpoint.state.get("own_data", {}).items() if name in plan.own_data}
+    now |= plan.own_data
     if FROZEN in now and FROZEN not in then:  # the first release did not record them, but its finished model has them
         with suppress(OSError, SafetensorError, KeyError):
             saved = load_file(folder / MODEL)

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
-from quorumsgd.devices import move
 from quorumsgd.files import writing
 from quorumsgd.messages import Tensors
 from quorumsgd.record.callbacks import Callback, Record
@@ -100,7 +99,7 @@ class Best(Callback):
         """The evaluator still holds that step's model."""
         if self._beats(value, self.facts["value"] if self.facts else None):
             self.facts = {"score": self.goal.score, "value": value, "step": step}
-            self._snapshot = {name: move(tensor, "cpu") for name, tensor in self._evaluator.snapshot().items()}
+            self._snapshot = {name: tensor.cpu() for name, tensor in self._evaluator.snapshot().items()}
             write_model(self._evaluator.model.state_dict(), self._path)
 
     def _beats(self, value: float, best: float | None) -> bool:

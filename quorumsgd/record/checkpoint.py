@@ -14,14 +14,13 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from quorumsgd.devices import move
 from quorumsgd.errors import InputError, cause
 from quorumsgd.files import strict_json, sync, writing
 from quorumsgd.messages import Tensors
 
 log = logging.getLogger("quorumsgd")
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 
 
@@ -30,7 +29,7 @@ def save_tensors(tensors: Tensors, path: Path, metadata: dict[str, str] | None =
     owners: dict[int, str] = {}
     apart = {}
     for name, tensor in tensors.items():
-        tensor = move(tensor.detach(), "cpu").contiguous()
+        tensor = tensor.detach().cpu().contiguous()
         apart[name] = tensor if owners.setdefault(tensor.untyped_storage().data_ptr(), name) == name else tensor.clone()
     with writing(path, SafetensorError):
         path.touch()
@@ -45,6 +44,7 @@ class Checkpoint:
     step: int
     state: dict[str, Any]
     parts: frozenset[str]
+    format: int = FORMAT
 
     @property
     def is_complete(self) -> bool:
@@ -150,7 +150,7 @@ def _verified(folder: Path, step: int) -> Checkpoint:
     for part, expected in content["files"].items():
         if _hash_file(folder / f"{part}.safetensors") != expected:
             raise ValueError(f"{part}.safetensors does not match its checksum")
-    return Checkpoint(folder, step, content["state"], frozenset(content["files"]))
+    return Checkpoint(folder, step, content["state"], frozenset(content["files"]), manifest["format"])
 
 
 def _name(step: int) -> str:

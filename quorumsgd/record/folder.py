@@ -16,6 +16,7 @@ from quorumsgd.record.checkpoint import Checkpoint, remove_drafts, sound_checkpo
 from quorumsgd.record.json_lines import EVENTS, METRICS, SUSPICION, read_lines
 from quorumsgd.record.layout import CONFIG, SUMMARY, server_folder
 from quorumsgd.record.lock import locked
+from quorumsgd.record.releases import RELEASES
 from quorumsgd.record.resume import Start, usable_checkpoints
 from quorumsgd.record.status import STATUS
 from quorumsgd.record.summary import MODEL
@@ -23,7 +24,7 @@ from quorumsgd.record.summary import MODEL
 log = logging.getLogger("quorumsgd")
 
 PROCESSES = "processes.json"
-RUN_FILES = (CONFIG, METRICS, EVENTS, SUSPICION, SUMMARY, MODEL, BEST, "checkpoint", PROCESSES, BANS)
+RUN_FILES = (CONFIG, METRICS, EVENTS, SUSPICION, SUMMARY, MODEL, BEST, "checkpoint", PROCESSES, BANS, RELEASES)
 
 # Raises an InputError if the job is not the one in this folder, which would go on from this checkpoint.
 CheckSameJob = Callable[[Path, Checkpoint | None], None]

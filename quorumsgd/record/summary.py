@@ -16,6 +16,8 @@ from quorumsgd.version import __version__
 FORMAT = 1
 MODEL = "model.safetensors"
 SUCCESS = "attack_success_rate"
+TWO_CLASS_SCORES = ("f1", "precision", "recall", "average_precision")
+MOST_NAMED = 3  # workers in the closing line
 SUSPECT = 0.5  # a worker whose suspicion is above this counts as detected
 
 
@@ -68,6 +70,29 @@ def best_text(summary: Mapping[str, Any]) -> str:
         return ""
     ending = ", so it stopped early" if summary["stopped_early"] else ""
     return f"best {best['score']} {best['value']:.4g} at step {best['step']}{ending}"
+
+
+def positive_class_text(summary: Mapping[str, Any]) -> str:
+    scores = [f"{name} {summary[name]:.4g}" for name in TWO_CLASS_SCORES if summary.get(name) is not None]
+    if "positive_class" not in summary or not scores:
+        return ""
+    return f"{', '.join(scores)} (the positive class is {summary['positive_class']!r})"
+
+
+def absences_text(summary: Mapping[str, Any]) -> str:
+    """Say whose data has counted less than the others', and who has lost its state."""
+    missed = {each["rank"]: each["missed"] for each in summary["workers"] if each.get("missed")}
+    restarted = [each["rank"] for each in summary["workers"] if each.get("afresh")]
+    parts = []
+    if len(missed) > MOST_NAMED:
+        parts.append(f"{len(missed)} workers missed up to {max(missed.values())} steps, so their data counted less")
+    else:
+        parts += [f"worker {rank} missed {count} of {summary['steps']} steps" for rank, count in missed.items()]
+    if len(restarted) > MOST_NAMED:
+        parts.append(f"{len(restarted)} workers were restarted")
+    else:
+        parts += [f"worker {rank} was restarted" for rank in restarted]
+    return ", ".join(parts)
 
 
 def bans_text(summary: Mapping[str, Any]) -> str:
