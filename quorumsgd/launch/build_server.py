@@ -35,6 +35,7 @@ from quorumsgd.ps.compression import Compression
 from quorumsgd.ps.divergence import DivergenceCheck
 from quorumsgd.ps.estimates import Estimates
 from quorumsgd.ps.history import History
+from quorumsgd.ps.launcher import Launcher
 from quorumsgd.ps.matrices import ReplyMatrices
 from quorumsgd.ps.membership import Membership
 from quorumsgd.ps.momenta import Momenta
@@ -74,6 +75,7 @@ class Wiring:
     servers: Transport | None = None
     published: PublishedStates | None = None
     background: Callable[[int], Executor] = background_thread
+    launcher: Launcher = Launcher()  # what is known of the workers' processes
 
 
 def new_published_states(plan: Plan, start: Start, clock: Clock) -> PublishedStates:
