@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from quorumsgd.aggregators.api import as_matrix, as_ranks, as_vector, chain_of, context_for, whole_number
-from quorumsgd.aggregators.base import Context, LossAfter
+from quorumsgd.aggregators.base import Context, LossAfter, Shape, slices_of
 from quorumsgd.aggregators.stamp import check_stamp, stamp
 from quorumsgd.errors import InputError, shown
 from quorumsgd.messages import prefixed, section
@@ -36,7 +36,7 @@ class Aggregator:
         ranks: Any = None,
         *,
         root: Any = None,
-        layers: Mapping[str, slice] | None = None,
+        layers: Mapping[str, slice] | Mapping[str, Shape] | None = None,
         parameters: Any = None,
         step_size: float = 1.0,
         loss_after: Callable[[Tensor], Any] | None = None,
@@ -44,6 +44,7 @@ class Aggregator:
         """Combine the rows. `ranks` says whose each row is, and is 0, 1, 2, ... if unset.
 
         The other arguments are for rules that use them. The result times `step_size` is subtracted from `parameters`.
+        `layers` maps each parameter's name to its shape, or to its slice of a row.
         """
         matrix, step = as_matrix(rows), self._steps + 1
         if self._state and matrix.shape[1] != self._length:
@@ -57,12 +58,16 @@ class Aggregator:
                 "Pass ranks, to say whose they are."
             )
         point = None if parameters is None else as_vector(parameters, "parameters", matrix)
+        shapes = _shapes_in(layers)
+        if shapes is not None:
+            layers = slices_of(shapes)
         context = Context(
             derive_seed(self._seed, "rule", 0, step),
             self._state,
             ranks=None if ranks is None else as_ranks(ranks, len(matrix)),
             step=step,
             layers=None if layers is None else _checked_layers(layers, matrix.shape[1]),
+            shapes=shapes,
             parameters=None if point is None else point.clone,
             step_size=float(step_size),
             loss_after=None if loss_after is None else _on_any_samples(loss_after),
@@ -92,12 +97,24 @@ def _copy(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in state.items()}
 
 
+def _shapes_in(layers: Any) -> dict[str, Shape] | None:
+    if isinstance(layers, Mapping) and all(map(_is_shape, layers.values())):
+        return {name: tuple(shape) for name, shape in layers.items()}
+    return None
+
+
+def _is_shape(value: Any) -> bool:
+    return isinstance(value, tuple | list) and all(isinstance(size, int) and size >= 0 for size in value)
+
+
 def _checked_layers(layers: Any, length: int) -> dict[str, slice]:
     if isinstance(layers, Mapping) and all(isinstance(at, slice) and at.step in (None, 1) for at in layers.values()):
         bounds = [at.indices(length)[:2] for at in layers.values()]
         if [start for start, _ in bounds] + [length] == [0] + [stop for _, stop in bounds]:
             return dict(layers)
-    raise InputError(f"layers cannot be {shown(layers)}. Map names to slices that cover the {length} columns in order.")
+    raise InputError(
+        f"layers cannot be {shown(layers)}. Map names to shapes or to slices that cover the {length} columns in order."
+    )
 
 
 def _on_any_samples(loss_after: Callable[[Tensor], Any]) -> LossAfter:

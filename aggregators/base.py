@@ -1,5 +1,6 @@
 """What a rule and a pre-aggregator are, and the small steps that several of them share."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,8 @@ from torch import Tensor
 from quorumsgd.aggregators.kernels.plain import Floats, Indices
 from quorumsgd.aggregators.rows import Rows, Slices
 from quorumsgd.errors import InputError
+
+Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class Context:
     step: int = 1
     # These are there only where a row is an update of one whole model.
     layers: Mapping[str, slice] | None = None  # the columns of each trained parameter
+    shapes: Mapping[str, Shape] | None = None  # of those parameters, where they are known
     parameters: Callable[[], Tensor] | None = None  # returns a flat copy of them
     step_size: float = 1.0  # the factor by which the result is subtracted from them
     loss_after: LossAfter | None = None
@@ -126,6 +130,20 @@ def mean_of(rows: Rows, selected: Indices, scores: Floats | None = None) -> Aggr
 
 def clipping_factors(norms: Floats, radius: float) -> Floats:
     return np.divide(radius, norms, out=np.ones_like(norms), where=norms > radius)
+
+
+def lower_median(values: Floats) -> float:
+    """Of an even number of values, return the lower of the middle two, as `torch.median` does."""
+    return float(np.sort(values)[(len(values) - 1) // 2])
+
+
+def slices_of(shapes: Mapping[str, Shape]) -> dict[str, slice]:
+    """Return the columns that tensors of these shapes take up, one after the other."""
+    layers, start = {}, 0
+    for name, shape in shapes.items():
+        layers[name] = slice(start, start + math.prod(shape))
+        start = layers[name].stop
+    return layers
 
 
 def check_pivot(name: str, pivot: int, n: int) -> None:

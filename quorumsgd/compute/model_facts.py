@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from quorumsgd.aggregators.base import Context, LossAfter
+from quorumsgd.aggregators.base import Context, LossAfter, Shape, slices_of
 from quorumsgd.compute.evaluate import evaluate
 from quorumsgd.compute.learner import Learner
 from quorumsgd.data.samples import Batch, Indices, Samples, in_order
@@ -23,12 +23,16 @@ from quorumsgd.streams import numpy_stream
 class ModelFacts:
     """It exists only for a method whose rows are updates of one whole model."""
 
-    layers: Mapping[str, slice]
+    shapes: Mapping[str, Shape]  # of the trained parameters
     step_size: Callable[[int], float]  # at a step
     samples: Samples | None  # unaugmented
     validation: Indices
     batch: int
     seed: int
+
+    @cached_property
+    def layers(self) -> Mapping[str, slice]:
+        return slices_of(self.shapes)
 
     def added_to(self, context: Context, model: Callable[[], Tensors], scratch: Callable[[], Learner]) -> Context:
         """`model` returns a snapshot, and `scratch` a learner that may be loaded. Most rules call neither."""
@@ -36,6 +40,7 @@ class ModelFacts:
         return replace(
             context,
             layers=self.layers,
+            shapes=self.shapes,
             parameters=lambda: model()["parameters"].clone(),
             step_size=step_size,
             loss_after=self._loss_after(context.step, step_size, model, scratch) if len(self.validation) else None,
@@ -72,10 +77,6 @@ class ModelFacts:
         return np.sort(rng.choice(self.validation, min(count, len(self.validation)), replace=False))
 
 
-def layers_of(learner: Learner) -> dict[str, slice]:
-    layers, start = {}, 0
-    for name, parameter in learner.model.named_parameters():
-        if parameter.requires_grad:
-            layers[name] = slice(start, start + parameter.numel())
-            start = layers[name].stop
-    return layers
+def layers_of(learner: Learner) -> dict[str, Shape]:
+    """Return the shape of each trained parameter, in the order of a row."""
+    return {name: tuple(each.shape) for name, each in learner.model.named_parameters() if each.requires_grad}
