@@ -30,8 +30,10 @@ class FLDetector(Rule):
     scores, the higher one is flagged for good, whatever its size, and detection ends. It ignores f.
     With a test in every round, it often flags honest workers sooner or later. A run logs each flag as an event.
 
-    The paper then trains again from the start; this rule goes on. Without the model, as in `Aggregator`, a move is
-    taken to be the last result, negated. It needs every worker in every round, and keeps a row for each.
+    The authors' code stops there, and the paper trains again from the start; this rule goes on. Their scripts begin to
+    score after 20 or 50 rounds and to test some 10 rounds later, and their k-means starts at random, where this one is
+    exact. Without the model, as in `Aggregator`, a move is taken to be the last result, negated. It needs every worker
+    in every round, and keeps a row for each.
 
     Cost: the median, and until it has flagged, a few passes over the rows and over 2 `window` vectors.
     Source: Zhang et al. 2022, [FLDetector: Defending Federated Learning Against Model Poisoning Attacks via Detecting

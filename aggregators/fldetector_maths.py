@@ -7,7 +7,7 @@ from torch import Tensor
 from quorumsgd.aggregators.kernels.plain import Floats, Indices
 from quorumsgd.devices import move
 
-REFERENCE_DRAWS = 20
+REFERENCE_DRAWS = 10
 
 
 def hessian_times(vector: Tensor, moves: Tensor, changes: Tensor) -> Tensor:
@@ -39,10 +39,15 @@ def upper_cluster(scores: Floats, rng: np.random.Generator) -> Indices:
     ascending = scores.argsort(kind="stable")
     own = (scores[ascending] - scores.min()) / np.ptp(scores)
     one, two = _dispersions(np.vstack([own, np.sort(rng.random((REFERENCE_DRAWS, len(scores))))]))
-    logs_one, logs_two = np.log(one), np.log(np.maximum(two.min(axis=1), 1e-300))
-    error = logs_two[1:].std() * np.sqrt(1 + 1 / REFERENCE_DRAWS)
-    is_one = logs_one[1:].mean() - logs_one[0] >= logs_two[1:].mean() - logs_two[0] - error
+    best_two = np.maximum(two.min(axis=1), 1e-300)
+    error = np.log(best_two[1:]).std() * np.sqrt(1 + 1 / REFERENCE_DRAWS)
+    is_one = _gap(one) >= _gap(best_two) - error
     return ascending[:0] if is_one else ascending[two[0].argmin() + 1 :]
+
+
+def _gap(dispersions: Floats) -> float:
+    """The first is that of the scores. FLDetector's code takes the log of the others' mean, not the mean log."""
+    return float(np.log(dispersions[1:].mean()) - np.log(dispersions[0]))
 
 
 def _dispersions(samples: Floats) -> tuple[Floats, Floats]:

@@ -1,11 +1,13 @@
 from dataclasses import dataclass
 
 import numpy as np
+from torch import Tensor
 
 from quorumsgd.aggregators.base import Aggregate, Bound, Context, Rule
 from quorumsgd.aggregators.kernels.plain import Floats
 from quorumsgd.aggregators.rows import SHORTEST, Rows
 from quorumsgd.devices import move
+from quorumsgd.errors import InputError
 from quorumsgd.registry import RULES
 from quorumsgd.registry.options import Positive
 
@@ -20,12 +22,15 @@ class FoolsGold(Rule):
 
     A worker's trust is 1 less its highest cosine with another. That cosine is first scaled down if the other is even
     more like a third. The trusts are divided by the highest, and go through a logit of slope `kappa`, cut to 0 to 1.
-    The result is the mean with these weights. The cosines take in all coordinates.
+    The result is the mean with these weights, where the authors' code divides their weighted sum by n.
+
+    The cosines take in the output layer's weights: the last parameter with two or more dimensions, which in the
+    authors' networks is the last but one. Without the layers' shapes, as in `aggregate`, they take in the whole row.
 
     It ignores f and has no bound: it is made against several attackers with one goal on non-IID data, and a lone
-    attacker gets the most weight. It keeps a row for each worker.
+    attacker gets the most weight. It keeps those coordinates for each worker.
 
-    Cost: a copy of the rows, their inner products and a weighted sum.
+    Cost: a copy of those coordinates, their inner products and a weighted sum.
     Source: Fung et al. 2020, [The Limitations of Federated Learning in Sybil
     Settings](https://www.usenix.org/conference/raid2020/presentation/fung).
     """
@@ -39,10 +44,11 @@ class FoolsGold(Rule):
 
     def __call__(self, rows: Rows, f: int, context: Context) -> Aggregate:
         assert context.ranks is not None
-        names, sums = [f"history.{rank}" for rank in context.ranks], rows.columns(slice(None))
+        compared = _output_weights(context)
+        names, sums = [f"history.{rank}" for rank in context.ranks], rows.columns(compared)
         for name, total in zip(names, sums, strict=True):
             if name in context.state:
-                total += move(context.state[name], rows.device)
+                total += move(_history_at(context.state[name], compared, rows.d), rows.device)
         likeness = _pardoned(_cosines(Rows.of(sums.clamp_(-LARGEST_SUM, LARGEST_SUM), checked=True))).max(axis=1)
         weights = self._weights(np.clip(1 - likeness, 0, 1))
         is_everyone = context.state.keys() <= set(names)  # or else one absent worker would keep a whole matrix alive
@@ -55,6 +61,22 @@ class FoolsGold(Rule):
         with np.errstate(divide="ignore"):
             confidence = np.clip(self.kappa * (np.log(relative / (1 - relative)) + 0.5), 0, 1)
         return np.asarray(confidence / confidence.sum())
+
+
+def _output_weights(context: Context) -> slice:
+    if context.layers is None or context.shapes is None:
+        return slice(None)
+    matrices = [context.layers[name] for name, shape in context.shapes.items() if len(shape) > 1 and all(shape)]
+    return matrices[-1] if matrices else slice(None)
+
+
+def _history_at(history: Tensor, compared: slice, d: int) -> Tensor:
+    """A stored state may hold whole rows."""
+    if len(history) == d:
+        return history[compared]
+    if len(history) != len(range(d)[compared]):
+        raise InputError("foolsgold remembers another output layer. Pass the same layers in every call.")
+    return history
 
 
 def _cosines(rows: Rows) -> Floats:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 from torch import Tensor
 
-from quorumsgd.aggregators.base import Aggregate, Context, Rule
+from quorumsgd.aggregators.base import Aggregate, Context, Rule, clipping_factors, lower_median
 from quorumsgd.aggregators.kernels.plain import Floats
 from quorumsgd.aggregators.rows import Rows
 from quorumsgd.registry import RULES
@@ -17,17 +17,20 @@ from quorumsgd.registry.options import NonNegative
 @RULES.register("lasa")
 @dataclass(frozen=True, kw_only=True)
 class Lasa(Rule):
-    """Makes each row sparse, and then averages each layer over the rows whose length and signs are ordinary there.
+    """Clips rows and makes them sparse, then averages each layer over the rows whose length and signs are ordinary.
 
-    A row loses the share `sparsity` of its values that are smallest in size. In a layer it is kept if its length is
-    within `length_radius` standard deviations of the median length, and its share of positive signs within
-    `sign_radius` of the median share. A layer in which no row is kept does not move. Each parameter tensor is a layer;
-    without the model, as in `aggregate`, the whole row is one. It ignores f.
-
-    It has no bound, since a very long row widens the deviation, and hides a shorter one. The weights that it reports
+    Rows are clipped to the median length. Among its matrices and 2-d convolution kernels, a row loses the share
+    `sparsity` of values that are smallest in size. In a layer it is kept if its length is less than `length_radius`
+    standard deviations from the median length, and its share of positive signs less than `sign_radius` from the median
+    share. If no row is kept, all are. Each parameter tensor is a layer. It ignores f, and the weights that it reports
     are the means over all coordinates.
 
-    Cost: a selection in each row, and a few passes over a copy.
+    Without the model, as in `aggregate`, the whole row is one layer. Without the layers' shapes, all are made sparse.
+
+    Unlike the authors' code, it never drops a row's largest values when they tie at the cut, and a row that is zero in
+    a layer counts as half positive there, where their 0 / 0 lets every row in.
+
+    Cost: the norms, a selection in each row, and a few passes over a copy.
     Source: Xu et al. 2025, [Achieving Byzantine-Resilient Federated Learning via Layer-Adaptive Sparsified Model
     Aggregation](https://arxiv.org/abs/2409.01435).
     """
@@ -39,25 +42,46 @@ class Lasa(Rule):
     unsliceable = "it compares each value with the rest of its row"
 
     def __call__(self, rows: Rows, f: int, context: Context) -> Aggregate:
-        rows.norms()  # finds rows that are too large to square, which a pass over the copy could not name
-        sparse, parts, overall = self._sparse(rows.columns(slice(None))), [], np.zeros(len(rows))
-        for at in (context.layers or {"": slice(None)}).values():
-            if (columns := sparse[:, at]).numel():
-                layer = Rows.of(columns, checked=True)
-                is_kept = _is_near(layer.norms(), self.length_radius) & _is_near(_purities(columns), self.sign_radius)
-                weights = is_kept / max(1, is_kept.sum())
-                parts.append(layer.weighted_sum(weights))
-                overall += weights * layer.d / rows.d
+        norms = rows.norms()
+        factors = clipping_factors(norms, lower_median(norms))  # they change no sign and no order within a row
+        matrix = rows.columns(slice(None))
+        layers = {name: matrix[:, at] for name, at in (context.layers or {"": slice(None)}).items()}
+        self._make_sparse([layer for name, layer in layers.items() if _is_made_sparse(name, context)])
+        parts, overall = [], np.zeros(len(rows))
+        for columns in filter(Tensor.numel, layers.values()):
+            layer = Rows.of(columns, checked=True)
+            is_kept = self._is_ordinary(factors * layer.norms(), _purities(columns))
+            weights = factors * is_kept / is_kept.sum()
+            parts.append(layer.weighted_sum(weights))
+            overall += weights * layer.d / rows.d
         return Aggregate(torch.cat(parts), overall)
 
-    def _sparse(self, matrix: Tensor) -> Tensor:
-        """Values as large as the smallest that stays stay too."""
-        sizes, dropped = matrix.abs(), int(self.sparsity * matrix.shape[1])
-        if matrix.is_cpu:  # numpy selects many times faster
-            smallest = torch.from_numpy(np.partition(sizes.numpy(), dropped)[:, dropped, None])
-        else:
-            smallest = sizes.sort(dim=1).values[:, dropped, None]
-        return matrix.mul_(sizes.ge_(smallest))
+    def _make_sparse(self, layers: list[Tensor]) -> None:
+        """Zero each row's smallest values in place, by one cut for all these layers."""
+        count = sum(layer.shape[1] for layer in layers)
+        if not self.sparsity or not count:
+            return
+        place = count - max(1, int(count * (1 - self.sparsity)))
+        smallest = _smallest_beyond(torch.cat(layers, dim=1).abs_(), place)
+        for layer in layers:
+            layer.mul_(layer.abs().ge_(smallest))
+
+    def _is_ordinary(self, lengths: Floats, purities: Floats) -> NDArray[np.bool_]:
+        is_ordinary = _is_near(lengths, self.length_radius) & _is_near(purities, self.sign_radius)
+        return is_ordinary if is_ordinary.any() else ~is_ordinary
+
+
+def _is_made_sparse(name: str, context: Context) -> bool:
+    return context.shapes is None or len(context.shapes[name]) in (2, 4)
+
+
+def _smallest_beyond(sizes: Tensor, place: int) -> Tensor:
+    """Return the next number above each row's sorted value at `place`, or its largest. It may reorder `sizes`."""
+    if sizes.is_cpu:  # numpy selects many times faster
+        sizes.numpy().partition(place)
+    else:
+        sizes = sizes.sort(dim=1).values
+    return sizes[:, place, None].nextafter(sizes[:, place:].amax(dim=1, keepdim=True))
 
 
 def _purities(columns: Tensor) -> Floats:
@@ -70,4 +94,4 @@ def _purities(columns: Tensor) -> Floats:
 def _is_near(values: Floats, radius: float) -> NDArray[np.bool_]:
     offsets = values - np.median(values)
     offsets /= np.abs(offsets).max() or 1  # so that no square overflows
-    return np.asarray(np.abs(offsets) <= radius * offsets.std() + 1e-12)
+    return np.asarray(np.abs(offsets) < radius * offsets.std() - 1e-12)  # rounding must not break a tie

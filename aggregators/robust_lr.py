@@ -1,4 +1,6 @@
+import math
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import torch
@@ -10,24 +12,31 @@ from quorumsgd.errors import InputError
 from quorumsgd.registry import RULES
 from quorumsgd.registry.options import Index
 
+DEVIATIONS = 1.25  # of the sum of n random signs, whose standard deviation is √n
+
 
 @RULES.register("robust_lr", "rlr", "robust_learning_rate")
 @dataclass(frozen=True, kw_only=True)
 class RobustLearningRate(Rule):
     """The mean of the rows, reversed in each coordinate where their signs add up to less than `threshold` either way.
 
-    The threshold is f + 1 unless it is set. It is made against backdoors: what few workers ask for is unlearnt. It
-    bounds no length, so put `clipping` or `arc` before it.
+    It is made against backdoors: what few workers ask for is unlearnt. It bounds no length, so put `clipping` or `arc`
+    before it.
+
+    The authors set the threshold for each experiment: 4 for 10 workers, and 8 for 33 and for 40. `auto` is 1.25 √n
+    rounded up, which gives those three, but at least f + 1 and at most n. `null` is f + 1, the least that f attackers
+    cannot reach alone. A higher threshold stops more backdoors and costs accuracy. Their mean weighs each worker by
+    its number of samples, and this one weighs all alike.
 
     Cost: a weighted sum, and a few passes in plain torch.
     Source: Ozdayi et al. 2021, [Defending against Backdoors in Federated Learning with Robust Learning
     Rate](https://arxiv.org/abs/2007.03767).
     """
 
-    threshold: Index | None = None
+    threshold: Index | Literal["auto"] | None = "auto"
 
     def check(self, n: int, f: int) -> None:
-        if self.threshold is not None and self.threshold > n:
+        if isinstance(self.threshold, int) and self.threshold > n:
             raise InputError(
                 f"robust_lr has threshold {self.threshold}, but there are {n} rows. Set it to {n} or less."
             )
@@ -36,4 +45,12 @@ class RobustLearningRate(Rule):
         mean = rows.weighted_sum(np.full(len(rows), 1 / len(rows)))
         blocks = column_blocks(len(rows), rows.d, rows.device)
         votes = torch.cat([rows.columns(block).sign_().sum(dim=0) for block in blocks])
-        return Aggregate(mean.where(votes.abs() >= (f + 1 if self.threshold is None else self.threshold), -mean))
+        return Aggregate(mean.where(votes.abs() >= self._threshold(len(rows), f), -mean))
+
+    def _threshold(self, n: int, f: int) -> int:
+        if self.threshold is None:
+            return f + 1
+        if self.threshold == "auto":
+            beyond_chance = math.ceil(DEVIATIONS * math.sqrt(n))
+            return min(n, max(beyond_chance, f + 1))
+        return self.threshold

@@ -1,4 +1,3 @@
-import math
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -6,7 +5,7 @@ import numpy as np
 import torch
 from pydantic import Field
 
-from quorumsgd.aggregators.base import Aggregate, Context, Rule, clipping_factors
+from quorumsgd.aggregators.base import Aggregate, Context, Rule, clipping_factors, lower_median
 from quorumsgd.aggregators.kernels.plain import Floats, Indices
 from quorumsgd.aggregators.rows import Rows
 from quorumsgd.registry import RULES
@@ -20,10 +19,13 @@ MOST_SHIFTS = 300
 class SignGuard(Rule):
     """The mean of the rows with an ordinary length and ordinary shares of signs, each clipped to the median length.
 
-    A length is ordinary from `lower` to `upper` times the median. The shares of positive, zero and negative values
-    are taken over a random `share` of the coordinates, and are ordinary in the largest cluster that mean shift finds.
-    Its bandwidth is the mean distance within which a row finds half of the rows. If no row passes both tests, the
-    result is zero. It ignores f.
+    A length is ordinary between `lower` and `upper` times the median. The shares of positive, zero and negative values
+    are taken over one run of adjacent coordinates, a `share` of all, that starts at random. Each of the three is
+    divided by its highest among the rows. They are ordinary in the largest cluster that mean shift finds, whose
+    bandwidth is the mean distance within which a row finds half of the rows. It ignores f.
+
+    The authors' code takes the bandwidth from at most 50 rows, and this rule from all. If no row passes both tests,
+    their result is NaN, and this one is zero.
 
     Cost: the norms, a sample of the columns and a weighted sum.
     Source: Xu et al. 2022, [Byzantine-robust Federated Learning through Collaborative Malicious Gradient
@@ -37,21 +39,23 @@ class SignGuard(Rule):
     def __call__(self, rows: Rows, f: int, context: Context) -> Aggregate:
         norms = rows.norms()
         median = float(np.median(norms))
-        is_kept = (self.lower * median <= norms) & (norms <= self.upper * median)
+        is_kept = (self.lower * median < norms) & (norms < self.upper * median)
         is_kept &= np.isin(np.arange(len(rows)), largest_cluster(self._sign_shares(rows, context.seed)))
-        weights = is_kept * clipping_factors(norms, median) / max(1, is_kept.sum())
+        weights = is_kept * clipping_factors(norms, lower_median(norms)) / max(1, is_kept.sum())
         return Aggregate(rows.weighted_sum(weights), weights)
 
     def _sign_shares(self, rows: Rows, seed: int) -> Floats:
-        count = math.ceil(self.share * rows.whole_d)
-        columns = np.sort(np.random.default_rng(seed).choice(rows.whole_d, count, replace=False))
-        signs = rows.columns(torch.from_numpy(columns)).sign_().double()
-        balance, nonzero = torch.stack([signs.sum(dim=1), signs.abs().sum(dim=1)]).cpu().numpy()
-        return np.asarray(np.stack([(nonzero + balance) / 2, count - nonzero, (nonzero - balance) / 2]).T / count)
+        """Return each row's shares of positive, zero and negative values, relative to the highest of each."""
+        count = max(1, int(self.share * rows.whole_d))
+        start = int(np.random.default_rng(seed).integers(max(1, rows.whole_d - count)))
+        signs = rows.columns(torch.arange(start, start + count)).sign_().double()
+        balance, nonzero = torch.stack([signs.sum(dim=1), signs.abs_().sum(dim=1)]).cpu().numpy()
+        shares = np.stack([(nonzero + balance) / 2, count - nonzero, (nonzero - balance) / 2]).T / count
+        return np.asarray(shares / (shares.max(axis=0) + 1e-8))
 
 
 def largest_cluster(points: Floats) -> Indices:
-    """Mean shift with a flat kernel from every point. One that is beyond the bandwidth of all modes joins none."""
+    """Mean shift with a flat kernel from a grid. One that is beyond the bandwidth of all modes joins none."""
     bandwidth = np.sort(_distances(points, points))[:, max(0, len(points) // 2 - 1)].mean() + 1e-12
     to_modes = _distances(points, _modes(points, bandwidth))
     (members,) = np.nonzero(to_modes.min(axis=1) <= bandwidth)
@@ -59,9 +63,16 @@ def largest_cluster(points: Floats) -> Indices:
     return np.asarray(members[labels == np.bincount(labels).argmax()])
 
 
+def _seeds(points: Floats, bandwidth: float) -> Floats:
+    """Round the points to a grid of that width, unless this merges none of them, as scikit-learn's bin seeding does."""
+    cells = np.unique(np.round(points / bandwidth), axis=0)
+    return points if len(cells) == len(points) else cells * bandwidth
+
+
 def _modes(points: Floats, bandwidth: float) -> Floats:
     """Return them by falling density, without those that lie within the bandwidth of a denser one."""
-    within, centres = np.zeros((len(points), len(points)), bool), points
+    centres = _seeds(points, bandwidth)
+    within = np.zeros((len(centres), len(points)), bool)
     for _ in range(MOST_SHIFTS):
         before, within = within, _distances(centres, points) <= bandwidth
         if (within == before).all():

@@ -1,6 +1,8 @@
 """The defences that papers compare with, in float64 and loop by loop, with scikit-learn for what they cluster."""
 
 import math
+import warnings
+from statistics import median_low
 
 import numpy as np
 from sklearn.cluster import HDBSCAN, KMeans, MeanShift, estimate_bandwidth
@@ -49,30 +51,36 @@ def flame(rows, models):
 def signguard(rows):
     """On all coordinates."""
     shares = np.array([[np.mean(row > 0), np.mean(row == 0), np.mean(row < 0)] for row in rows])
-    labels = MeanShift(bandwidth=estimate_bandwidth(shares, quantile=0.5), cluster_all=False).fit_predict(shares)
+    shares /= shares.max(axis=0) + 1e-8
+    bandwidth = estimate_bandwidth(shares, quantile=0.5)
+    with warnings.catch_warnings(action="ignore"):  # it says when each point has a bin of its own
+        labels = MeanShift(bandwidth=bandwidth, bin_seeding=True, cluster_all=False).fit_predict(shares)
     largest, median = np.bincount(labels[labels >= 0]).argmax(), np.median([norm(row) for row in rows])
-    kept = [row for row, label in zip(rows, labels, strict=True) if label == largest and 0.1 <= norm(row) / median <= 3]
-    return np.mean([clipped(row, median) for row in kept], axis=0)
+    kept = [row for row, label in zip(rows, labels, strict=True) if label == largest and 0.1 < norm(row) / median < 3]
+    return np.mean([clipped(row, median_low(map(norm, rows))) for row in kept], axis=0)
 
 
 def robust_lr(rows, threshold):
     return np.array([column.mean() * (1 if abs(np.sign(column).sum()) >= threshold else -1) for column in rows.T])
 
 
-def lasa(rows, layers):
-    sparse, result = rows.copy(), np.zeros(rows.shape[1])
+def lasa(rows, layers, sparse_columns):
+    radius = median_low(map(norm, rows))
+    sparse, result = np.array([clipped(row, radius) for row in rows]), np.zeros(rows.shape[1])
     for row in sparse:
-        row[np.argsort(abs(row))[: int(0.3 * len(row))]] = 0
+        part = row[sparse_columns]
+        part[np.argsort(-abs(part))[int(0.7 * len(part)) - 1 :]] = 0  # the value at the cut goes too
     for at in layers.values():
         lengths = np.array([norm(row[at]) for row in sparse])
         purities = np.array([np.sum(row[at] > 0) / np.count_nonzero(row[at]) for row in sparse])
         scores = [abs(values - np.median(values)) / values.std() for values in (lengths, purities)]
-        result[at] = sparse[(scores[0] <= 1) & (scores[1] <= 1), at].mean(axis=0)
+        kept = (scores[0] < 1) & (scores[1] < 1)
+        result[at] = (sparse[kept] if kept.any() else sparse)[:, at].mean(axis=0)
     return result
 
 
 def zeno(rows, f, loss, point, rate, rho):
-    descents = [loss(point) - loss(point - rate * row) - rho * row @ row for row in rows]
+    descents = [loss(point) - loss(point - rate * row) - rho * np.mean(row**2) for row in rows]
     return rows[np.argsort(descents)[f:]].mean(axis=0)
 
 
@@ -117,10 +125,10 @@ def higher_cluster(scores, rng):
         best = min(starts, key=lambda start: np.min((values - np.array(start)) ** 2, axis=0).sum())
         return KMeans(k, init=np.array(best[:k]), n_init=1).fit(values[:, None])
 
-    own, references = (scores - scores.min()) / np.ptp(scores), rng.random((20, len(scores)))
+    own, references = (scores - scores.min()) / np.ptp(scores), rng.random((10, len(scores)))
     logs = {k: np.log([fitted(each, k).inertia_ for each in references]) for k in (1, 2)}
-    gaps = {k: logs[k].mean() - math.log(fitted(own, k).inertia_) for k in (1, 2)}
-    if gaps[1] >= gaps[2] - logs[2].std() * math.sqrt(1 + 1 / 20):
+    gaps = {k: math.log(np.exp(logs[k]).mean()) - math.log(fitted(own, k).inertia_) for k in (1, 2)}
+    if gaps[1] >= gaps[2] - logs[2].std() * math.sqrt(1 + 1 / 10):
         return []
     split = fitted(own, 2)
     return np.flatnonzero(split.labels_ == split.cluster_centers_.argmax()).tolist()

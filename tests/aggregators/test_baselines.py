@@ -15,6 +15,7 @@ from tests.aggregators.test_state_against_reference import assert_follows, echo,
 seeds, sizes = st.integers(0, 10**6), st.sampled_from([(7, 1), (10, 2), (15, 3)])
 DTYPES = [(torch.float64, 1e-9), (torch.float32, 1e-5)]
 LAYERS = {"weight": slice(0, 150), "bias": slice(150, 203)}
+SHAPES = {"weight": (3, 50), "bias": (53,)}
 
 
 def assert_agrees(call, rows, expected_for):
@@ -62,10 +63,69 @@ def test_the_robust_learning_rate_agrees(seed, size, threshold):
     )
 
 
-@given(seeds, sizes)
-def test_lasa_agrees_layer_by_layer(seed, size):
-    rows = sample(size[0], 203, size[1], seed)
-    assert_agrees(lambda rows: Aggregator("lasa")(rows, layers=LAYERS), rows, lambda rows: reference.lasa(rows, LAYERS))
+@pytest.mark.parametrize(
+    ("n", "f", "threshold"),
+    [(10, 1, 4), (33, 3, 8), (40, 4, 8), (11, 5, 6), (1, 0, 1)],  # the authors' three, then f + 1, then n
+)
+def test_the_robust_learning_rates_threshold_is_the_authors_by_default(n, f, threshold):
+    rows = torch.ones(n, n).triu()  # column j has j + 1 votes
+    assert (aggregate(rows, "robust_lr", f=f) < 0).sum() == threshold - 1
+
+
+@pytest.mark.parametrize(("layers", "sparse_columns"), [(SHAPES, LAYERS["weight"]), (LAYERS, slice(None))])
+@given(seed=seeds, size=sizes)
+def test_lasa_agrees_layer_by_layer(layers, sparse_columns, seed, size):
+    assert_agrees(
+        lambda rows: Aggregator("lasa")(rows, layers=layers),
+        sample(size[0], 203, size[1], seed),
+        lambda rows: reference.lasa(rows, LAYERS, sparse_columns),
+    )
+
+
+def test_lasa_averages_all_clipped_rows_where_none_is_ordinary():
+    rows = torch.tensor([[3.0, 4], [0, 50], [1, 0]])  # the median length is 5
+    assert aggregate(rows, "lasa", sparsity=0, length_radius=0).tolist() == pytest.approx([4 / 3, 3])
+
+
+@pytest.mark.parametrize("rule", ["lasa", "foolsgold"])
+def test_a_run_tells_a_rule_the_layers_shapes(rule):
+    shapes, own = {"w1": (3, 64), "b1": (3,), "w2": (10, 3), "b2": (10,)}, Aggregator(rule, 1)
+    job = {"workers": 5, "f": 1, "steps": 3, "transport": "inprocess", "model": {"name": "mlp", "hidden": 3}}
+    job |= {"split": "dirichlet", "device": "cpu"}
+    by_hand = run(job | {"rule": lambda rows: own(rows, layers=shapes)})
+    assert run(job | {"rule": rule})["model_sha256"] == by_hand["model_sha256"]
+
+
+def test_foolsgold_compares_the_output_layers_weights_and_reads_a_state_of_whole_rows():
+    shapes = {"hidden": (2, 2), "output": (3, 2), "bias": (3,)}
+    first, second = sample(6, 13, 1, seed=1), sample(6, 13, 1, seed=2)
+    expected, on_whole_rows, resumed = (Aggregator("foolsgold") for _ in range(3))
+    expected(first[:, 4:10]), expected(second[:, 4:10]), on_whole_rows(first)
+    resumed.load_state_dict(on_whole_rows.state_dict())
+    torch.testing.assert_close(resumed(second, layers=shapes), expected.weights @ second)
+    on_whole_rows(second)
+    assert not torch.allclose(on_whole_rows.weights, expected.weights)
+    with pytest.raises(QuorumError, match="Pass the same layers in every call"):
+        resumed(second)
+
+
+@pytest.mark.parametrize("layers", [{"w": (2, 2)}, {"w": (-1, -5)}, {"w": (2, 2), "b": slice(4, 5)}, {}])
+def test_layers_that_do_not_cover_a_row_are_refused(layers):
+    with pytest.raises(QuorumError, match="Map names to shapes or to slices that cover the 5 columns"):
+        Aggregator("lasa")(torch.ones(3, 5), layers=layers)
+
+
+def test_signguard_takes_its_signs_from_one_run_of_adjacent_coordinates():
+    rows = torch.ones(5, 1000)
+    rows[0, 500:] = -1  # of the runs of 100, those in the first half do not show it
+    kept = {bool(aggregate(rows, "signguard", seed=seed, report=True).weights[0]) for seed in range(10)}
+    assert kept == {False, True}
+
+
+def test_zeno_penalises_the_mean_of_the_squares():
+    rows = torch.tensor([[2.0] * 4, [0] * 4])
+    # The first row has the loss 0 and the penalty 0.2 * 4, and the second the loss 1. The sum would cost 0.2 * 16.
+    assert Aggregator("zeno", 1, rho=0.2)(rows, loss_after=lambda row: 1 - row[0] / 2).tolist() == [2] * 4
 
 
 @given(seeds, sizes)

@@ -49,7 +49,7 @@ def is_within_bound(name, vector, honest):
     """Most rules stay by the honest mean. Those that see only lengths or directions stay as short as they claim."""
     stages = set(name.split("+"))
     longest, offset = honest.norm(dim=1).max(), vector - honest.mean(dim=0)
-    if stages & {"foolsgold", "robust_lr", "lasa", "fldetector"}:  # their papers claim no bound
+    if stages & {"foolsgold", "robust_lr", "fldetector"}:  # their papers claim no bound
         return vector.isfinite().all()
     if "sign_majority" in stages:
         return (vector == 1).all()
@@ -57,7 +57,7 @@ def is_within_bound(name, vector, honest):
         return vector.norm() <= 2  # n / r, and r is over n / 2
     if "dnc" in stages:  # see the test of absurdly long rows
         return vector.norm() <= 1e6 * longest
-    if stages & {"flame", "signguard", "zeno"}:
+    if stages & {"flame", "lasa", "signguard", "zeno"}:
         return vector.norm() <= 1.25 * longest
     if stages & {"cge", "fltrust", "centered_clipping"}:
         return vector.norm() <= 1.001 * longest

@@ -15,7 +15,7 @@ SINGLE.remove("zeno")  # it needs a model
 ALL = [*SINGLE, "arc+caf", "nnm+trimmed_mean", "nnm+krum", "bucketing+median", "clipping+geometric_median"]
 USES_THE_ORIGIN = ("cge", "flag", "fltrust", "sign_majority", "centered_clipping", "arc", "clipping")
 USES_THE_ORIGIN += ("reputation", "scaled_caf", "foolsgold", "flame", "signguard", "robust_lr", "lasa")
-UNBOUNDED = ("average", "foolsgold", "robust_lr", "lasa")
+UNBOUNDED = ("average", "foolsgold", "robust_lr")
 TRUSTS_A_ROW = ("monna", "condense")
 seeds = st.integers(0, 10**6)
 
