@@ -23,8 +23,10 @@ class PoisonedFL(Attack):
     It works out the last aggregate from the model's move and the learning rate. A coordinate's push follows the size
     of what is left of that aggregate without its own last push. The row is `scale` times as long as the aggregate.
     Every `window` steps it tests whether the model has moved its way in more coordinates than chance explains, at the
-    1% level. If not, the scale is multiplied by `decay`, down to `least_scale`. Its first row has the sizes of its own
-    gradient.
+    1% level. If not, the scale is multiplied by `decay`, unless that takes it below `least_scale`. Its first row is
+    zero.
+
+    The authors' attackers are fake clients that join the honest ones. Here they take the place of workers.
 
     Source: Xie et al. 2025, [Model Poisoning Attacks to Federated Learning via Multi-Round
     Consistency](https://arxiv.org/abs/2404.15611).
@@ -60,16 +62,19 @@ class PoisonedFL(Attack):
         else:
             state.update(scale=torch.tensor(self.scale, dtype=torch.float64))
             state.update(tested_point=point.clone(), tested_at=torch.tensor(view.step))
-            row = view.gradient.abs() * signs
+            row = torch.zeros_like(view.gradient)
         state.update(point=point.clone(), step=torch.tensor(view.step), row=row.clone())
         return row
 
     def _rescale(self, state: State, point: Tensor, signs: Tensor, step: int) -> None:
         if step - int(state["tested_at"]) < self.window:
             return
-        its_way = int(((move(state["tested_point"], point.device) - point).sign() == signs).sum())
-        if its_way < (len(point) + BEYOND_CHANCE * math.sqrt(len(point))) / 2:
-            state["scale"] = (state["scale"] * self.decay).clamp(min=min(self.least_scale, self.scale))
+        descent = move(state["tested_point"], point.device) - point
+        descent = descent.where(descent != 0, -point)  # a weight that has not moved counts as a coin toss, by its sign
+        its_way = int((descent.sign() == signs).sum())
+        is_followed = its_way >= (len(point) + BEYOND_CHANCE * math.sqrt(len(point))) / 2
+        if not is_followed and state["scale"] * self.decay >= self.least_scale:
+            state["scale"] = state["scale"] * self.decay
         state.update(tested_point=point.clone(), tested_at=torch.tensor(step))
 
 

@@ -31,10 +31,12 @@ def test_the_whole_trigger_takes_hold_without_showing_in_the_accuracy(name):
     assert attacked["attack_success_rate"] > 0.9 > 0.5 > control["attack_success_rate"] and attacked["accuracy"] > 0.85
 
 
-def test_neurotoxin_is_the_backdoor_outside_the_coordinates_with_the_largest_clean_gradient():
-    toxin, backdoor, clean = (rows_of(attack=each, steps=2)[:, 0] for each in ("neurotoxin", "backdoor", "none"))
-    busiest = clean[1].abs().argsort(descending=True)[: round(0.05 * clean.shape[1])]  # it has looked one batch ahead
-    assert torch.equal(toxin[0], backdoor[0].index_fill(0, busiest, 0))
+@pytest.mark.parametrize(("options", "batches"), [({}, 30), ({"batches": 2}, 2)])
+def test_neurotoxin_is_the_backdoor_outside_the_coordinates_with_the_largest_clean_gradient(options, batches):
+    toxin, backdoor = (rows_of(attack=each, steps=2)[:, 0] for each in ({"name": "neurotoxin"} | options, "backdoor"))
+    clean = rows_of(attack="none", steps=batches)[:, 0].sum(dim=0)  # one batch in each step, on one model
+    busiest = clean.abs().argsort(descending=True)[: round(0.05 * len(clean))]
+    assert torch.equal(toxin, backdoor.index_fill(1, busiest, 0))
 
 
 def test_poisonedfl_keeps_its_signs_and_backs_off_when_the_model_does_not_follow():
@@ -49,7 +51,8 @@ def test_poisonedfl_keeps_its_signs_and_backs_off_when_the_model_does_not_follow
     rows, results = (torch.stack(each).double() for each in zip(*seen, strict=True))
     assert (rows.sign().sum(dim=0).abs() == rows.count_nonzero(dim=0)).all() and abs(rows[-1].sign().mean()) < 0.05
     scales = rows[1:].norm(dim=1) / results[:-1].norm(dim=1)
-    assert scales.tolist() == pytest.approx([8] * 2 + [5.6] * 3 + [3.92] * 3 + [3.5] * 3, rel=1e-3)
+    assert scales.tolist() == pytest.approx([8] * 2 + [5.6] * 3 + [3.92] * 6, rel=1e-3)
+    assert not rows[0].any()
     rest = (results[3] - results[3].norm() * rows[3] / rows[3].norm()).abs()
     torch.testing.assert_close(rows[4].abs() / rows[4].norm(), rest / rest.norm(), rtol=0, atol=1e-4)
 
