@@ -14,7 +14,8 @@ class CovarianceAgnosticFilter(Rule):
     """Repeatedly down-weights the rows that stick out along the top eigenvector of the covariance.
 
     It goes on while the weights sum to more than n - 2f, and returns the weighted mean at which the top eigenvalue
-    was lowest. The eigenpairs are exact. With f = 0 it is the mean.
+    was lowest. With f = 0 it is the mean. The eigenpairs are exact, where the authors' ByzFL takes one power iteration
+    from a random start.
 
     Cost: the distances, a few n x n eigenvalue problems and a weighted sum.
     Source: Allouah et al. 2025, [Towards Trustworthy Federated Learning with Untrusted

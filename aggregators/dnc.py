@@ -23,7 +23,8 @@ class DivideAndConquer(Rule):
 
     One direction cannot expose every far row: a row can hide behind a further one, or in columns that are not drawn.
     So, unlike the paper's, this rule first drops each row that is over a million times as long as the (f + 1)-th
-    longest, and lowers f by one for each. Below that factor it has no bound.
+    longest, and lowers f by one for each. Below that factor it has no bound. It was not compared with code of its
+    authors.
 
     Cost: the norms and a weighted sum.
     Source: Shejwalkar and Houmansadr 2021, [Manipulating the Byzantine: Optimizing Model Poisoning Attacks and Defenses

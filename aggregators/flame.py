@@ -19,7 +19,7 @@ class Flame(Rule):
     A worker's model is the server's after a step along its row. Without the model, as in `aggregate`, the angles are
     those of the rows. The majority is the first cluster of more than half the workers that single linkage forms, which
     is what the paper's settings of HDBSCAN give. The noise is normal, with a standard deviation of `noise` times the
-    median length in each coordinate. It ignores f.
+    median length in each coordinate. It ignores f. It follows the paper, and was not compared with code of its authors.
 
     Cost: the pairwise distances, two passes for lengths, a weighted sum and the noise.
     Source: Nguyen et al. 2022, [FLAME: Taming Backdoors in Federated

@@ -17,7 +17,8 @@ class SmallestMaximumEigenvalueAveraging(Rule):
     """The mean of the n - f rows whose covariance has the smallest top eigenvalue.
 
     It is exact, and refuses a size with more than `max_subsets` subsets. A subset of k > 100 rows counts as
-    (k / 100)^3 subsets, since its eigenvalues cost that much more.
+    (k / 100)^3 subsets, since its eigenvalues cost that much more. The authors' ByzFL estimates each eigenvalue by
+    one power iteration.
 
     Cost: the distances, an eigenvalue problem for each subset and a weighted sum.
     Source: Allouah et al. 2023, [On the Privacy-Robustness-Utility Trilemma in Distributed

@@ -17,6 +17,10 @@ class Dba(Backdoor):
     The trigger's pixels are cut into `parts`, or as many as there are attackers if those are fewer. The attackers take
     them in turn.
 
+    `size: 4`, `fraction: 0.3125` and `target: 2` give the authors' trigger and share of each batch for MNIST; the
+    defaults are those of `backdoor`, and fit 8 x 8 images. Their attackers also train for more epochs than honest
+    workers, and scale their update by 100 when they attack only once.
+
     Source: Xie et al. 2020, [DBA: Distributed Backdoor Attacks against Federated
     Learning](https://openreview.net/forum?id=rkgyS0VFvr).
     """

@@ -25,6 +25,10 @@ class Fang(InformedAttack):
     The `krum` variant halves its push until Krum would pick an attacker. The `trimmed_mean` variant draws each value
     from beyond the honest extreme, within a factor `b` of it. `auto` is `krum` against krum, multi_krum and bulyan.
 
+    Against Krum all attackers send the same row, and the first push is twice as long as the longest honest row. The
+    code of FLDetector, which shares authors with this paper, starts at 1 in each coordinate, goes against the signs of
+    Krum's own pick, and adds a little noise to all rows but one.
+
     Source: Fang et al. 2020, [Local Model Poisoning Attacks to Byzantine-Robust Federated
     Learning](https://arxiv.org/abs/1911.11815).
     """

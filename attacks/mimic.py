@@ -13,6 +13,8 @@ from quorumsgd.registry.options import Index
 class Mimic(InformedAttack):
     """Sends a copy of honest row number `target`, or of the last if there are fewer. It does most harm on non-IID data.
 
+    The authors' code has this attack, and a variant that picks its target in a warm-up, which is not offered here.
+
     Source: Karimireddy et al. 2022, [Byzantine-Robust Learning on Heterogeneous Datasets via
     Bucketing](https://arxiv.org/abs/2006.09365).
     """

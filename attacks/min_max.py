@@ -23,7 +23,8 @@ def unit_push(view: View, direction: Direction) -> Tensor:
 class MinMax(InformedAttack):
     """Moves the honest mean along `direction` until it is as far from some honest row as any two of them are.
 
-    `direction` is against the standard deviation (`std`), the mean (`unit`) or the mean's signs (`sign`).
+    `direction` is against the standard deviation (`std`), the mean (`unit`) or the mean's signs (`sign`). The
+    length of the move is exact, where the authors' code finds it by a bounded search.
 
     Source: Shejwalkar and Houmansadr 2021, [Manipulating the Byzantine: Optimizing Model Poisoning Attacks and Defenses
     for Federated Learning](https://doi.org/10.14722/ndss.2021.24498).

@@ -14,7 +14,8 @@ from quorumsgd.registry import ATTACKS
 class MinSum(InformedAttack):
     """Moves the honest mean along `direction` until its squared distances sum to as much as some honest row's do.
 
-    `direction` is as for `min_max`.
+    `direction` is as for `min_max`. The limit is the highest sum of any honest row, as in the paper. The authors'
+    notebooks take the lowest, which makes a shorter move.
 
     Source: Shejwalkar and Houmansadr 2021, [Manipulating the Byzantine: Optimizing Model Poisoning Attacks and Defenses
     for Federated Learning](https://doi.org/10.14722/ndss.2021.24498).
