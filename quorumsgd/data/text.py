@@ -1,5 +1,4 @@
 import json
-import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,11 +15,10 @@ from quorumsgd.registry import DATASETS
 from quorumsgd.registry.options import HubName
 from quorumsgd.text_files import read_text
 
-log = logging.getLogger("quorumsgd")
-
 TABLES, OTHER_LABEL_KEYS = (".csv", ".tsv"), ("labels", "class", "target")
 JSON_LINES = (".jsonl", ".ndjson", ".json")
 CHARACTERS_AT_ONCE, TEXTS_AT_ONCE = 1 << 20, 256  # a tokenizer takes a hundred times the memory of its text
+TO_CONTINUE = "To learn to continue the text instead, set data.label to null."
 Label = str | int
 
 
@@ -71,19 +69,20 @@ def text(
     test: Path | None = None,
     test_fraction: Fraction = 0.1,
     private: bool = False,
+    check_labels: bool = True,
     servers_test: ServersTest | None = None,
 ) -> Data:
     """Your [text](language-models.md), as `.txt` or JSON lines: to be continued, or classified if it has a `label`."""
     private, coder = is_private(path, private, test, servers_test), _tokenizer(tokenizer)
     source = path_of(path, servers_test.rank) if servers_test else test if private and test else path
-    first = _read(source, field, label)
+    first = _read(source, field, label, check_labels)
     padding = next((token for token in (coder.pad_token_id, coder.eos_token_id) if token is not None), 0)
     notes: dict[str, Any] = {"tokenizer": tokenizer, "vocabulary": len(coder), "length": length}
     names = servers_test.notes.get("classes") if servers_test else _class_names(first[1])
     notes |= {"classes": names, "pad_token_id": padding} if names else {}
 
     def parts(file: Path, is_split: bool = False) -> list[Samples]:
-        texts, labels = first if file == source else _read(file, field, label)
+        texts, labels = first if file == source else _read(file, field, label, check_labels)
         if not names:
             blocks = _blocks(coder, texts, length, file, 2 if is_split else 1)
             return [
@@ -112,11 +111,12 @@ def _tokenizer(name: str) -> Any:
         ) from error
 
 
-def _read(path: Path, field: str, label: str | None) -> tuple[list[str], list[Label]]:
+def _read(path: Path, field: str, label: str | None, check_labels: bool) -> tuple[list[str], list[Label]]:
+    """With `check_labels`, a file that seems to have labels is not taken for a text to continue."""
     content = read_text(path, "data")
     if path.suffix.lower() not in JSON_LINES:
-        if path.suffix.lower() in TABLES:
-            log.warning(f"{path} is read as one text to continue. To classify its rows, save them as JSON lines.")
+        if check_labels and label and path.suffix.lower() in TABLES:
+            raise InputError(f"data: {path} is a table. To classify its rows, save them as JSON lines.\n{TO_CONTINUE}")
         return [content], []
     texts, labels = list[str](), list[Label]()
     for number, line in enumerate(content.split("\n"), 1):
@@ -135,8 +135,9 @@ def _read(path: Path, field: str, label: str | None) -> tuple[list[str], list[La
         own = int(own) if isinstance(own, bool) or isinstance(own, float) and own.is_integer() else own
         if not isinstance(own, str | int | None):
             raise InputError(f"{place} has the label {shown(own)}. Make it a class's name or number.")
-        if not texts and label and own is None and (unread := record.keys() & OTHER_LABEL_KEYS):
-            log.warning(f"{path} is read as text to continue. To classify it, set data.label to {min(unread)}.")
+        unread = min(record.keys() & OTHER_LABEL_KEYS, default=None)
+        if check_labels and label and own is None and unread and not texts:
+            raise InputError(f"{place} has no {label}. To classify it, set data.label to {unread}.\n{TO_CONTINUE}")
         texts.append(words)
         labels += [] if own is None else [own]
     if not texts:
