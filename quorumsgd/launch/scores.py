@@ -72,7 +72,7 @@ def _test_classes(plan: Plan) -> set[int]:
     return set() if targets is None or targets[0].numel() > 1 else {0, 1} & set(targets.unique().tolist())
 
 
-def stored_scores(stored: StoredModel, overrides: Sequence[str]) -> dict[str, float | None]:
+def stored_scores(stored: StoredModel, overrides: Sequence[str]) -> dict[str, Any]:
     plan = stored.plan(overrides)
     config = plan.config
     if not plan.data.has_test and not config.validation:
@@ -80,13 +80,15 @@ def stored_scores(stored: StoredModel, overrides: Sequence[str]) -> dict[str, fl
     with torch_settings(config.deterministic, config.allows_tf32), torch_threads(config.threads):
         learner = learner_on(plan, choose_device(config.device))
         try:
-            return {"step": stored.step, "accuracy": None, **scores_of(plan, learner, stored.step or 0, None)}
+            scores = {"step": stored.step, "accuracy": None, **scores_of(plan, learner, stored.step or 0, None)}
         except QuorumError:
             raise
         except Exception as error:
             raise RunError(
                 f"the evaluation failed with {cause(error)}\nCheck the data, or lower eval_batch."
             ) from error
+    positive = positive_class(plan)
+    return scores if positive is None else scores | {"positive_class": positive}
 
 
 def _evaluate_in_parts(learner: Learner, size: int, images: Iterator[Batch]) -> dict[str, float]:
