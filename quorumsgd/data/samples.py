@@ -17,6 +17,7 @@ from quorumsgd.devices import move, torch_threads
 from quorumsgd.errors import InputError
 
 Indices = NDArray[np.int64]
+Moments = dict[str, list[float]]  # `mean` and `std`
 IGNORED = -100  # the label that torch's losses skip
 
 
@@ -199,6 +200,7 @@ class ServersTest(NamedTuple):
     classes: int | None
     notes: dict[str, Any]
     digest: str
+    target_moments: Moments | None = None
 
 
 class NoTestData(InputError):
@@ -217,6 +219,7 @@ class Data:
     is_causal: bool = False  # whether the targets are the inputs' next tokens
     is_stream: bool = False  # then `private` gives a `Stream`
     batch: int | None = None  # the size that the user's DataLoader has
+    target_moments: Moments | None = None  # in a regression
 
     def trial_batch(self, size: int) -> Batch:
         return self.test.batch(np.arange(size) % len(self.test))
@@ -232,7 +235,9 @@ class Data:
 
     def description(self) -> dict[str, Any]:
         """Return what a worker takes from the test data."""
-        return {"classes": self.classes, "notes": dict(self.notes), "digest": self.test_digest or self.test.digest()}
+        moments = {} if self.target_moments is None else {"target_moments": self.target_moments}
+        digest = self.test_digest or self.test.digest()
+        return {"classes": self.classes, "notes": dict(self.notes), "digest": digest, **moments}
 
     @property
     def pixels(self) -> Pixels | None:

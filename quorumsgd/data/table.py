@@ -1,4 +1,3 @@
-import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -13,9 +12,7 @@ from quorumsgd.errors import InputError
 from quorumsgd.registry import DATASETS
 from quorumsgd.registry.options import Count
 
-log = logging.getLogger("quorumsgd")
-
-LARGE_TARGET = 1000
+PANDAS_INDEX = "Unnamed: 0"  # what pandas calls its own row numbers once it has read them back
 Names = list[str] | str | None
 
 
@@ -35,6 +32,7 @@ def table(
     missing: Missing = "refuse",
     categorical: Names = None,
     standardise_targets: bool = False,
+    keep_index: bool = False,
     servers_test: ServersTest | None = None,
 ) -> Data:
     """Your table, with the targets in the column `label`. Every other column is a feature, unless in `ignore`."""
@@ -48,15 +46,16 @@ def table(
         own = from_file(path_of(path, servers_test.rank), servers_test.notes)
         return Data(None, own, servers_test.classes, lambda rank: own, servers_test.notes)
     sheet = read_sheet(test if private and test else path, label, header)
-    layout = Layout(_features(sheet, [label, *_listed(ignore)]), label, decimal, missing, {})
+    layout = Layout(_features(sheet, [label, *_listed(ignore)], keep_index), label, decimal, missing, {})
     layout = replace(layout, categories=layout.find_categories(sheet, _listed(categorical)))
     first = layout.read(sheet)
     trained, tested = hold_out(len(first.inputs), test_fraction, path) if test is None else (None, None)
     notes = {"features": layout.features, **_scaling(first, trained, layout, standardise)}
-    if (names := None if regression and not first.has_two_words else first.class_names(classes)) is None:
-        notes |= _target_scaling(first, trained, standardise_targets)
-    else:
+    names = None if regression and not first.has_two_words else first.class_names(classes)
+    if names is not None:
         notes["classes"] = names
+    elif standardise_targets:
+        notes |= _target_scaling(first, trained)
     count = None if names is None else len(names)
     if private:
         return Data(None, _samples(first, notes), count, lambda rank: from_file(path_of(path, rank), notes), notes)
@@ -68,15 +67,15 @@ def _listed(names: Names) -> list[str]:
     return [names] if isinstance(names, str) else names or []
 
 
-def _features(sheet: Sheet, left_out: list[str]) -> list[str]:
+def _features(sheet: Sheet, left_out: list[str], keep_index: bool) -> list[str]:
     """A column without a heading is no feature: it is empty, or it is the index that pandas and R write."""
     skipped = {sheet.index(name) for name in left_out}
     for index, heading in enumerate(sheet.header):
         if index and not heading and "".join(sheet.columns[index]).strip():
             raise InputError(f"data: column {index + 1} of {sheet.path} has values and no heading. Name or remove it.")
     features = [heading for index, heading in enumerate(sheet.header) if heading and index not in skipped]
-    if features[:1] == ["Unnamed: 0"]:
-        log.warning(f"the column 'Unnamed: 0' of {sheet.path} looks like row numbers. If so, add it to data.ignore.")
+    if not keep_index:  # in a sorted table, row numbers would give the labels away
+        features = [name for name in features if name.partition(".")[0] != PANDAS_INDEX]
     if not features:
         raise InputError(f"data: {sheet.path} has no column left for features. Add one, or shorten data.ignore.")
     return features
@@ -95,16 +94,9 @@ def _scaling(first: Table, trained: Indices | None, layout: Layout, standardise:
     return notes | ({"categories": layout.categories} if layout.categories else {})
 
 
-def _target_scaling(first: Table, trained: Indices | None, standardise: bool) -> dict[str, float]:
+def _target_scaling(first: Table, trained: Indices | None) -> dict[str, float]:
     targets = first.targets(None)[slice(None) if trained is None else trained]
-    if standardise:
-        return {"target_mean": float(targets.mean()), "target_std": float(targets.std()) or 1.0}
-    if (size := np.abs(targets).mean()) > LARGE_TARGET:
-        log.warning(
-            f"the targets in {first.sheet.path} are about {size:,.0f} in size, so training may diverge or crawl. "
-            "To scale them, set data.standardise_targets to true."
-        )
-    return {}
+    return {"target_mean": float(targets.mean()), "target_std": float(targets.std()) or 1.0}
 
 
 def _samples(read: Table, notes: dict[str, Any], rows: Indices | None = None) -> ArraySamples:

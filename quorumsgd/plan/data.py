@@ -8,6 +8,7 @@ import numpy as np
 from quorumsgd.aggregators.chain import Chain
 from quorumsgd.config.schema import Config
 from quorumsgd.data.samples import Data, Indices, ServersTest
+from quorumsgd.data.target_moments import target_moments
 from quorumsgd.data.user import as_data
 from quorumsgd.errors import InputError
 from quorumsgd.plan.chosen_plugin import ChosenPlugin
@@ -27,8 +28,13 @@ def load_data(
     key = repr((source.plugin, config.seed if may_draw else None, regression, told))
     if key not in cache:
         cache.clear()
-        cache[key] = as_data(load, config.data.name, "rank" in source.entry.parameters, regression, told)
-    return replace(cache[key], test_digest=told.digest) if told else cache[key]
+        data = as_data(load, config.data.name, "rank" in source.entry.parameters, regression, told)
+        if told:
+            data = replace(data, test_digest=told.digest, target_moments=told.target_moments)
+        elif regression and data.classes is None:
+            data = replace(data, target_moments=target_moments(data.train or data.test))
+        cache[key] = data
+    return cache[key]
 
 
 def deal(config: Config, data: Data, split: ChosenPlugin, shards: int) -> tuple[list[Indices], Indices]:

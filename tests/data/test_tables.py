@@ -78,6 +78,12 @@ def test_a_column_of_a_few_words_is_one_hot_and_one_of_numbers_on_request(tmp_pa
     assert data.notes["categories"] == {"soil": ["clay", "sand"], "zip": [10, 20]}
 
 
+def test_row_numbers_that_pandas_has_read_back_are_no_feature(tmp_path):
+    text = "Unnamed: 0.1,Unnamed: 0,a,label\n0,0,5,x\n1,1,6,x\n2,2,7,y\n"
+    assert from_csv(tmp_path, text).notes["features"] == ["a"]
+    assert from_csv(tmp_path, text, keep_index=True).notes["features"] == ["Unnamed: 0.1", "Unnamed: 0", "a"]
+
+
 def test_parquet_gives_what_the_same_csv_does(tmp_path):
     columns = {"a": [0.1, None, 3, 4], "soil": ["x", "y", None, "x"], "n": [1, 2, 3, 4], "label": list("pqpq")}
     frame = pandas.DataFrame(columns, index=[5, 6, 8, 9])
@@ -90,11 +96,9 @@ def test_parquet_gives_what_the_same_csv_does(tmp_path):
         plan({"name": "parquet", "path": tmp_path / "t.parquet"})
 
 
-def test_prices_train_once_they_are_scaled_as_the_warning_says(tmp_path, caplog):
+def test_standardised_targets_are_scored_in_those_units(tmp_path):
     (tmp_path / "t.csv").write_text("a,price\n" + "".join(f"{a},{200_000 + 3000 * a}\n" for a in range(50)))
     data = {"name": "csv", "path": tmp_path / "t.csv", "label": "price"}
-    plan(data, loss="mse")
-    assert "To scale them, set data.standardise_targets" in caplog.text
     job = {"data": data | {"standardise_targets": True}, "loss": "mse", "workers": 2, "transport": "inprocess"}
     summary = run(job | {"steps": 60})
     assert summary["test_loss"] < 0.05 and 250_000 < summary["preprocessing"]["target_mean"] < 300_000
