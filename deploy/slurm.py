@@ -2,12 +2,12 @@
 
 import shlex
 import shutil
-import subprocess
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
+from quorumsgd.clock import Clock
 from quorumsgd.config.cluster import Peer
 from quorumsgd.config.load import load_config
 from quorumsgd.config.schema import Config
@@ -17,17 +17,12 @@ from quorumsgd.deploy.job import ENDED, Job, Report, check_folder, deployed, rea
 from quorumsgd.deploy.keys import write_keys
 from quorumsgd.errors import InputError, RunError
 from quorumsgd.files import write_text
+from quorumsgd.launch.slurm_queue import QueuedJob, slurm
 
 WARNING_SECONDS = 90  # before the time limit, at which the job saves and requeues itself
 STOP, PAUSE = "stop", "pause"  # files that tell the tasks to end for good, and to end for a requeue
 ADDRESS = "address.txt"  # in a server's folder, under grpc
 QUEUE_POLL_SECONDS = 3
-
-
-def slurm(*command: str) -> "subprocess.CompletedProcess[str]":
-    if shutil.which(command[0]) is None:
-        raise InputError(f"deploy slurm needs {command[0]}. Run it on a login node of the cluster.")
-    return subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
 
 
 class SlurmJob(Job):
@@ -54,7 +49,7 @@ class SlurmJob(Job):
         return f"{shlex.join(self._sbatch())}\n\n{self._script()}"
 
     def place(self, peer: Peer) -> str:
-        return f"Slurm job {self.record.get('id')}"
+        return f"Slurm job {self._submitted}" if "id" in self.record else "no Slurm job yet"
 
     def start(self) -> None:
         is_new = not self.folder.exists()
@@ -75,7 +70,7 @@ class SlurmJob(Job):
             if is_new:
                 shutil.rmtree(self.folder)
             raise
-        self.record["id"] = submitted.stdout.split()[-1].partition(";")[0]
+        self.record["id"], self.record["cluster"] = QueuedJob.parse(submitted.stdout)
         self.save()
 
     def clear_states(self) -> None:
@@ -88,12 +83,7 @@ class SlurmJob(Job):
 
     def queue_state(self) -> str | None:
         """Return the job's state in Slurm, or None once it has left the queue."""
-        if "id" not in self.record:
-            return None
-        listed = slurm("squeue", "--noheader", "--format=%T", f"--jobs={self.record['id']}")
-        if listed.returncode and "Invalid job id" not in listed.stderr:
-            return "unknown"  # the controller may be restarting
-        return listed.stdout.strip().lower() or None
+        return self._submitted.state() if "id" in self.record else None
 
     def reports(self, follow: bool) -> Iterator[Report | None]:
         offsets = dict.fromkeys([self.folder, *(self.folder / peer.slug for peer in self.peers)], 0)
@@ -116,13 +106,17 @@ class SlurmJob(Job):
     def stop(self) -> None:
         write_text(self.folder / STOP, "")
         for patience in (supervisor.GRACE_SECONDS + 10, 120):
-            end = time.monotonic() + patience
-            while (state := self.queue_state()) not in (None, "pending") and time.monotonic() < end:
+            end = Clock().now() + patience
+            while (state := self.queue_state()) not in (None, "pending") and Clock().now() < end:
                 time.sleep(0.5)
             if self.queue_state() is None:
                 return
-            slurm("scancel", self.record["id"])
-        raise RunError(f"Slurm job {self.record['id']} is still {state}. Ask the cluster's administrator.")
+            self._submitted.cancel()
+        raise RunError(f"Slurm job {self._submitted} is still {state}. Ask the cluster's administrator.")
+
+    @property
+    def _submitted(self) -> QueuedJob:
+        return QueuedJob(self.record["id"], self.record.get("cluster", _only_cluster(self.record["options"])))
 
     def _script(self) -> str:
         return f"#!/bin/sh\nexec {shlex.join(self.task_command('batch'))}\n"
@@ -137,3 +131,11 @@ class SlurmJob(Job):
             *(f"--signal=B:USR1@{WARNING_SECONDS}", "--open-mode=append", f"--output={output}"),
             *(f"--chdir={self.record['cwd']}", *self.record["options"], str(self.folder / "job.sh")),
         ]
+
+
+def _only_cluster(options: Sequence[str]) -> str | None:
+    """For a record of an earlier release, which has only what sbatch was asked for."""
+    named = [option.partition("=")[2] for option in options if option.startswith(("--cluster=", "--clusters="))]
+    if not named or named[-1] == "all" or "," in named[-1]:
+        return None
+    return named[-1]

@@ -17,8 +17,10 @@ from typing import Any
 from quorumsgd.config.cluster import Address, Peer
 from quorumsgd.deploy import supervisor
 from quorumsgd.deploy.job import ENDED, read_record
-from quorumsgd.deploy.slurm import ADDRESS, PAUSE, STOP, SlurmJob, slurm
+from quorumsgd.deploy.slurm import ADDRESS, PAUSE, STOP, SlurmJob
+from quorumsgd.errors import Diverged
 from quorumsgd.files import write_text
+from quorumsgd.launch.slurm_queue import slurm
 
 MASTER = "QUORUMSGD_MASTER"
 
@@ -40,6 +42,8 @@ def batch(job: SlurmJob) -> int:
         time.sleep(0.2)
     if "finished" in _server_states(job):
         return 0
+    if "diverged" in _server_states(job):
+        return Diverged.exit_status
     if out_of_time() and not (job.folder / STOP).exists():
         print("the time limit is near, so the job has saved and goes back into the queue", flush=True)
         print(slurm("scontrol", "requeue", job_id).stderr, end="")

@@ -3,7 +3,6 @@
 import logging
 import shlex
 import shutil
-import subprocess
 import sys
 import time
 from collections.abc import Generator, Mapping, Sequence
@@ -14,6 +13,7 @@ from quorumsgd.config.load import config_yaml
 from quorumsgd.config.schema import Config
 from quorumsgd.errors import InputError, Interrupted, RunError, shown
 from quorumsgd.files import write_text
+from quorumsgd.launch.slurm_queue import QueuedJob, slurm
 from quorumsgd.plan.data import DataCache
 from quorumsgd.plan.prepare import prepare
 from quorumsgd.transport.base import StopRequest
@@ -38,9 +38,12 @@ def check_slurm(out: Path, options: Sequence[str]) -> None:
 def await_earlier_array(out: Path, stop: StopRequest) -> None:
     """An array outlives the command that submitted it, and its cells must not start twice."""
     record = out / "slurm" / "array.txt"
-    if record.exists() and shutil.which("squeue") and _is_queued(array := record.read_text().strip()):
+    if not record.exists() or not shutil.which("squeue"):
+        return
+    array = QueuedJob.parse(record.read_text())
+    if array.state():
         log.info(f"the Slurm array {array} of an earlier command is still running, so this one waits for it.")
-        while _is_queued(array):
+        while array.state():
             _pause(stop)
 
 
@@ -52,22 +55,22 @@ def run_on_slurm(
     for folder, config in cells.items():
         write_text(folder / "config.yaml", config_yaml(prepare(config, loaded).config))
     array = _submit(list(cells), out, jobs, max(config.threads for config in cells.values()), options)
-    write_text(out / "slurm" / "array.txt", array + "\n")
+    write_text(out / "slurm" / "array.txt", array.text + "\n")
     log.info(f"submitted the Slurm array {array}. Its logs are in {out / 'slurm'}.")
     left = list(cells)
     try:
         while left:
             _pause(stop)
-            queued = _is_queued(array)
+            queued = array.state()
             for folder in [folder for folder in left if not queued or outcome_in(folder).status != "missing"]:
                 left.remove(folder)
                 yield folder
     except Interrupted:
-        subprocess.run(["scancel", array], check=False)
+        array.cancel()
         raise
 
 
-def _submit(folders: list[Path], out: Path, jobs: int | None, threads: int, options: Sequence[str]) -> str:
+def _submit(folders: list[Path], out: Path, jobs: int | None, threads: int, options: Sequence[str]) -> QueuedJob:
     count, script = min(len(folders), MOST_TASKS), out / "slurm" / "array.sh"
     command = [sys.executable, "-m", "quorumsgd.bench.cell"]
     tasks = [f"{task}) exec {shlex.join([*command, *map(str, folders[task::count])])} ;;\n" for task in range(count)]
@@ -75,18 +78,10 @@ def _submit(folders: list[Path], out: Path, jobs: int | None, threads: int, opti
     write_text(script, f'#!/bin/sh\ncase "$SLURM_ARRAY_TASK_ID" in\n{"".join(tasks)}esac\n')
     defaults = ["--job-name=quorumsgd-bench", f"--time={MINUTES}", f"--cpus-per-task={threads}", "--open-mode=append"]
     array = [f"--array=0-{count - 1}%{jobs or count}", f"--output={script.parent}/%A_%a.txt"]
-    submitted = subprocess.run(  # of two values for an option, the later one counts
-        ["sbatch", "--parsable", *defaults, *options, *array, str(script)], capture_output=True, text=True
-    )
+    submitted = slurm("sbatch", "--parsable", *defaults, *options, *array, str(script))  # a later value counts
     if submitted.returncode:
         raise RunError(f"sbatch refused the array: {submitted.stderr.strip()}\nMend the --sbatch options.")
-    return submitted.stdout.split()[-1].partition(";")[0]
-
-
-def _is_queued(array: str) -> bool:
-    """A controller that does not answer says nothing about the array, so that counts as queued."""
-    listing = subprocess.run(["squeue", "--noheader", f"--jobs={array}"], capture_output=True, text=True)
-    return bool(listing.stdout.strip()) or listing.returncode > 0 and "Invalid job id" not in listing.stderr
+    return QueuedJob.parse(submitted.stdout)
 
 
 def _pause(stop: StopRequest) -> None:
