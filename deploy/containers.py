@@ -1,5 +1,6 @@
 """Writes what runs a job in containers: Kubernetes manifests, a Compose file and a Dockerfile."""
 
+import json
 import os
 import re
 import secrets
@@ -18,9 +19,12 @@ from quorumsgd.errors import InputError, shown
 from quorumsgd.launch.post import has_port
 
 PORT, USER = 29500, 1000
+ROLES: tuple[Role, Role] = ("server", "worker")
 CONFIG, KEYS, OUT = "/job/config/job.yaml", "/job/keys", "/job/out"
 # The Compose user has no home in an image, whichever one it is.
 CACHES = {"HOME": "/tmp", "USER": "quorumsgd", "XDG_CACHE_HOME": "/tmp/cache", "TRITON_CACHE_DIR": "/tmp/cache/triton"}
+WRAPPER = ["python", "-m", "quorumsgd.deploy.pod"]
+SECRET_BYTES = 200_000  # `kubectl apply` copies an object into an annotation, which may have 256 KiB
 Manifest = dict[str, Any]
 
 
@@ -54,19 +58,17 @@ class Containers:
         job = self._job()
         keys = write_keys(out / "keys", self.config)
         keys = [path for path in keys if path.stem in {peer.slug for peer in self._peers}]
+        of_role = {role: self._secrets(role, keys) for role in ROLES}
         manifests = [
             self._object("v1", "ConfigMap", self.name, data={"job.yaml": job}),
             self._service(),
             *(self._exposure(rank) for rank in range(self.config.servers if self.expose else 0)),
             self._network_policy(),
-            self._stateful_set("server"),
-            self._stateful_set("worker"),
+            *(self._stateful_set(role, of_role[role]) for role in ROLES),
         ]
         (out / "manifests").mkdir()
         (out / "manifests/job.yaml").write_text(_documents(manifests), encoding="utf-8")
-        write_private(
-            out / "manifests/secrets.yaml", _documents([self._secret(role, keys) for role in ("server", "worker")])
-        )
+        write_private(out / "manifests/secrets.yaml", _documents(of_role["server"] + of_role["worker"]))
         (out / "job.yaml").write_text(job, encoding="utf-8")
         (out / "compose.yaml").write_text(dump_yaml(self._compose()), encoding="utf-8")
         (out / "Dockerfile").write_text(files("quorumsgd.deploy").joinpath("Dockerfile").read_text())
@@ -87,7 +89,7 @@ class Containers:
     def _job(self) -> str:
         cluster = {
             f"{role}s": [f"{self._host(peer)}:{PORT}" for peer in self._peers if peer.role == role]
-            for role in ("server", "worker")[: 1 if self.config.transport == "grpc" else 2]
+            for role in ROLES[: 1 if self.config.transport == "grpc" else 2]
         }
         return dump_yaml(deployed(self.config, cluster) | {"keys": KEYS})
 
@@ -98,9 +100,20 @@ class Containers:
     def _object(self, version: str, kind: str, name: str, **body: Any) -> Manifest:
         return {"apiVersion": version, "kind": kind, "metadata": {"name": name, "labels": self._labels()}, **body}
 
-    def _secret(self, role: str, keys: list[Path]) -> Manifest:
-        own = {path.name: path.read_text() for path in keys if path.name.startswith(role)}
-        return self._object("v1", "Secret", f"{self.name}-{role}", stringData=own)
+    def _secrets(self, role: Role, keys: list[Path]) -> list[Manifest]:
+        """Spread a role's key files over as many Secrets as they need."""
+        parts: list[dict[str, str]] = [{}]
+        size = 0
+        for path in (path for path in keys if path.name.startswith(role)):
+            text = path.read_text()
+            length = len(json.dumps({path.name: text}))
+            if size and size + length > SECRET_BYTES:
+                parts.append({})
+                size = 0
+            parts[-1][path.name] = text
+            size += length
+        names = [f"{self.name}-{role}", *(f"{self.name}-{role}-{number}" for number in range(1, len(parts)))]
+        return [self._object("v1", "Secret", name, stringData=part) for name, part in zip(names, parts, strict=True)]
 
     def _service(self) -> Manifest:
         spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": self._labels()}
@@ -123,10 +136,11 @@ class Containers:
         spec = {"podSelector": {"matchLabels": self._labels()}, "policyTypes": ["Ingress"], "ingress": ingress}
         return self._object("networking.k8s.io/v1", "NetworkPolicy", self.name, spec=spec)
 
-    def _stateful_set(self, role: Role) -> Manifest:
+    def _stateful_set(self, role: Role, key_secrets: list[Manifest]) -> Manifest:
+        sources = [{"secret": {"name": each["metadata"]["name"]}} for each in key_secrets]
         volumes: list[Manifest] = [
             {"name": "config", "configMap": {"name": self.name}},
-            {"name": "keys", "secret": {"secretName": f"{self.name}-{role}", "defaultMode": 0o440}},
+            {"name": "keys", "projected": {"sources": sources, "defaultMode": 0o440}},
             {"name": "shared-memory", "emptyDir": {"medium": "Memory"}},  # the usual 64 MB are too few for loaders
         ]
         if self.data_claim:
@@ -152,14 +166,13 @@ class Containers:
         return self._object("apps/v1", "StatefulSet", f"{self.name}-{role}", spec=spec)
 
     def _container(self, role: Role) -> Manifest:
-        wrapper = ["python", "-m", "quorumsgd.deploy.pod"]
         port = PORT if has_port(self.config, Peer(role, 0)) else 0
         key, own_key = f"{role}-$(RANK){self._suffix}", f"{KEYS}/own{self._suffix}"
-        probe = {"exec": {"command": [*wrapper, "probe", f"{self.folder}/pod", str(port)]}, "timeoutSeconds": 10}
+        probe = {"exec": {"command": [*WRAPPER, "probe", f"{self.folder}/pod", str(port)]}, "timeoutSeconds": 10}
         index = {"fieldRef": {"fieldPath": "metadata.labels['apps.kubernetes.io/pod-index']"}}
         mounts = [
             {"name": "config", "mountPath": os.path.dirname(CONFIG), "readOnly": True},
-            # Only this pod's file of the Secret is mounted.
+            # Only this pod's file of the Secrets is mounted.
             {"name": "keys", "mountPath": own_key, "subPathExpr": key, "readOnly": True},
             {"name": "out", "mountPath": OUT},
             {"name": "shared-memory", "mountPath": "/dev/shm"},
@@ -169,7 +182,7 @@ class Containers:
         return {
             "name": role,
             "image": self.image,
-            "command": [*wrapper, "run", f"{self.folder}/pod", "quorumsgd", *arguments],
+            "command": [*WRAPPER, "run", f"{self.folder}/pod", "quorumsgd", *arguments],
             "env": [{"name": "RANK", "valueFrom": index}],
             "volumeMounts": mounts,
             "resources": {"requests": {"cpu": str(self.config.threads)}}
@@ -185,11 +198,11 @@ class Containers:
         services = {
             peer.slug: {
                 "image": self.image.replace("$", "$$"),
+                "entrypoint": [*WRAPPER, "compose", "/tmp/supervisor", "quorumsgd"],
                 "command": _arguments(peer.role, str(peer.rank), OUT),
                 "user": f"{os.getuid()}:{os.getgid()}",  # who can read the key files
                 "environment": CACHES,
                 "shm_size": "2gb",  # for the loaders' batches
-                "restart": "on-failure:10",
                 "stop_grace_period": "30s",
                 "networks": {"default": {"aliases": [self._host(peer)]}},
                 "volumes": [

@@ -1,21 +1,22 @@
 """A deployed job: its record in the job's folder, and following it to its end."""
 
 import json
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from quorumsgd.clock import Clock
 from quorumsgd.config.cluster import Peer, all_peers
 from quorumsgd.config.consistency import settle
 from quorumsgd.config.load import config_data, load_config
 from quorumsgd.config.schema import Config
-from quorumsgd.errors import InputError, Interrupted, RunError, printable
+from quorumsgd.deploy.supervisor import RESULTS
+from quorumsgd.errors import Diverged, InputError, Interrupted, RunError, printable
 from quorumsgd.files import write_text
 
 FORMAT = 1
-ENDED = ("finished", "failed", "stopped", "vanished")
+ENDED = (*RESULTS.values(), "failed", "stopped", "vanished")
 LINGER_SECONDS = 30  # for the other servers, once one has finished
 
 
@@ -48,6 +49,8 @@ def deployed(config: Config, cluster: dict[str, Any] | None) -> dict[str, Any]:
     """Return the config that the processes get. Its paths are left for their hosts to resolve."""
     transport = "grpc" if config.transport == "grpc" else "rpc"
     data = config_data(config) | {"cluster": cluster, "transport": transport, "keys": "keys"}
+    if "patience" not in config.model_fields_set:
+        del data["patience"]  # so that it gets a cluster's default
     settle(load_config(data))
     return data
 
@@ -92,16 +95,20 @@ class Job(ABC):
                     _print(report, only)
                     if report.peer in servers:
                         servers[report.peer] = report.state["state"]
-                if list(servers.values()).count("finished") > self.record["f_servers"]:
-                    end = min(end, time.monotonic() + LINGER_SECONDS)
-                if all(state in ENDED for state in servers.values()) or time.monotonic() > end:
+                if sum(state in RESULTS.values() for state in servers.values()) > self.record["f_servers"]:
+                    end = min(end, Clock().now() + LINGER_SECONDS)
+                if all(state in ENDED for state in servers.values()) or Clock().now() > end:
                     break
         except KeyboardInterrupt:
             raise Interrupted(f"the job goes on. Watch it with `quorumsgd deploy logs --follow {self.out}`.") from None
         self.stop()
         honest = list(servers.items())[: len(servers) - self.record["f_servers"]]
-        if finisher := next((peer for peer, state in honest if state == "finished"), None):
-            return self.out / finisher.slug if finisher.rank else self.out
+        for peer, state in honest:
+            folder = self.out / peer.slug if peer.rank else self.out
+            if state == "finished":
+                return folder
+            if state == "diverged":
+                raise Diverged(f"the model has diverged. Its log is above, and its results are in {folder}.")
         outcomes = ", ".join(f"{peer} on {self.place(peer)} {state}" for peer, state in honest)
         raise RunError(f"the job did not finish: {outcomes}. See its log above, then deploy it again with --resume.")
 

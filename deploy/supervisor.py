@@ -17,13 +17,14 @@ from typing import Any
 import psutil
 
 from quorumsgd.config.cluster import Peer
-from quorumsgd.errors import Restartable
+from quorumsgd.errors import Diverged, Interrupted, Restartable
 from quorumsgd.files import write_text
 from quorumsgd.forking import die_with, how_it_ended
 
 STATE, LOG = "state.json", "log.txt"
 MOST_QUICK_DEATHS = 10
 GRACE_SECONDS = 25
+RESULTS = {0: "finished", Diverged.exit_status: "diverged"}  # by exit status: the states of a run that has a summary
 
 
 def node_command(peer: Peer, config: Path, out: Path, *overrides: str) -> list[str]:
@@ -59,8 +60,8 @@ def supervise(
             restarts += 1
             log.write(f"it {how_it_ended(status)}, and is restarted\n")
             time.sleep(0.2 * quick_deaths)
-    stopped = must_stop() or status == 130
-    _record(folder, state="finished" if status == 0 else "stopped" if stopped else "failed", restarts=restarts)
+    unfinished = "stopped" if must_stop() or status == Interrupted.exit_status else "failed"
+    _record(folder, state=RESULTS.get(status, unfinished), restarts=restarts)
     return status
 
 

@@ -4,6 +4,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from quorumsgd.config.load import load_config
+from quorumsgd.config.schema import Config
 from quorumsgd.deploy.containers import Containers
 from quorumsgd.deploy.hosts import seats_of
 from quorumsgd.deploy.job import Job, read_record
@@ -13,14 +14,14 @@ from quorumsgd.errors import InputError, printable, suggest
 
 
 def ssh_action(arguments: Namespace) -> None:
-    config = load_config(arguments.config, arguments.set)
+    config = _config(arguments)
     seats = seats_of(config, {"servers": arguments.servers, "workers": arguments.workers})
     where = {"python": arguments.python, "workdir": arguments.workdir, "ssh_config": arguments.ssh_config}
     _launch(SshJob.plan(config, seats, arguments.out, arguments.resume, **where), arguments)
 
 
 def slurm_action(arguments: Namespace) -> None:
-    config = load_config(arguments.config, arguments.set)
+    config = _config(arguments)
     how = {"python": arguments.python, "gpus": arguments.gpus, "options": arguments.sbatch}
     job = SlurmJob.plan(config, arguments.out, arguments.resume, **how)
     from quorumsgd.plan.prepare import prepare
@@ -30,7 +31,7 @@ def slurm_action(arguments: Namespace) -> None:
 
 
 def kubernetes_action(arguments: Namespace) -> None:
-    config = load_config(arguments.config, arguments.set)
+    config = _config(arguments)
     from quorumsgd.plan.prepare import check_built_in
 
     check_built_in(config.model_copy(update={"cluster": None}))
@@ -59,6 +60,12 @@ def logs_action(arguments: Namespace) -> None:
 def stop_action(arguments: Namespace) -> None:
     _open(arguments.out).stop()
     print(f"the job has ended, and what it has is in {arguments.out}")
+
+
+def _config(arguments: Namespace) -> Config:
+    from quorumsgd.plan.transport import with_usable_transport
+
+    return with_usable_transport(load_config(arguments.config, arguments.set))
 
 
 def _launch(job: SshJob | SlurmJob, arguments: Namespace) -> None:

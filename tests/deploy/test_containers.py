@@ -93,6 +93,43 @@ def test_under_grpc_a_service_lets_outside_workers_dial_each_server(commands, tm
     assert "worker-$(RANK).pem" in str(found["StatefulSet", "-worker"]) and "authority.pem" not in str(documents)
 
 
+def test_the_keys_of_many_workers_fit_kubectl_apply(commands, tmp_path):
+    commands.start("deploy", "kubernetes", commands.config(workers=300, transport="grpc"), "--out", "out").succeeds()
+    documents = [each for path in tmp_path.glob("out/manifests/*") for each in yaml.safe_load_all(path.read_text())]
+    assert max(len(json.dumps(each)) for each in documents) < 256 * 1024
+    found = {(each["kind"], each["metadata"]["name"]): each for each in documents}
+    volumes = found["StatefulSet", "quorumsgd-worker"]["spec"]["template"]["spec"]["volumes"]
+    (sources,) = (volume["projected"]["sources"] for volume in volumes if volume["name"] == "keys")
+    mounted = [item for each in sources for item in found["Secret", each["secret"]["name"]]["stringData"].items()]
+    assert sorted(mounted) == sorted((path.name, path.read_text()) for path in tmp_path.glob("out/keys/worker-*"))
+    assert len(mounted) == 300
+
+
+def exiting_with(statuses, notes):
+    """Return a command that adds a byte to a file each time it runs, and ends with the next of these statuses."""
+    return ["sh", "-c", f'set -- {statuses}; touch "$0"; shift $(wc -c <"$0"); printf x >>"$0"; exit $1', notes]
+
+
+@pytest.mark.parametrize(("statuses", "last"), [("3", 3), ("0", 0), ("2", 2), ("1 75 3", 3)])
+def test_compose_restarts_only_what_may_yet_work(written, tmp_path, statuses, last):
+    service = yaml.safe_load((written[0] / "compose.yaml").read_text())["services"]["server-0"]
+    assert "restart" not in service
+    wrapper = [sys.executable, *service["entrypoint"][1:-2], tmp_path / "supervisor"]
+    ended = subprocess.run([*wrapper, *exiting_with(statuses, tmp_path / "starts")], cwd=Path(__file__).parents[2])
+    assert (ended.returncode, len((tmp_path / "starts").read_text())) == (last, len(statuses.split()))
+
+
+def test_a_pod_rests_after_a_diverged_run(tmp_path):
+    command = [sys.executable, "-m", pod.__name__, "run", tmp_path / "pod", *exiting_with("3 0", tmp_path / "starts")]
+    for _ in range(2):
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=Path(__file__).parents[2]) as container:
+            try:
+                assert "has diverged" in container.stdout.readline() and pod.is_healthy(tmp_path / "pod", 29500)
+            finally:
+                container.terminate()
+    assert (tmp_path / "starts").read_text() == "x"
+
+
 def test_containers_can_use_their_gpus(written):
     out, _ = written
     for service in yaml.safe_load((out / "compose.yaml").read_text())["services"].values():

@@ -94,6 +94,14 @@ def test_a_dead_worker_does_not_end_the_job(commands, deploy, tmp_path):
     assert summary(out)["steps"] == steps
 
 
+def test_a_diverged_job_ends_with_status_3(commands, deploy, tmp_path):
+    diverged = deploy("slurm", commands.config(workers=1, steps=30, optimizer={"lr": 1e6}), "--out", "out")
+    assert diverged.wait(200) == 3 and "its results are in" in diverged.output
+    assert summary(tmp_path / "out")["status"] == "diverged"
+    states = [line.rpartition(": ")[2] for line in deploy("status", "out").succeeds().output.splitlines()]
+    assert states[0] == "diverged" and states[1] in ("finished", "stopped")
+
+
 def test_a_dry_run_shows_the_request_and_a_refusal_leaves_nothing(commands, deploy, tmp_path):
     arguments = ["slurm", commands.config(**JOB), "--out", "out", "--gpus", 2, "--sbatch=--partition=absent"]
     shown = deploy(*arguments, "--dry-run").succeeds().output
