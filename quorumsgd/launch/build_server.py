@@ -24,6 +24,7 @@ from quorumsgd.errors import QuorumError, Restartable, RunError, cause
 from quorumsgd.gpus import first_line, is_fatal, use_device
 from quorumsgd.launch.limits import Limits
 from quorumsgd.launch.scores import scores_of
+from quorumsgd.launch.verdict import judge_model
 from quorumsgd.methods.base import Site
 from quorumsgd.plan.callbacks import build_callback
 from quorumsgd.plan.prepare import Plan
@@ -189,6 +190,7 @@ def _build_server(plan: Plan, rank: int, start: Start, wiring: Wiring, cleanup: 
         stop,
         best,
         notes,
+        partial(judge_model, plan, evaluator),
     )
 
 
@@ -258,7 +260,7 @@ def _evaluate(plan: Plan, learner: Learner, folder: Path, step: int, snapshot: d
     use_device(learner.device)  # it runs on a thread of its own
     learner.load(snapshot)
     snapshot.clear()  # frees it while the evaluation lasts
-    return scores_of(plan, learner, step, folder)
+    return scores_of(plan, learner, step, folder if step else None)
 
 
 def _own_loss(plan: Plan, learner: Learner, evaluator: Learner, recorder: Recorder, done: int) -> float:
