@@ -4,10 +4,10 @@ from typing import Any, Self
 
 from torch import Tensor
 
+from quorumsgd.compute.fine_tuning import chosen_optimizer
 from quorumsgd.compute.learner import Gradient, flat
 from quorumsgd.compute.optimizer import FlatOptimizer, OptimizerFactory, Schedule, resolve_optimizer
 from quorumsgd.config.plugin import Plugin, read_plugin
-from quorumsgd.config.schema import Config
 from quorumsgd.errors import InputError
 from quorumsgd.messages import CUT_SHORT, ROW, Form, Message, Tensors, prefixed, section
 from quorumsgd.methods.base import Job, Method, Question, RoundContext, Site, State
@@ -21,7 +21,7 @@ class DiLoCo(Method):
     """Each worker takes `local_steps` with its own `inner` optimizer, and `optimizer` steps with their change."""
 
     local_steps: Count = 50
-    inner: dict[str, Any] | str = "adamw"
+    inner: dict[str, Any] | str = "auto"
     inner_clip_grad_norm: Positive | None = None
 
     defaults = {"worker_momentum": 0, "optimizer": {"name": "sgd", "lr": 0.7, "momentum": 0.9, "nesterov": True}}
@@ -29,7 +29,7 @@ class DiLoCo(Method):
 
     def settle(self, job: Job) -> Self:
         try:
-            inner, build = self._inner(job.config)
+            inner, build = self._inner(job)
             build(job.initial.model)
         except InputError as error:
             raise InputError(f"method.inner: {error}".replace("optimizer.", "method.inner.")) from None
@@ -57,7 +57,7 @@ class DiLoCo(Method):
         learner, allowed, started = site.learner, request.values.get("seconds"), time.monotonic()
         learner.load(request.tensors)
         start = flat(learner.parameters, learner.dtype)
-        optimizer = FlatOptimizer(learner.model, self._inner(site.job.config)[1], Schedule(lambda _: 1.0))
+        optimizer = FlatOptimizer(learner.model, self._inner(site.job)[1], Schedule(lambda _: 1.0))
         optimizer.load_state_dict(section("inner", state))
         losses: list[float] = []
         for done in range(self.local_steps):
@@ -76,6 +76,7 @@ class DiLoCo(Method):
     def root(self, trusted: Site, model: Tensors, step: int) -> Tensor:
         return self.handle(trusted, Message("train", step, model), {}).tensors[ROW]
 
-    def _inner(self, config: Config) -> tuple[Plugin, OptimizerFactory]:
-        plugin = read_plugin(self.inner, "optimizer", "adamw")
-        return resolve_optimizer(plugin, config._folders, self.inner_clip_grad_norm)
+    def _inner(self, job: Job) -> tuple[Plugin, OptimizerFactory]:
+        given = read_plugin(self.inner, "optimizer", "auto")
+        plugin = chosen_optimizer(given, job.config.model, job.initial.model, from_scratch="adamw")
+        return resolve_optimizer(plugin, job.config._folders, self.inner_clip_grad_norm)

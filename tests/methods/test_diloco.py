@@ -78,3 +78,15 @@ def test_in_one_process_no_clock_decides_the_result():
 def test_the_outer_momentum_draws_a_warning_with_a_sparse_codec(caplog, codec, warns):
     prepare(load_config({"method": "diloco", "compress": codec}))
     assert ("may blow up" in caplog.text) == warns
+
+
+def with_a_source():
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
+    model.name_or_path = "some/checkpoint"  # as Hugging Face marks a pretrained model
+    return model
+
+
+def test_the_inner_optimizer_fine_tunes_a_pretrained_model():
+    new, pretrained = (prepare(load_config({"method": "diloco"} | keys)) for keys in ({}, {"model": with_a_source}))
+    inners = [plan.config.method.options["inner"] for plan in (new, pretrained)]
+    assert [(inner["name"], inner.get("lr", 1e-3)) for inner in inners] == [("adamw", 1e-3), ("adamw", 5e-5)]
