@@ -14,6 +14,8 @@ from quorumsgd.config.schema import Config
 from quorumsgd.deploy.supervisor import RESULTS
 from quorumsgd.errors import Diverged, InputError, Interrupted, RunError, printable
 from quorumsgd.files import write_text
+from quorumsgd.record.layout import CONFIG, results_folder
+from quorumsgd.record.migrations import as_it_began
 
 FORMAT = 1
 ENDED = (*RESULTS.values(), "failed", "stopped", "vanished")
@@ -43,6 +45,15 @@ def read_record(out: Path) -> dict[str, Any]:
 def check_folder(out: Path, resume: bool) -> None:
     if not resume and out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not a new or empty folder. Choose another --out, or add --resume.")
+
+
+def as_deployed_before(config: Config, out: Path) -> Config:
+    """For a resume. The workers see no stored run, and need the defaults that it began with too."""
+    stored = results_folder(out) / CONFIG
+    if stored.exists() or not record_path(out).exists():
+        return as_it_began(config, stored)
+    began = load_config(read_record(out)["config"])  # the run's folder is still on its server's host
+    return config.model_copy(update={"format": began.format})
 
 
 def deployed(config: Config, cluster: dict[str, Any] | None) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from quorumsgd.config.load import load_config
 from quorumsgd.config.schema import Config
 from quorumsgd.deploy.containers import Containers
 from quorumsgd.deploy.hosts import seats_of
-from quorumsgd.deploy.job import Job, read_record
+from quorumsgd.deploy.job import Job, as_deployed_before, read_record
 from quorumsgd.deploy.slurm import SlurmJob
 from quorumsgd.deploy.ssh import SshJob
 from quorumsgd.errors import InputError, printable, suggest
@@ -65,7 +65,8 @@ def stop_action(arguments: Namespace) -> None:
 def _config(arguments: Namespace) -> Config:
     from quorumsgd.plan.transport import with_usable_transport
 
-    return with_usable_transport(load_config(arguments.config, arguments.set))
+    config = with_usable_transport(load_config(arguments.config, arguments.set))
+    return as_deployed_before(config, arguments.out) if getattr(arguments, "resume", False) else config
 
 
 def _launch(job: SshJob | SlurmJob, arguments: Namespace) -> None:
