@@ -37,10 +37,36 @@ def small(tmp_path_factory):
 def job_on(small, file="corpus.txt", **model):
     path = Path(small, file)
     data = {"name": "text", "path": path, "test": path, "tokenizer": small, "length": 8}
-    return WHOLE_SET | {"model": {"name": "hugging_face", "id": small, **model}, "data": data, "batch": 4}
+    model = {"name": "hugging_face", "id": small, **model}
+    return WHOLE_SET | {"model": model, "data": data, "batch": 4, "optimizer": "sgd"}
 
 
 TOKENS = torch.tensor([[WORDS.index(word) for word in sentence.split()] for sentence in SENTENCES])
+
+
+def next_token_loss(model):
+    return model(TOKENS, labels=TOKENS).loss
+
+
+@pytest.mark.parametrize("is_built", [False, True])
+def test_by_default_a_pretrained_model_is_fine_tuned_as_by_a_plain_adamw_loop(is_built, small, tmp_path):
+    job = {key: value for key, value in job_on(small).items() if key not in ("optimizer", "worker_momentum")}
+    model = transformers.AutoModelForCausalLM.from_pretrained(small)
+    summary = run(job | ({"model": model} if is_built else {}), tmp_path)
+    assert summary["initial"]["test_loss"] == pytest.approx(next_token_loss(model).item())
+    expected = plain_loop(model, next_token_loss, torch.optim.AdamW(model.parameters(), lr=5e-5))
+    assert_saved(tmp_path, expected)
+    assert summary["test_loss"] < summary["initial"]["test_loss"]
+
+
+@pytest.mark.parametrize(("lora", "given", "rate"), [(2, "auto", 2e-4), (None, {"lr": 1e-4}, 1e-4)])
+def test_the_fine_tuning_rate_suits_an_adapter_and_can_be_set(lora, given, rate, small):
+    optimizer = prepare(load_config(job_on(small, lora=lora) | {"optimizer": given})).config.optimizer
+    assert (optimizer.name, optimizer.options["lr"]) == ("adamw", rate)
+
+
+def test_a_rate_for_sgd_does_not_go_to_a_pretrained_models_adamw(small, tmp_path):
+    assert_refused(job_on(small) | {"optimizer": {"lr": 0.05}}, "set optimizer.name", tmp_path)
 
 
 @pytest.mark.parametrize("form", ["text", "text with the model's loss", "dicts with the model's loss"])
@@ -49,7 +75,7 @@ def test_a_causal_model_gets_the_weights_and_the_perplexity_of_a_plain_loop(form
     if form.startswith("dicts"):
         job["data"] = ([{"input_ids": row, "labels": row} for row in TOKENS],) * 2
     summary, model = run(job, tmp_path), transformers.AutoModelForCausalLM.from_pretrained(small)
-    assert_saved(tmp_path, plain_loop(model, lambda model: model(TOKENS, labels=TOKENS).loss))
+    assert_saved(tmp_path, plain_loop(model, next_token_loss))
     outputs = model(TOKENS, labels=TOKENS)
     assert summary["perplexity"] == pytest.approx(outputs.loss.exp().item(), rel=1e-4)
     assert summary["accuracy"] == pytest.approx(outputs.logits[:, :-1].argmax(-1).eq(TOKENS[:, 1:]).sum().item() / 56)
