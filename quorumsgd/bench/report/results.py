@@ -130,7 +130,7 @@ class Results:
                 run.get("accuracy"),
                 run.outcome.status,
                 *[str(id(run) in chosen).lower()] * tuned,
-                *map(run.outcome.summary.get, names),
+                *map(_without_void_epsilon(run.outcome.summary).get, names),
                 run.cell.folder,
                 run.outcome.detail,
             ]
@@ -211,3 +211,8 @@ def grouped(runs: Iterable[Run], key: Callable[[Run], Key]) -> dict[Key, list[Ru
 
 def worded(pairs: Iterable[tuple[str, str]]) -> str:
     return ", ".join(label if key == CASE else f"{key} {label}" for key, label in pairs)
+
+
+def _without_void_epsilon(summary: dict[str, Any]) -> dict[str, Any]:
+    """Summaries that were stored with seeded noise may hold an epsilon, which promises nothing."""
+    return summary if summary.get("secret_noise") else summary | {"epsilon": None}
