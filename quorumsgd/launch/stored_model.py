@@ -28,7 +28,7 @@ log = logging.getLogger("quorumsgd")
 
 # The keys on which a model and its scores depend.
 SCORED_BY = (
-    *("format", "model", "start_from", "loss", "metrics", "method"),
+    *("format", "model", "start_from", "loss", "scale_targets", "metrics", "method"),
     *("data", "validation", "seed", "batch", "eval_batch"),
     *("device", "threads", "deterministic"),
 )
@@ -88,7 +88,7 @@ class StoredModel:
         keys = {key: value for key, value in read_mapping(self.folder / CONFIG).items() if key in SCORED_BY}
         if METHODS.find(config.method.name, "method").factory.uses_labels:  # type: ignore[attr-defined]
             keys.pop("method", None)  # only a GAN's method has a part in its scores
-        return keys | ({"start_from": None} if self.file else {})
+        return keys | ({"start_from": None, "scale_targets": False} if self.file else {})
 
     def _description(self) -> dict[str, Any] | None:
         return self.checkpoint and self.checkpoint.state.get("data")  # type: ignore[return-value]

@@ -39,6 +39,7 @@ from quorumsgd.plan.model import build_learner
 from quorumsgd.plan.recipe import batch_of, schedule_of, steps_of, with_one_momentum, with_optimizer
 from quorumsgd.plan.round_f import with_round_f
 from quorumsgd.plan.rules import model_chain, model_facts, warn_if_no_worker_is_spare, worker_chain
+from quorumsgd.plan.target_scale import with_scaled_targets
 from quorumsgd.plan.transport import with_usable_transport
 from quorumsgd.record.best import Goal
 from quorumsgd.record.migrations import with_defaults_of_its_format
@@ -134,6 +135,7 @@ def prepare(
         config = config.model_copy(update={"steps": steps_of(config, shares, method), "epochs": None})
         building = partial(build_learner, config, data, chosen["model"], loss, method)
         learner = memo("model", config, ["optimizer", "split"], building)
+        config, learner = with_scaled_targets(given, config, data, learner, loss)
         config, build_optimizer = with_optimizer(config, learner.model)
         optimizer, schedule = build_optimizer(learner.model), schedule_of(config, method.workers_optimize)
         config = with_one_momentum(config, optimizer, schedule)

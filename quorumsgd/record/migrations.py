@@ -21,6 +21,7 @@ log = logging.getLogger("quorumsgd")
 _OPTIONS_OF_FORMAT_1: dict[str, dict[str, dict[str, Any]]] = {
     "rule": {"robust_lr": {"threshold": None}},
     "method": {"diloco": {"inner": "adamw"}},
+    "data": {"text": {"check_labels": False}} | {name: {"keep_index": True} for name in ("csv", "table", "parquet")},
     "metrics": {name: {"average": "macro"} for name in ("f1", "precision", "recall", "average_precision")},
 }
 # Until checkpoint format 2, these rules and attacks differed from their authors' code.
@@ -33,6 +34,7 @@ def with_defaults_of_its_format(config: Config) -> Config:
     changes: dict[str, Any] = {
         "rule": tuple(_with_former_options(config, "rule", stage) for stage in config.rule),
         "method": _with_former_options(config, "method", config.method),
+        "data": _with_former_options(config, "data", config.data),
         "metrics": tuple(_with_former_options(config, "metrics", metric) for metric in config.metrics),
     }
     if config.worker_momentum is None:
