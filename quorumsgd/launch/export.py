@@ -1,6 +1,5 @@
 """Writes a model as its ecosystem loads it."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +16,6 @@ from quorumsgd.record.summary import MODEL, read_summary
 from quorumsgd.registry import MODELS
 from quorumsgd.registry.table import is_from_a_program
 
-log = logging.getLogger("quorumsgd")
-
 PREPROCESSING, STATE_DICT = "preprocessing.json", "model.pt"
 
 
@@ -34,16 +31,16 @@ def export(stored: StoredModel, out: Path, overrides: list[str]) -> str:
     model: Any = getattr(plan.learner.model, "_orig_mod", plan.learner.model)
     if not hasattr(model, "save_pretrained"):
         return _state_dict(model.state_dict(), plan.data.preprocessing(), out)
+    if hasattr(model, "merge_and_unload") and config.start_from is not None:
+        model = model.merge_and_unload()  # an adapter alone would be loaded onto other frozen weights
     with writing(out):
         out.mkdir(parents=True, exist_ok=True)
         model.save_pretrained(out)
         if tokenizer := plan.data.notes.get("tokenizer"):
             _save_tokenizer(tokenizer, plan.data.notes.get("pad_token_id"), out)
         write_text(out / PREPROCESSING, strict_json(plan.data.preprocessing(), indent=1) + "\n")
-    if not hasattr(model, "peft_config"):
+    if not hasattr(model, "merge_and_unload"):
         return f"a Hugging Face folder, for {type(model).__name__}.from_pretrained"
-    if config.start_from is not None:
-        log.warning(f"the run started from {config.start_from}, and the adapter holds none of its frozen weights.")
     classes = plan.data.notes.get("classes")
     return "an adapter, for peft.PeftModel.from_pretrained" + (f" with num_labels={len(classes)}" if classes else "")
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from quorumsgd import run
 from quorumsgd.cli import main
@@ -150,13 +151,24 @@ def test_a_mistyped_lora_target_is_refused(small, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("file", "line", "warning"),
+    ("file", "line", "advice"),
     [
         ("reviews.csv", "the film was good , 1", "JSON lines"),
         ("keyed.jsonl", '{"text": "good", "labels": 1}', "data.label"),
     ],
 )
-def test_labels_that_go_unread_are_warned_of(small, caplog, file, line, warning):
+def test_labels_that_would_go_unread_are_refused(small, tmp_path, file, line, advice):
     Path(small, file).write_text("\n".join([line] * 20))
-    prepare(load_config(job_on(small, file)))
-    assert warning in caplog.text
+    job = job_on(small, file)
+    assert_refused(job, advice, tmp_path)
+    assert prepare(load_config(job, ["data.label=null"])).data.is_causal
+
+
+def test_an_adapter_on_weights_from_start_from_is_exported_with_them(small, tmp_path):
+    job = job_on(small, lora=2)
+    weights = prepare(load_config(job)).learner.model.state_dict()
+    save_file({name: 2 * tensor for name, tensor in weights.items()}, tmp_path / "start.safetensors")
+    summary = run(job | {"start_from": tmp_path / "start.safetensors"}, tmp_path / "out")
+    assert main(["export", str(tmp_path / "out"), "--out", str(tmp_path / "export")]) == 0
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export")
+    assert next_token_loss(model).item() == pytest.approx(summary["test_loss"], rel=1e-4)
