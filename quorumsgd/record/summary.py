@@ -92,6 +92,8 @@ def absences_text(summary: Mapping[str, Any]) -> str:
         parts.append(f"{len(restarted)} workers were restarted")
     else:
         parts += [f"worker {rank} was restarted" for rank in restarted]
+    if cut := sum(each.get("cut_short") or 0 for each in summary["workers"]):
+        parts.append(f"the deadline cut the local steps of {cut} replies short")
     return ", ".join(parts)
 
 
