@@ -7,8 +7,9 @@ BIN := .venv/bin
 
 demo: .venv/installed
 	@out=runs/demo-$$(date +%Y%m%d-%H%M%S); \
-	echo "== 2 of 9 workers lie. First the plain average:"; \
-	$(BIN)/quorumsgd run examples/digits.yaml --set rule=average --out $$out/average && \
+	echo "== 2 of 9 workers lie. First the plain average, which diverges:"; \
+	$(BIN)/quorumsgd run examples/digits.yaml --set rule=average --out $$out/average; \
+	test $$? = 3 && \
 	echo && echo "== The same job with the median:" && \
 	$(BIN)/quorumsgd run examples/digits.yaml --set rule=median --out $$out/median
 

@@ -7,9 +7,7 @@ f: 1
 attack: reverse
 batch: 2
 steps: 60
-worker_momentum: 0 # AdamW has its own
 optimizer: {name: adamw, lr: 1e-3}
 schedule: cosine
 metrics: [perplexity]
 eval_every: 20
-deadline: 120
