@@ -7,6 +7,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from quorumsgd import Callback, run
+from quorumsgd.config.load import load_config
+from quorumsgd.plan.prepare import prepare
 from tests.commands import metrics
 from tests.plain_pytorch.jobs import (
     CLASSES,
@@ -44,10 +46,27 @@ def test_an_epoch_has_the_steps_of_a_plain_loop_whose_batch_is_all_the_workers(t
     assert run(job | {"epochs": 5}, tmp_path, resume=True)["steps"] == 20
 
 
-@pytest.mark.parametrize(("keys", "warns"), [({}, True), ({"worker_momentum": 0.9}, False)])
-def test_the_default_momentum_on_top_of_adams_is_warned_of(keys, warns, caplog):
-    run({"transport": "inprocess", "workers": 1, "steps": 1, "optimizer": "adamw"} | keys)
-    assert ("Set worker_momentum to 0" in caplog.text) == warns
+def test_by_default_adam_gets_the_weights_of_a_plain_loop(tmp_path):
+    job = {key: value for key, value in JOB.items() if key != "worker_momentum"}
+    run(job | {"optimizer": {"name": "adam", "lr": 0.05, "eps": 0.01}}, tmp_path)
+    model = JOB["model"]()
+    assert_saved(tmp_path, plain_loop(model, classify_points, torch.optim.Adam(model.parameters(), lr=0.05, eps=0.01)))
+
+
+@pytest.mark.parametrize(
+    ("keys", "worker_momentum"),
+    [
+        ({}, 0.9),
+        ({"optimizer": "rmsprop"}, 0.9),
+        ({"optimizer": {"name": "adam", "betas": [0.0, 0.999]}}, 0.9),
+        ({"optimizer": "adamw"}, 0),
+        ({"optimizer": {"momentum": 0.9}}, 0),
+        ({"schedule": {"name": "torch.optim.lr_scheduler:OneCycleLR", "max_lr": 0.1, "total_steps": 200}}, 0),
+        ({"optimizer": "adamw", "worker_momentum": 0.5}, 0.5),
+    ],
+)
+def test_by_default_there_is_one_momentum(keys, worker_momentum):
+    assert prepare(load_config(keys)).config.worker_momentum == worker_momentum
 
 
 def margin(outputs, targets):
