@@ -118,6 +118,8 @@ class ModelTrial:
             )
         layout = next(iter(layouts(outputs, targets, data)), None)
         if data.classes is not None and (layout is None or (layout.count or 0) < data.classes):
+            if data.classes == 1:
+                raise InputError(f"data {self.config.data.name} has only one class. Check where its labels come from.")
             several = " For several labels a sample, set loss to torch.nn:BCEWithLogitsLoss." * (targets.ndim == 2)
             raise InputError(
                 f"{self._misfit}: labels run up to {data.classes - 1}, and its output has the shape "
