@@ -18,13 +18,13 @@ from quorumsgd.data.samples import Batch, Data
 from quorumsgd.data.user import UserSamples
 from quorumsgd.errors import InputError
 from quorumsgd.plan.loss import Loss, value_of
-from quorumsgd.ps.divergence import NEARLY_ABSURD
 from quorumsgd.streams import user_stream
 
 log = logging.getLogger("quorumsgd")
 
 LARGE, SMALL = 10.0, 0.2  # a size of the targets beyond which, and a deviation below which, the usual steps do not suit
 HOPELESS = 100.0  # a size that is worth a warning, where the targets stay as they are
+WIDEST = 1e16  # a deviation beyond which the sum of a batch's squared errors overflows in float32
 HEADS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
@@ -66,7 +66,7 @@ def _wanted_scale(given: Config, config: Config, data: Data, loss: Loss) -> Targ
         return None
     has_own_optimizer = not given.optimizer.is_named("auto") or given.optimizer.options
     if isinstance(data.test, UserSamples) and ":" in config.model.name and has_own_optimizer:
-        raise Unfit("your own model, data and optimizer train as in your own loop. To scale them, set scale_targets")
+        raise Unfit("your own model, data and optimizer train as in your own loop, unless scale_targets is true")
     return scale
 
 
@@ -75,6 +75,11 @@ def _size(scale: TargetScale) -> float:
 
 
 def _scaled(learner: Learner, scale: TargetScale, batch: Batch) -> Learner:
+    if max(scale.std, default=0) > WIDEST:
+        raise InputError(
+            f"the targets vary by {max(scale.std):.3g}, so their loss would overflow.\n"
+            "Give them in larger units, or for a table set data.standardise_targets to true."
+        )
     trial = learner.copy(learner.device)
     trial.model.eval()
     outputs, targets = trial.forward(batch)
@@ -149,9 +154,4 @@ def _loss_unit(trial: Learner, outputs: Tensor, centre: Tensor, std: Tensor) -> 
     least = loss_at(0 * std)
     if not (loss_at(std) > least and loss_at(-std / 10) > least):
         raise Unfit("the loss is not least where the outputs equal the targets")
-    if (unit := loss_at(std) - least) > NEARLY_ABSURD:
-        raise InputError(
-            f"the targets vary by {float(std.max()):.3g}, so that the loss would pass for an overflow.\n"
-            "Give them in larger units, or for a table set data.standardise_targets to true."
-        )
-    return unit
+    return loss_at(std) - least
