@@ -83,7 +83,7 @@ class BackgroundCallback(Callback):
             self._skip_all_but(())
             log.warning(
                 f"callback {self._name} is still in {self._busy_with} {seconds:g} seconds after the run's end, and "
-                "is left behind. If it needs longer, raise its closing_seconds."
+                "is left behind. If it is your own and needs longer, raise its closing_seconds."
             )
         if self._skipped:
             log.warning(

@@ -35,7 +35,9 @@ class Mlflow(Callback):
     ) -> None:
         self._client = _client(uri)
         self._folder, self._config, self._experiment = folder, config, experiment
-        stored = json.loads((folder / MLFLOW).read_bytes()) if (folder / MLFLOW).exists() else {"step": 0}
+        stored: dict[str, Any] = {"step": 0}
+        if (folder / MLFLOW).exists():
+            stored = json.loads((folder / MLFLOW).read_bytes())
         self._run: str | None = stored.get("run_id")
         self._last_sent = stored.get("step", math.inf)  # an earlier release sent all steps before each checkpoint
         self._has_parameters = stored.get("has_parameters", self._run is not None)

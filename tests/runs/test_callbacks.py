@@ -160,6 +160,22 @@ def test_a_resume_sends_what_an_outage_has_kept_from_mlflow(mlflow, tmp_path, mo
     assert logged_steps(mlflow.MlflowClient(store), out) == STEPS
 
 
+def test_mlflow_catches_up_within_the_run(mlflow, tmp_path, monkeypatch, caplog):
+    log_batch, tries = mlflow.MlflowClient.log_batch, []
+
+    def failing_at_times(*arguments, **keywords):
+        tries.append(None)
+        if len(tries) in (1, 3, 4):  # the parameters, and then twice the first metrics
+            raise ConnectionError("the server is down")
+        return log_batch(*arguments, **keywords)
+
+    monkeypatch.setattr(mlflow.MlflowClient, "log_batch", failing_at_times)
+    monkeypatch.setattr(tracking, "SECONDS_BETWEEN_BATCHES", 0)
+    out, store = tmp_path / "out", (tmp_path / "store").as_uri()
+    run(JOB | {"callbacks": [{"name": "mlflow", "uri": store}]}, out)
+    assert logged_steps(mlflow.MlflowClient(store), out) == STEPS and caplog.text.count("the server is down") == 1
+
+
 def test_an_mlflow_run_that_noted_no_step_gets_each_step_once(mlflow, tmp_path):
     out, store = tmp_path / "out", (tmp_path / "store").as_uri()
     job = JOB | {"callbacks": [{"name": "mlflow", "uri": store}]}
