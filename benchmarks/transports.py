@@ -1,4 +1,4 @@
-"""The CPU time of a round through gateways and through gRPC, against plain TensorPipe with MACs.
+"""The CPU time of a round through gateways and through gRPC, against TensorPipe alone. All are encrypted.
 
 Each transport has a server and its workers, which compute nothing. They take turns, and all their processes count.
 """
@@ -80,7 +80,7 @@ def over_tensorpipe(n: int, limit: Limit, isolate: bool) -> Transport:
     if not isolate:
         return RpcTransport(Agent("server", "lo", 2), credentials, list(addresses), addresses.get, DEADLINE)
     nursery = Nursery({"calling": partial(CallingGateway, credentials, DEADLINE)})
-    return GatewayTransport(nursery, list(addresses), addresses.get, lambda _: limit, limit.nbytes, keyed=True)
+    return GatewayTransport(nursery, list(addresses), addresses.get, lambda _: limit, limit.nbytes)
 
 
 def over_grpc(n: int, limit: Limit) -> Transport:

@@ -56,7 +56,7 @@ def connect_server(plan: Plan, post: Post, start: Start, attendance: Attendance 
 def _through_gateways(
     plan: Plan, post: Post, nursery: Nursery, by_role: dict[str, list[Peer]], attendance: Attendance | None
 ) -> dict[str, Transport]:
-    limits, keyed = Limits(plan), post.credentials.keys is not None
+    limits = Limits(plan)
     if attendance is not None and post.port is not None:
         order = {
             "interface": sockets.interface_of(post.port.getsockname()[0]),
@@ -64,7 +64,7 @@ def _through_gateways(
         }
         Switchboard(nursery, post.port, by_role["server"], attendance, order)
     return {
-        role: GatewayTransport(nursery, some, post.locate, limits.by_role[role], limits.largest_reply_of(role), keyed)
+        role: GatewayTransport(nursery, some, post.locate, limits.by_role[role], limits.largest_reply_of(role))
         for role, some in by_role.items()
     }
 

@@ -13,7 +13,7 @@ from quorumsgd.transport.frames import Refused, parse_object
 from quorumsgd.transport.keys import Keyring
 from quorumsgd.version import __version__
 
-PROTOCOL = 4
+PROTOCOL = 5
 WANTS_DESCRIPTION = {"wants": "the description of the test data"}  # the identity of a worker that has none yet
 MOST_DESCRIPTION_BYTES = 1 << 21
 

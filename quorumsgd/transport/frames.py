@@ -45,7 +45,7 @@ def encode(message: Message) -> Frame:
 
 
 def check_frame(frame: Frame) -> None:
-    """Refuse what would be costly or unsafe even to hash."""
+    """Refuse what would be costly or unsafe even to decrypt."""
     if len(frame.data) > MOST_HEADER_BYTES or len(frame.tensors) > MOST_TENSORS:
         raise Refused(f"oversized: {len(frame.data):,} bytes of header and {len(frame.tensors):,} tensors")
     for tensor in frame.tensors:

@@ -103,8 +103,12 @@ def outline_of(tensors: Sequence[Tensor]) -> list[list[int]]:
     return [[DTYPES.index(tensor.dtype) if tensor.dtype in DTYPES else -1, *tensor.shape] for tensor in tensors]
 
 
+def is_outline(outline: Any) -> bool:
+    return isinstance(outline, list) and all(map(_is_outline_of_one, outline))
+
+
 def empty_tensors(outline: Any, limit: Limit) -> list[Tensor]:
-    if not isinstance(outline, list) or not all(map(_is_outline_of_one, outline)):
+    if not is_outline(outline):
         raise Garbled("a tensor has the wrong layout or dtype")
     limit.check(sum(DTYPES[dtype].itemsize * math.prod(shape) for dtype, *shape in outline), len(outline))
     return [torch.empty(shape, dtype=DTYPES[dtype]) for dtype, *shape in outline]

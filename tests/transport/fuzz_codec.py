@@ -13,7 +13,7 @@ with atheris.instrument_imports(include=["quorumsgd"]):
     from quorumsgd.messages import Message
     from quorumsgd.transport.base import as_outcome
     from quorumsgd.transport.frames import Frame, Refused
-    from quorumsgd.transport.tensorpipe.session import REPLY, Parcel, Session
+    from quorumsgd.transport.tensorpipe.session import REPLY, Session
     from tests.transport.replies import failure_of
 
 SESSION, REQUEST = Session(b"k" * 32, b""), Message("grad", 1)
@@ -25,9 +25,8 @@ def one_input(data):
     source = atheris.FuzzedDataProvider(data)
     start, length = source.ConsumeIntInRange(0, len(TEMPLATE)), source.ConsumeIntInRange(0, len(TEMPLATE))
     tensors = [source.PickValueInList(TENSORS) for _ in range(source.ConsumeIntInRange(0, 2))]
-    parcel = Parcel(REQUEST)
-    parcel.frame = Frame(TEMPLATE[:start] + source.ConsumeBytes(4096) + TEMPLATE[start + length :], tensors)
-    for frame in (Frame(data, tensors), SESSION.seal(parcel, REPLY, 1)):
+    plain = Frame(TEMPLATE[:start] + source.ConsumeBytes(4096) + TEMPLATE[start + length :], tensors)
+    for frame in (Frame(data, tensors), SESSION.seal(plain, REPLY, 1)):
         with suppress(Refused):
             reply = as_outcome(SESSION.open(frame, REPLY, range(1, 2))[1])
             if isinstance(reply, Message) and failure_of(reply, REQUEST) is None:

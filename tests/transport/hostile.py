@@ -20,31 +20,29 @@ def another_protocol():
 
 
 def hostile_replies():
-    """From step 2 on, send each kind of bad frame once. Those that a worker can sign are signed."""
+    """From step 2 on, send each kind of bad frame once. Those that a worker can seal are sealed."""
     honest_seal, sent = Session.seal, []
 
-    def seal(session, parcel, direction, number):
-        def signed(header, tensors):
-            parcel.frame = Frame(header, tensors)
-            return honest_seal(session, parcel, REPLY, number)
+    def seal(session, frame, direction, number):
+        def sealed(header, tensors):
+            return honest_seal(session, Frame(header, tensors), REPLY, number)
 
-        header, tensors = parcel.frame
-        good = honest_seal(session, parcel, direction, number)
+        header, tensors = frame
+        good = honest_seal(session, frame, direction, number)
         if not header.startswith(b'["grad"'):
             return good
         sent.append(good)
-        parcel._digest = b""
         forgeries = [
             lambda: Frame(pickle.dumps(MakesAFolder()), []),
-            lambda: signed(pickle.dumps(MakesAFolder()), []),
-            lambda: signed(b"[" * 100_000, []),
-            lambda: signed(b" " * 2**21 + header, tensors),
-            lambda: Frame(good.data, [tensors[0] + 1]),
+            lambda: sealed(pickle.dumps(MakesAFolder()), []),
+            lambda: sealed(b"[" * 100_000, []),
+            lambda: sealed(b" " * 2**21 + header, tensors),
+            lambda: Frame(good.data, [good.tensors[0] + 1]),
             lambda: sent[0],
             lambda: Frame(good.data, [torch.ones(1).expand(2**40)]),
             lambda: Frame(good.data, [tensors[0].to_sparse()]),
-            lambda: signed(header, [tensors[0].double()]),
-            lambda: signed(header.replace(b'"loss": ', b'"loss": 1e300, "was": '), tensors),
+            lambda: sealed(header, [tensors[0].double()]),
+            lambda: sealed(header.replace(b'"loss": ', b'"loss": 1e300, "was": '), tensors),
         ]
         return forgeries[len(sent) - 2]() if 0 <= len(sent) - 2 < len(forgeries) else good
 

@@ -38,7 +38,7 @@ def test_no_hostile_reply_is_used_or_unpickled(commands, tmp_path):
         "not JSON",
         "too deep",
         "oversized",
-        "MAC",
+        "does not decrypt",
         "replay",
         "layout",
         "layout",

@@ -13,8 +13,8 @@ from quorumsgd.messages import Message
 from quorumsgd.transport.attendance import Attendance
 from quorumsgd.transport.credentials import Credentials
 from quorumsgd.transport.frames import Refused, decode, parse_object
-from quorumsgd.transport.gateways.channel import Channel, Note, SharedParcel, mapped_parcel
-from quorumsgd.transport.gateways.nursery import Nursery, cap_memory
+from quorumsgd.transport.gateways.channel import Channel, Note, SharedParcel, mapped_frame
+from quorumsgd.transport.gateways.nursery import MemoryCap, Nursery
 from quorumsgd.transport.pieces import NO_TENSORS
 from quorumsgd.transport.tensorpipe.agent import Agent
 from quorumsgd.transport.tensorpipe.callee import Callee
@@ -34,7 +34,7 @@ class AnsweringGateway(Attendance):
         self._places = threading.Semaphore(MOST_CALLERS)
         agent = Agent("gateway", order["interface"], threads=2)
         self._callee = Callee(agent, credentials, [Peer(*order["peer"])], self, deadline)
-        cap_memory(order["largest"])
+        MemoryCap().allow(order["largest"])
         while True:
             self._obey(*channel.receive(1))
 
@@ -51,7 +51,7 @@ class AnsweringGateway(Attendance):
 
     def _obey(self, note: Note, descriptors: list[int]) -> None:
         if note["kind"] == "reply":
-            self._replies.put(decode(mapped_parcel(note, *descriptors).frame))
+            self._replies.put(decode(mapped_frame(note, *descriptors)))
         elif self._places.acquire(blocking=False):
             threading.Thread(target=self._attend, args=(*descriptors, note["ip"]), daemon=True).start()
         else:
@@ -112,5 +112,5 @@ class Switchboard:
     def _answer(self, server: Peer, request: Message, channel: Channel) -> None:
         reply = self._attendance.service.handle(server.rank, request)
         assert isinstance(reply, Message)
-        parcel = SharedParcel(reply, keyed=False)
+        parcel = SharedParcel(reply)
         channel.send({"kind": "reply", **parcel.note}, [parcel.descriptor])

@@ -16,8 +16,8 @@ from quorumsgd.transport import sockets
 from quorumsgd.transport.base import Change, Joined, Left, Locate, Reply, TurnedAway, unreadable
 from quorumsgd.transport.credentials import Credentials
 from quorumsgd.transport.frames import Refused
-from quorumsgd.transport.gateways.channel import Channel, Note, SharedParcel, mapped_parcel
-from quorumsgd.transport.gateways.nursery import Nursery, cap_memory
+from quorumsgd.transport.gateways.channel import Channel, Note, SharedParcel, mapped_frame
+from quorumsgd.transport.gateways.nursery import MemoryCap, Nursery
 from quorumsgd.transport.pieces import NO_TENSORS, Limit, ReplyLimit
 from quorumsgd.transport.queued import QueuedTransport
 from quorumsgd.transport.tensorpipe.agent import MOST_IDS, Agent
@@ -37,7 +37,8 @@ class CallingGateway:
         self._link: Link | None = None
         agent = Agent("gateway", "lo", threads=1)
         sockets.close_listener(agent.ip, agent.port)
-        cap_memory(order["largest"])
+        self._memory, self._largest_reply = MemoryCap(), order["largest"]
+        self._memory.allow(self._largest_reply)
         self._link = Link(agent, credentials, Peer(*order["peer"]), self._locate, deadline, MOST_IDS, self._report)
         while True:
             self._obey(*channel.receive(1))
@@ -46,9 +47,11 @@ class CallingGateway:
         if note["kind"] == "there":
             self._addresses.put(note["address"] and Address(*note["address"]))
         elif note["kind"] == "request":
-            parcel, connection = mapped_parcel(note, *descriptors), self._current
+            request, connection = mapped_frame(note, *descriptors), self._current
             if connection is not None and note["connection"] == self._connections:
-                connection.ask(parcel, partial(self._pass_on, note["connection"], Limit(*note["limit"])))
+                encrypted_copy = sum(tensor.nbytes for tensor in request.tensors)
+                self._memory.allow(self._largest_reply + encrypted_copy)
+                connection.ask(request, partial(self._pass_on, note["connection"], Limit(*note["limit"])))
         elif self._link is not None:
             self._link.close(finished=True)
             os._exit(0)
@@ -90,11 +93,10 @@ class GatewayTransport(QueuedTransport[_Line, tuple[SharedParcel, Limit]]):
         locate: Locate,
         reply_limit: ReplyLimit,
         largest: int,
-        keyed: bool,
     ) -> None:
         super().__init__()
         self._nursery, self._locate, self._reply_limit = nursery, locate, reply_limit
-        self._largest, self._keyed = largest, keyed
+        self._largest = largest
         self._closed = threading.Event()
         self._channels: dict[int, Channel] = {}
         self._absences: dict[int, str] = {}
@@ -103,7 +105,7 @@ class GatewayTransport(QueuedTransport[_Line, tuple[SharedParcel, Limit]]):
             keeper.start()
 
     def pack(self, request: Message) -> tuple[SharedParcel, Limit]:
-        return SharedParcel(request, self._keyed), self._reply_limit(request)
+        return SharedParcel(request), self._reply_limit(request)
 
     def put(self, line: _Line, request: tuple[SharedParcel, Limit]) -> None:
         parcel, line.due = request

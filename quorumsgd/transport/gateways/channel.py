@@ -16,7 +16,6 @@ import torch
 from quorumsgd.messages import DTYPES, Message
 from quorumsgd.transport.frames import MOST_HEADER_BYTES, Frame, Refused, decode, encode, parse_object
 from quorumsgd.transport.pieces import Limit, bytes_of, empty_tensors, outline_of
-from quorumsgd.transport.tensorpipe.session import Parcel, digest
 
 _LENGTH = struct.Struct(">I")
 MOST_NOTE_BYTES = 4 * MOST_HEADER_BYTES
@@ -25,15 +24,14 @@ Note = dict[str, Any]
 
 
 class SharedParcel:
-    """A server's message in shared memory. It is written and hashed once, however many gateways send it."""
+    """A server's message in shared memory. It is written once, however many gateways send it."""
 
-    def __init__(self, message: Message, keyed: bool) -> None:
+    def __init__(self, message: Message) -> None:
         header, tensors = encode(message)
         self.descriptor = os.memfd_create("quorumsgd")
         weakref.finalize(self, os.close, self.descriptor)
         *starts, end = accumulate((-(-tensor.nbytes // ALIGNMENT) * ALIGNMENT for tensor in tensors), initial=0)
         facts = {"header": header.decode(), "outline": outline_of(tensors), "starts": starts}
-        facts["digest"] = digest(tensors).hex() if keyed else ""
         with open(self.descriptor, "wb", closefd=False) as file:
             for start, tensor in zip(starts, tensors, strict=True):
                 file.seek(start)
@@ -43,7 +41,7 @@ class SharedParcel:
         self.note = {"facts_at": end}
 
 
-def mapped_parcel(note: Note, descriptor: int) -> Parcel:
+def mapped_frame(note: Note, descriptor: int) -> Frame:
     """A gateway's view of a shared parcel, which takes none of its own memory."""
     memory = mmap.mmap(descriptor, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE)
     os.close(descriptor)
@@ -52,7 +50,7 @@ def mapped_parcel(note: Note, descriptor: int) -> Parcel:
         count = torch.Size(shape).numel()
         flat = torch.frombuffer(memory, dtype=DTYPES[dtype], count=count, offset=start) if count else None
         tensors.append(torch.empty(shape, dtype=DTYPES[dtype]) if flat is None else flat.view(shape))
-    return Parcel(Frame(facts["header"].encode(), tensors), bytes.fromhex(facts["digest"]))
+    return Frame(facts["header"].encode(), tensors)
 
 
 class Channel:

@@ -49,11 +49,20 @@ class Nursery:
         return Channel(ours)
 
 
-def cap_memory(largest_message: int) -> None:
+class MemoryCap:
     """For a gateway that has started its agent. TensorPipe allocates whatever a peer announces, and now dies of it."""
-    cap = psutil.Process().memory_info().data + 2 * largest_message + HEADROOM_BYTES
-    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    resource.setrlimit(resource.RLIMIT_DATA, (cap if soft == resource.RLIM_INFINITY else min(cap, soft), hard))
+
+    def __init__(self) -> None:
+        self._at_start = psutil.Process().memory_info().data
+        self._soft, self._hard = resource.getrlimit(resource.RLIMIT_DATA)
+        self._cap = 0
+
+    def allow(self, nbytes: int) -> None:
+        """Set the cap, or raise it, to hold messages of that size twice."""
+        self._cap = max(self._cap, self._at_start + 2 * nbytes + HEADROOM_BYTES)
+        if self._soft != resource.RLIM_INFINITY:
+            self._cap = min(self._cap, self._soft)
+        resource.setrlimit(resource.RLIMIT_DATA, (self._cap, self._hard))
 
 
 def _serve(channel: Channel, kinds: Mapping[str, Gateway]) -> None:

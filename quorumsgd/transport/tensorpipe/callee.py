@@ -10,10 +10,10 @@ from quorumsgd.messages import HELLO, Crash, Delayed, Message
 from quorumsgd.transport import sockets
 from quorumsgd.transport.attendance import Attendance
 from quorumsgd.transport.credentials import Credentials
-from quorumsgd.transport.frames import Frame, Refused
+from quorumsgd.transport.frames import Frame, Refused, encode
 from quorumsgd.transport.tensorpipe.agent import NOTHING, Agent
 from quorumsgd.transport.tensorpipe.handshake import Handshake, OtherJob
-from quorumsgd.transport.tensorpipe.session import REPLY, REQUEST, Parcel, session_id
+from quorumsgd.transport.tensorpipe.session import REPLY, REQUEST, session_id
 
 
 @dataclass
@@ -97,7 +97,7 @@ class Callee:
         if isinstance(answer, Delayed):
             caller.gone.wait(min(answer.seconds, threading.TIMEOUT_MAX))
             answer = answer.reply
-        return caller.handshake.session.seal(Parcel(answer), REPLY, number)
+        return caller.handshake.session.seal(encode(answer), REPLY, number)
 
     def _admit(self, frame: Frame) -> tuple[_Caller, int, Message]:
         with self._lock:

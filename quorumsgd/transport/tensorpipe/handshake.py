@@ -1,11 +1,11 @@
 """The talk at a process's fixed port, in lines of JSON: who both sides are, and where the RPC agent listens.
 
+Only the first line of each side is in the clear: its release, its rank and a fresh public key.
 The connection then stays open, so that each side notices when the other is gone.
 """
 
-import hmac
+import base64
 import json
-import secrets
 import select
 import socket
 import threading
@@ -13,6 +13,8 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
+
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 
 from quorumsgd.config.cluster import Peer
 from quorumsgd.errors import shown
@@ -44,6 +46,8 @@ class Handshake:
         self.peer: Peer
         self.session: Session
         self._received, self._most_bytes = b"", MOST_LINE_BYTES
+        self._said = self._heard = 0
+        self._saying = threading.Lock()
 
     def introduce(self, expected: list[Peer]) -> None:
         """Both sides run this. It raises Refused unless the other is an expected peer, with our key and our job."""
@@ -61,12 +65,17 @@ class Handshake:
         self._prove(expected)
         self.say("identity", WANTS_DESCRIPTION)
         self.hear("identity")
-        self._most_bytes = MOST_DESCRIPTION_BYTES
+        self._most_bytes = 2 * MOST_DESCRIPTION_BYTES  # base64 adds a third
         return self.hear("description")
 
     def _prove(self, expected: list[Peer]) -> None:
         me, keyed = self._credentials.me, self._credentials.keys is not None
-        mine = own_release() | {"name": me.slug, "keyed": keyed, "nonce": secrets.token_hex(16)}
+        own_key = X25519PrivateKey.generate()  # so that a key file that is stolen later opens no recorded traffic
+        mine = own_release() | {
+            "name": me.slug,
+            "keyed": keyed,
+            "public": own_key.public_key().public_bytes_raw().hex(),
+        }
         self._write(mine)
         theirs = self._read(HANDSHAKE_SECONDS)
         check_release(theirs)
@@ -75,23 +84,31 @@ class Handshake:
             raise Refused(f"it calls itself {shown(theirs.get('name'))}. Check the ranks against the config's cluster")
         if theirs.get("keyed") != keyed:
             raise Refused("only one side has keys. Set `keys` on both")
-        nonces = sorted([(me.slug, mine["nonce"]), (peer.slug, str(theirs.get("nonce")))])
-        self.peer, self.session = peer, Session(self._credentials.key_for(peer), json.dumps(nonces).encode())
+        sides = sorted([(me.slug, mine["public"]), (peer.slug, theirs.get("public"))])
+        secret = _agree(own_key, theirs.get("public")) + json.dumps(sides).encode()
+        self.peer, self.session = peer, Session(self._credentials.key_for(peer), secret)
         self.say("proof")  # nothing about the job is told before the other has shown its key
         self.hear("proof")
 
     def say(self, topic: str, content: Mapping[str, Any] | None = None) -> None:
-        text = json.dumps(dict(content or {}))
-        self._write({"text": text, "mac": self._mac(self._credentials.me, topic, text)})
+        text = json.dumps(dict(content or {})).encode()
+        with self._saying:
+            self._said += 1
+            sealed = self.session.seal_bytes(text, _direction(self._credentials.me, topic), self._said)
+            self._write({"sealed": base64.b64encode(sealed).decode()})
 
     def hear(self, topic: str, seconds: float | None = HANDSHAKE_SECONDS) -> dict[str, Any]:
         line = self._read(seconds)
-        text, mac = line.get("text"), line.get("mac")
-        if not all(isinstance(part, str) and part.isascii() for part in (text, mac)):
-            raise Refused("it does not speak this protocol")
-        if not hmac.compare_digest(str(mac), self._mac(self.peer, topic, str(text))):
-            raise Refused("its key differs from ours. Copy both key files from the same `quorumsgd keys`")
-        return parse_object(str(text).encode())
+        self._heard += 1
+        try:
+            sealed = base64.b64decode(line["sealed"], validate=True)
+        except (KeyError, TypeError, ValueError):
+            raise Refused("it does not speak this protocol") from None
+        try:
+            text = self.session.open_bytes(sealed, _direction(self.peer, topic), self._heard)
+        except Refused:
+            raise Refused("its key differs from ours. Copy both key files from the same `quorumsgd keys`") from None
+        return parse_object(text)
 
     def hear_port(self, topic: str) -> int:
         port = self.hear(topic).get("port")
@@ -110,9 +127,6 @@ class Handshake:
         with suppress(OSError):
             self.connection.shutdown(socket.SHUT_RDWR)
 
-    def _mac(self, speaker: Peer, topic: str, text: str) -> str:
-        return self.session.mac(speaker.slug.encode(), topic.encode(), text.encode()).hex()
-
     def _write(self, content: Mapping[str, Any]) -> None:
         self.connection.sendall(json.dumps(content).encode() + b"\n")
 
@@ -130,6 +144,17 @@ class Handshake:
             self._received += chunk
         line, _, self._received = self._received.partition(b"\n")
         return parse_object(line)
+
+
+def _agree(own_key: X25519PrivateKey, their_public: Any) -> bytes:
+    try:
+        return own_key.exchange(X25519PublicKey.from_public_bytes(bytes.fromhex(their_public)))
+    except (TypeError, ValueError):
+        raise Refused("it does not speak this protocol") from None
+
+
+def _direction(speaker: Peer, topic: str) -> bytes:
+    return f"{speaker.slug} says {topic}".encode()
 
 
 def accept_forever(listener: socket.socket, attend: Callable[[socket.socket, str], None], places: int = 256) -> None:

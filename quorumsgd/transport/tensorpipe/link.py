@@ -15,10 +15,10 @@ from quorumsgd.messages import HELLO, Message, Outcome
 from quorumsgd.transport import sockets
 from quorumsgd.transport.base import Change, Joined, Left, Locate, TurnedAway, as_outcome, unreadable
 from quorumsgd.transport.credentials import Credentials
-from quorumsgd.transport.frames import Frame, Refused
+from quorumsgd.transport.frames import Frame, Refused, encode
 from quorumsgd.transport.tensorpipe.agent import Agent
 from quorumsgd.transport.tensorpipe.handshake import HANDSHAKE_SECONDS, Handshake
-from quorumsgd.transport.tensorpipe.session import REPLY, REQUEST, Parcel
+from quorumsgd.transport.tensorpipe.session import REPLY, REQUEST
 
 LONGEST_POLL = 0.5  # between knocks at a closed port, which cost nothing
 LONGEST_BACKOFF = 10.0  # between connections that do not last, each of which uses up an id
@@ -35,7 +35,7 @@ class Connection:
     on_break: Callable[["Connection"], None]
     calls: int = 0
 
-    def send(self, parcel: Parcel, done: Callable[[Frame | None], None]) -> None:
+    def send(self, request: Frame, done: Callable[[Frame | None], None]) -> None:
         self.calls += 1
 
         def finish(frame: Frame | None) -> None:
@@ -43,11 +43,11 @@ class Connection:
                 self.on_break(self)
             done(frame)
 
-        self.agent.call(self.target, self.handshake.session.seal(parcel, REQUEST, self.calls), finish)
+        self.agent.call(self.target, self.handshake.session.seal(request, REQUEST, self.calls), finish)
 
-    def ask(self, parcel: Parcel, done: Callable[[Outcome], None]) -> None:
+    def ask(self, request: Frame, done: Callable[[Outcome], None]) -> None:
         """If the pipe breaks, `done` is not called: the link reports that."""
-        self.send(parcel, lambda frame: None if frame is None else done(self._outcome(frame)))
+        self.send(request, lambda frame: None if frame is None else done(self._outcome(frame)))
 
     def _outcome(self, frame: Frame) -> Outcome:
         try:
@@ -151,7 +151,7 @@ class Link:
     def _greet(self, connection: Connection) -> None:
         """Make the first call, which lays the pipe while the peer's RPC port is open to us."""
         replies: SimpleQueue[Frame | None] = SimpleQueue()
-        connection.send(Parcel(Message(HELLO, 0)), replies.put)
+        connection.send(encode(Message(HELLO, 0)), replies.put)
         try:
             reply = replies.get(timeout=HANDSHAKE_SECONDS)
         except Empty:

@@ -6,13 +6,13 @@ from quorumsgd.config.cluster import Peer
 from quorumsgd.messages import Message
 from quorumsgd.transport.base import Locate, Reply
 from quorumsgd.transport.credentials import Credentials
+from quorumsgd.transport.frames import Frame, encode
 from quorumsgd.transport.queued import QueuedTransport
 from quorumsgd.transport.tensorpipe.agent import MOST_IDS, Agent
 from quorumsgd.transport.tensorpipe.link import Connection, Link
-from quorumsgd.transport.tensorpipe.session import Parcel
 
 
-class RpcTransport(QueuedTransport[Connection, Parcel]):
+class RpcTransport(QueuedTransport[Connection, Frame]):
     def __init__(
         self,
         agent: Agent,
@@ -28,10 +28,10 @@ class RpcTransport(QueuedTransport[Connection, Parcel]):
             for peer in peers
         }
 
-    def pack(self, request: Message) -> Parcel:
-        return Parcel(request)
+    def pack(self, request: Message) -> Frame:
+        return encode(request)
 
-    def put(self, line: Connection, request: Parcel) -> None:
+    def put(self, line: Connection, request: Frame) -> None:
         peer = line.handshake.peer.rank
         line.ask(request, lambda outcome: self.report(Reply(peer, outcome, self.clock.now()), line))
 
