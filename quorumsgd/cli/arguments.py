@@ -23,14 +23,14 @@ def build_parser() -> argparse.ArgumentParser:
 
     run = command("run", "run a whole job on this host", config="?")
     run.add_argument("--out", type=_path, metavar="DIR", help="the run's folder (default: a new one under runs/)")
-    server = command("server", "run one server of a cluster", config="")
+    server = command("server", "run one server of a cluster", config="?")
     server.add_argument("--rank", type=int, default=0, help="its place in cluster.servers (default: 0)")
     server.add_argument("--out", type=_path, metavar="DIR", required=True, help="the run's folder")
     for resumable in (run, server):
         resumable.add_argument("--resume", action="store_true", help="go on from the last checkpoint in --out")
-    worker = command("worker", "run one worker of a cluster", config="")
+    worker = command("worker", "run one worker of a cluster", config="?")
     worker.add_argument("--rank", type=int, required=True, help="its place in cluster.workers")
-    keys = command("keys", "make the key files for a cluster", config="")
+    keys = command("keys", "make the key files for a cluster", config="?")
     keys.add_argument("--out", type=_path, metavar="DIR", help="where to write them (default: the config's `keys`)")
     keys.add_argument("--renew", metavar="NAME", help="a new certificate, as for worker-3, that revokes the old one")
     keys.add_argument("--days", type=float, metavar="N", help="until a certificate expires (default: 365)")

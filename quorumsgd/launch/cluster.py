@@ -131,20 +131,32 @@ def credentials_of(config: Config, me: Peer) -> Credentials:
     if config.transport == "grpc":
         if config.keys is None:
             raise InputError(
-                f"with transport grpc {me} needs a certificate, and the config has no keys.\n"
-                "Run `quorumsgd keys CONFIG --out DIR`, and set keys to DIR."
+                f"with transport grpc {me} needs a certificate, and the config has no keys.\n{_how_to_get_keys(config)}"
             )
         return Credentials(me, {}, certificate=read_certificate(config.keys, me.slug))
     if config.keys is not None:
         return Credentials(me, {}, read_keyring(config.keys, me, peers_of(config, me)))
     if config.insecure:
-        log.warning("this job has no keys, so anyone who can reach its ports can pose as one of its processes.")
+        log.warning(
+            "this job has no keys, so it is not encrypted, and anyone who can reach its ports can pose as one of its "
+            "processes and run torch's operators there."
+        )
     elif exposed := next((address for address in _addresses_in_use(config, cluster, me) if _is_exposed(address)), None):
         raise InputError(
-            f"{exposed} is beyond loopback, and the config has no keys.\n"
-            "Run `quorumsgd keys CONFIG --out DIR` and set keys to DIR, or set insecure to true on a trusted network."
+            f"{exposed} is beyond loopback, and the config has no keys.\n{_how_to_get_keys(config)}\n"
+            "Or set insecure to true, with `--set insecure=true`, if you trust everyone on the network."
         )
     return Credentials(me, {})
+
+
+def _how_to_get_keys(config: Config) -> str:
+    """The command names no config file, since `trainer.py` has none."""
+    counts = f"--set servers={config.servers} --set workers={config.workers}"
+    transport = " --set transport=grpc" if config.transport == "grpc" else ""
+    return (
+        f"Run `quorumsgd keys {counts}{transport} --out keys` once, copy each host the files of its processes, "
+        "and add `--set keys=keys` to each process's command."
+    )
 
 
 def _addresses_in_use(config: Config, cluster: Cluster, me: Peer) -> list[Address]:

@@ -43,7 +43,6 @@ def test_six_processes_in_any_order_train_with_flag_and_write_the_csv(commands, 
     assert all(re.fullmatch(rf"{epoch},\d\.\d{{4}},\d+\.\d\d,\d+\.\d{{3}}", row) for epoch, row in enumerate(rows))
     assert float(rows[-1].split(",")[2]) > 65 and table.with_suffix(".old1").read_text() == "an earlier result"
     assert [record["lr"] for record in metrics(table.with_suffix(".run1"))[79:81]] == pytest.approx([0.2, 0.04])
-    assert [output.count("has no keys") for output in outputs] == [1] * 6
     assert [outputs[3].count(part) for part in (": loss", ": accuracy", "bandwidth", "Self CPU time total")] == [
         90,
         2,
@@ -52,14 +51,29 @@ def test_six_processes_in_any_order_train_with_flag_and_write_the_csv(commands, 
     ]
 
 
-def test_several_servers_and_workers_on_other_hosts_find_each_other(commands, hosts, tmp_path):
+def test_other_hosts_need_the_keys_that_the_error_names_and_then_find_each_other(commands, hosts, tmp_path):
     line = f"--master {address(0)} --dataset digits --model mlp --batch 32 --num_iter 60 --gar median --attack reverse"
     line += " --num_ps 4 --fps 1 --num_workers 3 --fw 1"
+    for rank in (0, 4):
+        keyless = trainer(commands, 29500, rank, line, namespace=hosts[0])
+        assert keyless.wait() == 2 and "beyond loopback" in keyless.output and "--set insecure=true" in keyless.output
+    assert not list(tmp_path.glob("median_*"))
+    make_keys, use_keys = re.search(r"`quorumsgd (keys .*?)`.*`(--set keys=.*?)`", keyless.output).groups()
+    commands.start(*make_keys.split()).succeeds()
+    line += f" {use_keys}"
     for command in [trainer(commands, 29500, rank, line, namespace=hosts[rank % 4]) for rank in reversed(range(7))]:
         command.succeeds()
     (out,) = tmp_path.glob("*.run1")
     alone = load_config(out / "config.yaml", ["servers=1", "f_servers=0", "server_attack=none", "transport=inprocess"])
     assert summary(out)["model_sha256"] == run(alone)["model_sha256"]
+    (second_server,) = tmp_path.glob("*.server1-run1/server-1")
+    assert summary(second_server)["model_sha256"] == summary(out)["model_sha256"]
+
+
+def test_insecure_allows_other_hosts_without_keys_and_each_process_warns(commands, hosts):
+    line = f"--master {address(0)} --dataset digits --model mlp --num_iter 2 --set insecure=true"
+    started = [trainer(commands, 29500, rank, line, namespace=hosts[rank]) for rank in range(2)]
+    assert [command.succeeds().output.count("has no keys") for command in started] == [1, 1]
 
 
 def test_a_repeated_a_different_and_a_missing_rank_are_named(commands):

@@ -1,10 +1,8 @@
 """`trainer.py`: the command line of Garfield and Flag Aggregator, translated onto the same runtime."""
 
-import tempfile
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import NoReturn
 
 from quorumsgd.cli import guarded
@@ -22,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
 
 def _train(flags: Namespace) -> None:
     config = load_config(translate(flags), flags.set)
-    from quorumsgd.cli.trainer.output import OldOutput
+    from quorumsgd.cli.trainer.output import OldOutput, unused_path
     from quorumsgd.launch.cluster import start_server, start_worker
     from quorumsgd.plan.prepare import prepare
     from quorumsgd.plan.recipe import schedule_of
@@ -41,10 +39,12 @@ def _train(flags: Namespace) -> None:
         plan = replace(plan, job=replace(plan.job, config=config, schedule=schedule_of(config)))
     if flags.rank >= flags.num_ps:
         start_worker(plan, flags.rank - flags.num_ps)
-    elif flags.rank:
-        with tempfile.TemporaryDirectory() as scratch:
-            start_server(plan, flags.rank, Path(scratch), False, Callback())
+        return
+    table = csv_path(flags, plan.config.optimizer.options["lr"])
+    if flags.rank:  # its model is the result if rank 0 dies
+        folder = start_server(plan, flags.rank, unused_path(table, f"server{flags.rank}-run"), False, Callback())
+        print(f"results are in {folder}")
     else:
-        table = csv_path(flags, plan.config.optimizer.options["lr"])
         output = OldOutput(table, epoch, flags.acc_freq, flags.log, flags.bench)
-        print(f"results are in {table} and {start_server(plan, 0, output.run_folder, False, output)}")
+        folder = start_server(plan, 0, unused_path(table, "run"), False, output)
+        print(f"results are in {table} and {folder}")

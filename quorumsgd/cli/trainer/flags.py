@@ -84,7 +84,6 @@ def translate(flags: argparse.Namespace) -> dict[str, Any]:
         rule |= {"r": flags.r_col, "lambda": flags.lambda_, "iterations": 1}
     return {
         "cluster": {"master": f"{flags.master}:{flags.port}"},
-        "insecure": True,
         "deadline": 120,
         "patience": 300,
         "seed": flags.seed,

@@ -26,12 +26,13 @@ class OldOutput(Callback):
         )
         self._profiler: torch.profiler.profile | None = None
         self._seconds = 0.0
-        self.run_folder = _unused(table, "run")
 
     def started(self, done: int, steps: int, workers: int) -> None:
         with writing(self._table):
             if self._table.exists():
-                log.warning(f"the earlier {self._table.name} is now {self._table.rename(_unused(self._table, 'old'))}.")
+                log.warning(
+                    f"the earlier {self._table.name} is now {self._table.rename(unused_path(self._table, 'old'))}."
+                )
             self._table.write_text("Epoch,Loss,Accuracy,Time\n")
         if self._bench:
             self._profiler = torch.profiler.profile(acc_events=True)
@@ -72,5 +73,5 @@ def _is_due(step: int, every: int) -> bool:
     return every > 0 and (step - 1) % every == 0
 
 
-def _unused(table: Path, kind: str) -> Path:
+def unused_path(table: Path, kind: str) -> Path:
     return next(path for number in count(1) if not (path := table.with_suffix(f".{kind}{number}")).exists())
