@@ -125,9 +125,9 @@ class GatewayTransport(QueuedTransport[_Line, tuple[SharedParcel, Limit]]):
         for channel in list(self._channels.values()) if finished else ():
             with suppress(OSError):
                 channel.send({"kind": "finished"})
-        end = time.monotonic() + LAST_WORD_SECONDS * finished
+        end = self.clock.now() + LAST_WORD_SECONDS * finished
         for keeper in self._keepers:
-            keeper.join(max(0, end - time.monotonic()))
+            keeper.join(max(0, end - self.clock.now()))
         for channel in list(self._channels.values()):
             channel.hang_up()
 

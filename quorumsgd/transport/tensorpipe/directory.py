@@ -6,6 +6,7 @@ import threading
 import time
 from contextlib import suppress
 
+from quorumsgd.clock import Clock
 from quorumsgd.config.cluster import Address, Peer
 from quorumsgd.errors import InputError, printable
 from quorumsgd.transport import sockets
@@ -85,7 +86,8 @@ class Announcement:
 
     def make(self, seconds: float) -> None:
         """Wait for the master, and raise if it does not come or refuses us."""
-        end, me = time.monotonic() + seconds, self._credentials.me
+        clock, me = Clock(), self._credentials.me
+        end = clock.now() + seconds
         while True:
             try:
                 self._connect()
@@ -97,11 +99,11 @@ class Announcement:
             except Refused as refusal:
                 raise InputError(f"{me} cannot join the master at {self._master}: {refusal}.") from None
             except OSError as error:
-                if time.monotonic() > end:
+                if clock.now() > end:
                     raise InputError(
                         f"{me} cannot reach the master at {self._master} within {seconds:g} seconds "
                         f"({error.strerror or error}).\n"
-                        "Start rank 0 there, and check the address, the ranks and the firewall."
+                        "Start rank 0 there, and check the address, the ranks and the firewall, or raise patience."
                     ) from None
                 time.sleep(0.2)
         threading.Thread(target=self._renew, daemon=True).start()

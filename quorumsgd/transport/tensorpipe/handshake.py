@@ -10,12 +10,14 @@ import select
 import socket
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from itertools import repeat
 from typing import Any
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 
+from quorumsgd.clock import Clock
 from quorumsgd.config.cluster import Peer
 from quorumsgd.errors import shown
 from quorumsgd.transport.credentials import (
@@ -131,19 +133,27 @@ class Handshake:
         self.connection.sendall(json.dumps(content).encode() + b"\n")
 
     def _read(self, seconds: float | None) -> dict[str, Any]:
-        end = None if seconds is None else time.monotonic() + seconds
+        # One limit for the whole line, so that a trickle of bytes cannot keep us here.
+        timeouts = repeat(None) if seconds is None else Clock().countdown(seconds)
         while b"\n" not in self._received:
             if len(self._received) > self._most_bytes:
                 raise Refused("it sent an oversized line")
-            if end is not None and time.monotonic() >= end:  # a trickle of bytes must not keep us here
-                raise TimeoutError("timed out")
-            self.connection.settimeout(None if end is None else max(end - time.monotonic(), 0.001))
-            chunk = self.connection.recv(MOST_LINE_BYTES)
+            chunk = self._receive(timeouts)
             if not chunk:
                 raise ConnectionResetError("the connection closed")
             self._received += chunk
         line, _, self._received = self._received.partition(b"\n")
         return parse_object(line)
+
+    def _receive(self, timeouts: Iterator[float | None]) -> bytes:
+        for timeout in timeouts:
+            self.connection.settimeout(timeout)
+            try:
+                return self.connection.recv(MOST_LINE_BYTES)
+            except TimeoutError as error:
+                if error.errno is not None:  # the kernel has given up on the peer
+                    raise
+        raise TimeoutError("timed out")
 
 
 def _agree(own_key: X25519PrivateKey, their_public: Any) -> bytes:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from quorumsgd.clock import Clock
 from quorumsgd.config.cluster import Address, Peer
 from quorumsgd.messages import HELLO, Message, Outcome
 from quorumsgd.transport import sockets
@@ -152,10 +153,11 @@ class Link:
         """Make the first call, which lays the pipe while the peer's RPC port is open to us."""
         replies: SimpleQueue[Frame | None] = SimpleQueue()
         connection.send(encode(Message(HELLO, 0)), replies.put)
-        try:
-            reply = replies.get(timeout=HANDSHAKE_SECONDS)
-        except Empty:
-            reply = None
+        reply = None
+        for left in Clock().countdown(HANDSHAKE_SECONDS):
+            with suppress(Empty):
+                reply = replies.get(timeout=left)
+                break
         if reply is None:
             raise Refused("its fixed port answers, but its RPC port does not. Let servers reach all its TCP ports")
         connection.open(reply)
