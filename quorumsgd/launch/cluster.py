@@ -24,7 +24,8 @@ from quorumsgd.plan.identity import identity
 from quorumsgd.plan.prepare import Plan
 from quorumsgd.plan.same_job import check_same_job
 from quorumsgd.record.callbacks import Callback
-from quorumsgd.record.folder import claim, server_folder
+from quorumsgd.record.folder import claim
+from quorumsgd.record.layout import server_folder
 from quorumsgd.transport import sockets
 from quorumsgd.transport.base import Locate
 from quorumsgd.transport.certificates import read_certificate

@@ -43,7 +43,7 @@ def test_six_processes_in_any_order_train_with_flag_and_write_the_csv(commands, 
     assert all(re.fullmatch(rf"{epoch},\d\.\d{{4}},\d+\.\d\d,\d+\.\d{{3}}", row) for epoch, row in enumerate(rows))
     assert float(rows[-1].split(",")[2]) > 65 and table.with_suffix(".old1").read_text() == "an earlier result"
     assert [record["lr"] for record in metrics(table.with_suffix(".run1"))[79:81]] == pytest.approx([0.2, 0.04])
-    assert [outputs[3].count(part) for part in (": loss", ": accuracy", "bandwidth", "Self CPU time total")] == [
+    assert [outputs[3].count(part) for part in (": loss", "%, time", "bandwidth", "Self CPU time total")] == [
         90,
         2,
         90,
@@ -74,6 +74,13 @@ def test_insecure_allows_other_hosts_without_keys_and_each_process_warns(command
     line = f"--master {address(0)} --dataset digits --model mlp --num_iter 2 --set insecure=true"
     started = [trainer(commands, 29500, rank, line, namespace=hosts[rank]) for rank in range(2)]
     assert [command.succeeds().output.count("has no keys") for command in started] == [1, 1]
+
+
+def test_a_diverged_run_says_so_and_exits_3(commands):
+    port = commands.addresses(1)[0].partition(":")[2]
+    line = '--dataset digits --model mlp --num_iter 20 --opt_args {"lr":"1e30"}'
+    server, _ = (trainer(commands, port, rank, line) for rank in range(2))
+    assert server.wait() == 3 and "diverged after" in server.output
 
 
 def test_a_repeated_a_different_and_a_missing_rank_are_named(commands):

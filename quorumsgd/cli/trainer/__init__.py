@@ -1,7 +1,9 @@
 """`trainer.py`: the command line of Garfield and Flag Aggregator, translated onto the same runtime."""
 
+import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from dataclasses import replace
 from typing import NoReturn
 
@@ -20,6 +22,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
 
 def _train(flags: Namespace) -> None:
     config = load_config(translate(flags), flags.set)
+    from quorumsgd.cli.display import print_results
     from quorumsgd.cli.trainer.output import OldOutput, unused_path
     from quorumsgd.launch.cluster import start_server, start_worker
     from quorumsgd.plan.prepare import prepare
@@ -43,8 +46,9 @@ def _train(flags: Namespace) -> None:
     table = csv_path(flags, plan.config.optimizer.options["lr"])
     if flags.rank:  # its model is the result if rank 0 dies
         folder = start_server(plan, flags.rank, unused_path(table, f"server{flags.rank}-run"), False, Callback())
-        print(f"results are in {folder}")
     else:
         output = OldOutput(table, epoch, flags.acc_freq, flags.log, flags.bench)
         folder = start_server(plan, 0, unused_path(table, "run"), False, output)
-        print(f"results are in {table} and {folder}")
+        print(f"results are in {table} and {folder}", flush=True)
+    with redirect_stdout(sys.stderr):  # old scripts read the standard output
+        print_results(folder)
