@@ -26,7 +26,7 @@ def accepts(port, source="127.0.0.1"):
 
 
 def test_no_hostile_reply_is_used_or_unpickled(commands, tmp_path):
-    cluster(commands, workers=3, f=1, rule="median", steps=30, keys="keys")
+    cluster(commands, workers=3, f=1, min_f=0, rule="median", steps=30, keys="keys")
     commands.start("keys", "job.yaml").succeeds()
     start_workers(commands, [0], prelude=hostile.hostile_replies)
     start_workers(commands, [1, 2])
@@ -88,7 +88,7 @@ def test_key_files_are_private_and_hold_only_their_owners_keys(commands, tmp_pat
 def test_a_worker_of_another_job_is_refused_with_the_difference(
     commands, tmp_path, arguments, prelude, difference, status
 ):
-    cluster(commands, workers=3, f=1, steps=ENDLESS, keys="keys")
+    cluster(commands, workers=3, f=1, min_f=0, steps=ENDLESS, keys="keys")
     np.savez(tmp_path / "other.npz", x=np.ones((20, 64)), y=np.arange(20) % 2)
     for folder in ("keys", "other"):
         commands.start("keys", "job.yaml", "--out", folder).succeeds()
