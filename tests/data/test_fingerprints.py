@@ -11,8 +11,9 @@ from quorumsgd import QuorumError, run
 from quorumsgd.data import fingerprint, image_files
 from quorumsgd.data.first_fingerprints import first_fingerprints
 from quorumsgd.data.text import Documents
-from quorumsgd.plan.identity import contents, own_contents
+from quorumsgd.plan.identity import contents
 from tests.data.files import plan, write_classes, write_image
+from tests.runs.jobs import start_server, start_workers
 
 INPUTS = torch.randn(300, 4, generator=torch.Generator().manual_seed(0))
 LABELS = torch.arange(300) % 2
@@ -126,14 +127,25 @@ def test_a_resume_refuses_a_data_set_whose_inputs_were_replaced(tmp_path):
     assert run(JOB | {"data": Points(INPUTS), "steps": 4}, tmp_path, resume=True)["steps"] == 4
 
 
-def test_each_workers_own_file_has_a_fingerprint(tmp_path):
+def test_a_local_resume_refuses_a_workers_own_file_that_has_changed(tmp_path):
     data = {"name": "npz", "path": tmp_path / "{rank}.npz", "test": tmp_path / "test.npz"}
     for name in (0, 1, "test"):
         np.savez(tmp_path / f"{name}.npz", x=INPUTS, y=LABELS)
-    before = own_contents(plan(data))
+    run(JOB | {"data": data}, tmp_path / "out")
     np.savez(tmp_path / "1.npz", x=changed(101), y=LABELS)
-    after = own_contents(plan(data))
-    assert [key for key in before if before[key] != after[key]] == ["the data of worker 1"]
+    with pytest.raises(QuorumError, match="past: the data of worker 1 was 300 samples"):
+        run(JOB | {"data": data, "steps": 4}, tmp_path / "out", resume=True)
+
+
+def test_a_worker_with_a_stale_copy_is_turned_away(commands, tmp_path):
+    for name, inputs in (("fresh", INPUTS), ("stale", changed(101))):
+        np.savez(tmp_path / f"{name}.npz", x_train=inputs, y_train=LABELS, x_test=INPUTS, y_test=LABELS)
+    data = {"name": "npz", "path": "fresh.npz"}
+    commands.config(workers=2, data=data, transport="grpc", keys="keys", cluster={"master": commands.addresses(1)[0]})
+    commands.start("keys", "job.yaml").succeeds()
+    start_server(commands)
+    (stale,) = start_workers(commands, [0], "--set", "data.path=stale.npz")
+    assert stale.wait() == 2 and "training data is 300 samples" in stale.output
 
 
 def test_the_first_fingerprints_are_those_that_the_release_computed():
