@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from quorumsgd.data.cells import folded
 from quorumsgd.data.own_files import Fraction, hold_out, is_private, path_of
 from quorumsgd.data.samples import ArraySamples, Data, Indices, ServersTest
 from quorumsgd.data.sheet import Sheet, read_sheet
@@ -12,7 +13,7 @@ from quorumsgd.errors import InputError
 from quorumsgd.registry import DATASETS
 from quorumsgd.registry.options import Count
 
-PANDAS_INDEX = "Unnamed: 0"  # what pandas calls its own row numbers once it has read them back
+PANDAS_INDEX = "unnamed: 0"  # what pandas calls its own row numbers once it has read them back
 Names = list[str] | str | None
 
 
@@ -75,7 +76,7 @@ def _features(sheet: Sheet, left_out: list[str], keep_index: bool) -> list[str]:
             raise InputError(f"data: column {index + 1} of {sheet.path} has values and no heading. Name or remove it.")
     features = [heading for index, heading in enumerate(sheet.header) if heading and index not in skipped]
     if not keep_index:  # in a sorted table, row numbers would give the labels away
-        features = [name for name in features if name.partition(".")[0] != PANDAS_INDEX]
+        features = [name for name in features if folded(name).partition(".")[0] != PANDAS_INDEX]
     if not features:
         raise InputError(f"data: {sheet.path} has no column left for features. Add one, or shorten data.ignore.")
     return features

@@ -92,12 +92,11 @@ def _with_positive(chosen: ChosenPlugin, data: Data, scoring: Scoring | None, ta
     average, asked = chosen.arguments.get("average", "auto"), chosen.arguments.get("positive")
     has_one_output = isinstance(scoring, Binary) and math.prod(targets.shape[1:]) == 1
     has_two_classes = has_one_output or isinstance(scoring, Classes) and 2 in (scoring.count, data.classes)
+    positive = 1 if has_one_output else None
     if has_two_classes and average in ("auto", "binary"):
         positive = _positive_number(asked, [data.class_name(0), data.class_name(1)])
     elif average == "binary" or asked is not None:
         raise InputError("a positive class needs two classes, and `average` as auto or binary. Remove the option")
-    else:
-        positive = 1 if has_one_output else None
     return replace(chosen, arguments={**chosen.arguments, "positive": positive})
 
 

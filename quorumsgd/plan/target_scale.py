@@ -45,7 +45,7 @@ def with_scaled_targets(
     except Unfit as reason:
         if config.scale_targets != "auto":
             raise InputError(f"scale_targets is set, but {reason}. Set it to false.") from None
-        if data.target_moments and (size := _size(TargetScale(**data.target_moments))) > HOPELESS:
+        if data.target_moments and (size := _size(TargetScale.model_validate(data.target_moments))) > HOPELESS:
             log.warning(f"the targets are about {size:,.0f} in size, and are not scaled, since {reason}.")
         return unscaled
     return config.model_copy(update={"scale_targets": scale}), scaled
@@ -59,7 +59,7 @@ def _wanted_scale(given: Config, config: Config, data: Data, loss: Loss) -> Targ
         return setting
     if loss.task != "regression" or data.target_moments is None:
         raise Unfit("the job is no regression with one tensor of targets")
-    scale = TargetScale(**data.target_moments)
+    scale = TargetScale.model_validate(data.target_moments)
     if setting is True:
         return scale
     if _size(scale) <= LARGE and max(scale.std) >= SMALL:
@@ -109,7 +109,7 @@ def _predicts_already(outputs: Tensor, targets: Tensor, mean: Tensor, std: Tenso
 
 def _head(trial: Learner, batch: Batch, typical: Tensor, columns: int) -> str:
     """Name the last layer, if the model returns what that gives when it is of the targets' size."""
-    layers = {name: layer for name, layer in trial.model.named_modules() if type(layer) in HEADS}
+    layers: dict[str, nn.Module] = {name: layer for name, layer in trial.model.named_modules() if type(layer) in HEADS}
     called: list[str] = []
     for name, layer in layers.items():
         layer.register_forward_hook(_noting(called, name))
