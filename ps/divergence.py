@@ -9,7 +9,7 @@ from quorumsgd.errors import Diverged
 from quorumsgd.ps.replies import Gathered
 from quorumsgd.ps.reply_checks import ABSURD
 
-NEARLY_ABSURD = ABSURD / 1000  # the mean loss of a model on which some batches' losses are absurd
+NEARLY = 1e-3  # of an absurd loss: the mean of a model on which some batches' losses are absurd
 MOST_GROWTH = 1000  # of the loss over a run
 
 
@@ -20,6 +20,7 @@ class DivergenceCheck:
     f: int
     learner: Learner
     own_loss: Callable[[int], float]  # of the model after that many steps, which is the current one
+    absurd: float = ABSURD  # the loss that counts as an overflow
     _initial_loss: float = field(default=math.nan, init=False)
 
     def at_start(self) -> None:
@@ -31,7 +32,7 @@ class DivergenceCheck:
         if step == 1 or not overflows:
             return
         loss = self.own_loss(step - 1)
-        if not abs(loss) < (NEARLY_ABSURD if overflows > self.f else ABSURD):
+        if not abs(loss) < self.absurd * (NEARLY if overflows > self.f else 1):
             raise Diverged("its loss has overflowed")
         if overflows == short.asked:  # as in float16, or in local steps, which the server does not make
             raise Diverged(
@@ -42,7 +43,7 @@ class DivergenceCheck:
     def at_end(self, done: int) -> None:
         """No worker has seen the last model."""
         loss = self.own_loss(done)
-        if abs(loss) >= ABSURD or math.isnan(loss) and self._is_to_blame_for_nan():
+        if abs(loss) >= self.absurd or math.isnan(loss) and self._is_to_blame_for_nan():
             raise Diverged("its loss has overflowed")
         if loss > MOST_GROWTH * max(abs(self._initial_loss), 1):
             raise Diverged(f"its loss has grown from {self._initial_loss:.3g} to {loss:.3g}")
