@@ -152,9 +152,11 @@ class Collector:
                 asking.gathered.values.pop(rank, None)
             asking.gathered.banned = max(0, len(banned) - (self.config.f - self.config.rule_f))
             evicted = len(asking.requests.keys() & self.caller.evicted)
-            asking.gathered.quorum = asking.quorum and _quorum_of(
-                asking.quorum, len(asking.requests) - evicted, evicted
-            )
+            askable = len(asking.requests) - evicted
+            if asking.question.optional:
+                asking.gathered.quorum = self._quorum(asking.question, askable)
+            else:
+                asking.gathered.quorum = _quorum_of(asking.quorum, askable, evicted)
 
     def _is_enough(self, gathered: Gathered) -> bool:
         count, min_f = len(gathered.values), max(0, self.config.min_f - gathered.banned)
@@ -253,7 +255,9 @@ class Collector:
         config = self.config
         may_be_missing = config.workers - config.quorum  # from a subset as many as from all workers
         if question.optional:  # rows are done without only while the workers at large are sound
-            return int(bool(self.forms[question.op].segments) and len(self.membership.failing) > may_be_missing)
+            failing = {rank for rank, failure in self.membership.failing.items() if failure is not EVICTED}
+            are_unsound = len(failing - self.caller.evicted) > may_be_missing
+            return min(1, asked) if self.forms[question.op].segments and are_unsound else 0
         if config.round_f is not None:  # the round's f, and its share of the further absences that quorum allows
             may_be_missing = max(0, config.round_f + (may_be_missing - config.f) * asked // config.workers)
         return max(1, asked - may_be_missing)
