@@ -159,22 +159,25 @@ class Collector:
                 asking.gathered.quorum = _quorum_of(asking.quorum, askable, evicted)
 
     def _is_enough(self, gathered: Gathered) -> bool:
-        count, min_f = len(gathered.values), max(0, self.config.min_f - gathered.banned)
-        keeps_min_f = not (min_f and gathered.form.segments and gathered.quorum) or count >= self.chain.min_rows(min_f)
-        return count >= gathered.quorum and keeps_min_f
+        return len(gathered.values) >= self._needed(gathered)
+
+    def _needed(self, gathered: Gathered) -> int:
+        """Return how many valid replies make a quorum, and let the rule keep `min_f`."""
+        min_f = _left_of(self.config.min_f, gathered)
+        if min_f and gathered.form.segments and gathered.quorum:
+            return max(gathered.quorum, self.chain.min_rows(min_f))
+        return gathered.quorum
 
     def _f_for(self, gathered: Gathered) -> int | None:
         """Return the f that the rule runs with on these rows, or None if it cannot run.
 
-        A ban spends one of f and of `min_f` for good, since one liar is gone. A provably bad reply spends one of f for
-        this round. Any other failure may be an honest worker's, so f drops for those only as far as the rule's bound
-        demands, and by no more than their number. It never drops below `min_f`.
+        A failure that proves nothing may be an honest worker's, so f drops for those only as far as the rule's bound
+        demands, and by no more than their number. It never drops below what is left of `min_f`.
         """
-        full, min_f = self.config.rule_f - gathered.banned, max(0, self.config.min_f - gathered.banned)
+        full, min_f = self.config.rule_f - gathered.banned, _left_of(self.config.min_f, gathered)
         if not gathered.form.segments or not (gathered.quorum or gathered.values):
             return full
-        proven = sum(failure.proven for failure in gathered.failures.values())
-        highest, lowest = max(min_f, full - proven), max(min_f, full - len(gathered.failures))
+        highest, lowest = _left_of(self.config.rule_f, gathered), max(min_f, full - len(gathered.failures))
         return next((f for f in range(highest, lowest - 1, -1) if self.chain.accepts(len(gathered.values), f)), None)
 
     def _report_f(self, step: int, asking: _Asking) -> None:
@@ -184,7 +187,7 @@ class Collector:
             if gathered.f < full - len(proven):
                 count, name = len(gathered.values), self.chain.name
                 detail = f"{count} replies are too few for rule {name} with f={full}, so it runs with f={gathered.f}"
-                log.warning(f"step {step}: {detail} until more come. Set min_f to wait for them instead.")
+                log.warning(f"step {step}: {detail} until more come. To wait for them instead, set min_f to f.")
             else:
                 detail = f"what {workers_text(proven)} sent is provably bad, so the other rows get f={gathered.f}"
             self.membership.event(step, None, "lowered_f", detail)
@@ -310,6 +313,12 @@ class Collector:
             + "".join(f"  {workers_text(ranks)}: {reason}\n" for reason, ranks in by_reason.items())
             + advice
         )
+
+
+def _left_of(f: int, gathered: Gathered) -> int:
+    """A ban spends one of f for good, since one liar is gone. A provably bad reply spends one for its round."""
+    proven = sum(failure.proven for failure in gathered.failures.values())
+    return max(0, f - gathered.banned - proven)
 
 
 def _quorum_of(quorum: int, askable: int, evicted: int) -> int:

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from quorumsgd.messages import EXPORT, Message
-from quorumsgd.record.folder import server_folder
+from quorumsgd.record.layout import server_folder
 from tests.commands import events, metrics, summary
 from tests.simulation.job import SimulatedJob
 from tests.simulation.schedule import PROVABLE, Schedule
@@ -75,7 +75,7 @@ def f_is_never_lowered_unseen(job):
     provers = {name for name in provers if name.startswith("worker")}
     for f, ranks in job.rule_calls.values():
         owed = min(config.f - len(provers), (len(ranks) - 1) // 2)  # the rule needs 2f + 1 rows
-        assert f >= max(config.min_f, owed), f"the rule ran with f={f} on the rows of {ranks}"
+        assert f >= max(config.min_f - len(provers), owed), f"the rule ran with f={f} on the rows of {ranks}"
     for rank, folder in finished_folders(job).items():
         records = metrics(folder)
         for record in (each for each in records if not each.get("caught_up")):

@@ -45,4 +45,6 @@ def _plan(text):
     base = {"steps": STEPS, "deadline": DEADLINE, "patience": 15, "eval_every": 4, "batch": 2, "loss": "mse"}
     base |= {"model": line, "rule": WatchedRule, "optimizer": {"lr": 0.01, "momentum": 0.5}}
     base |= {"device": "cpu", "transport": "inprocess"}
+    if isinstance(keys.get("method", "sgd"), str):  # local_sgd has none
+        base["worker_momentum"] = 0.9
     return prepare(load_config(base | keys | {"data": {"name": points, **keys.get("data", {})}}))

@@ -17,7 +17,7 @@ from tests.simulation.invariants import check, story
 from tests.simulation.schedule import Fault, Schedule, draw
 
 SEEDS = range(200)
-FOUR = {"workers": 3, "f": 1, "servers": 4, "f_servers": 1}
+FOUR = {"workers": 3, "f": 1, "min_f": 0, "servers": 4, "f_servers": 1}
 
 
 @pytest.mark.parametrize("first", SEEDS[::20])
@@ -131,11 +131,11 @@ def test_a_slow_worker_is_named_and_with_grace_does_not_set_the_pace():
     assert [worker["seconds"] for worker in result["workers"]] == pytest.approx([0.91, 0.11, 0.11, 0.11], abs=0.02)
 
 
-def test_with_min_f_the_round_waits_for_a_worker_that_it_would_otherwise_do_without():
+def test_the_round_waits_for_a_worker_that_it_does_without_under_a_lower_min_f():
     away = Fault("freeze", "worker-1", step=3, seconds=2.5)
-    _, _, kinds, lowered = played({"workers": 3, "f": 1}, away)
+    _, _, kinds, lowered = played({"workers": 3, "f": 1, "min_f": 0}, away)
     assert (lowered["lowest_f"], lowered["steps_below_f"], len(kinds["lowered_f"])) == (0, 6, 1)
-    _, records, _, kept = played({"workers": 3, "f": 1, "min_f": 1}, away)
+    _, records, _, kept = played({"workers": 3, "f": 1}, away)
     assert (kept["lowest_f"], kept["steps_below_f"]) == (1, 0) and {record["replies"] for record in records} == {3}
 
 
