@@ -161,7 +161,7 @@ class Worker:
     def _export(self, request: Message) -> Message:
         if (state := self._memory.state_after(request.step)) is None:
             return error_reply(request, f"it is at step {self._memory.step}, and has no state of {request.step}")
-        return Message(EXPORT, request.step, {name: move(tensor, "cpu") for name, tensor in state.items()})
+        return Message(EXPORT, request.step, {name: tensor.cpu() for name, tensor in state.items()})
 
     def _restore(self, request: Message) -> Message:
         """A request without any tensor says that the checkpoint has nothing of this worker."""
