@@ -1,7 +1,7 @@
 """The one place that decides which replies count, and with which f. It never learns who is Byzantine."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -14,18 +14,18 @@ from quorumsgd.messages import Failure, Form, Message, Outcome, is_model
 from quorumsgd.methods.base import Question
 from quorumsgd.ps.audit import Auditor
 from quorumsgd.ps.compression import Compression
+from quorumsgd.ps.launcher import Launcher
 from quorumsgd.ps.matrices import ReplyMatrices
 from quorumsgd.ps.membership import Membership, workers_text
 from quorumsgd.ps.oversight import Oversight
 from quorumsgd.ps.replies import Gathered
 from quorumsgd.ps.reply_checks import check_form, check_stored_values, check_values
+from quorumsgd.ps.waiting import Waiting
 from quorumsgd.ps.worker_states import WorkerStates
 from quorumsgd.transport.base import StopRequest
-from quorumsgd.transport.caller import EVICTED, LOST, Ask, Caller
+from quorumsgd.transport.caller import COMPUTING, EVICTED, LOST, Ask, Caller
 
 log = logging.getLogger("quorumsgd")
-
-RETRY_SECONDS = 0.5
 
 StallCheck = Callable[[int, Gathered], None]  # raises if it is pointless to wait for a quorum at this step
 
@@ -66,16 +66,18 @@ class Collector:
     auditor: Auditor | None
     oversight: Oversight
     compression: Compression | None  # it is a part of `ask`
+    launcher: Launcher = field(default_factory=Launcher)
     traffic: Traffic = field(default_factory=Traffic)
 
     def __post_init__(self) -> None:
         self._wire = torch.bfloat16 if self.config.wire == "bfloat16" else self.matrices.dtype
         self._last_f: dict[str, int] = {}  # by op
+        self._waiting = Waiting(self.config, self.caller, self.launcher, self.stop)
 
     def await_workers(self, step: int) -> None:
-        """Wait for all workers, or for one deadline more once there is a quorum and nobody new has come."""
-        config, most = self.config, 0
-        started = last_join = self.caller.now()
+        """Wait for all workers, or for one deadline more once there is a quorum and nobody new is coming."""
+        config, most, last_join = self.config, 0, self.caller.now()
+        self._waiting.begin()
         while True:
             self.oversight.before_asking(step)
             wanted = set(range(config.workers)) - self.membership.banned.keys() - self.caller.evicted
@@ -87,31 +89,34 @@ class Collector:
             now, absent = self.caller.now(), wanted - connected
             if len(connected) > most:
                 most, last_join = len(connected), now
+            if absent & self._waiting.starting():
+                last_join = now
+                self._waiting.renew_patience()
             if len(connected) >= quorum:
                 if now - last_join > config.deadline or absent <= self.membership.refusals.keys():
-                    log.warning(f"starting without {workers_text(absent)}, who may join later.")
+                    log.warning(
+                        f"starting without {workers_text(absent)}, who may join later. To wait, raise deadline."
+                    )
                     return
-            elif now - started > config.patience:
+            elif self._waiting.is_out_of_patience():
                 raise self._no_quorum(step, len(connected), quorum, dict.fromkeys(absent, LOST))
             self.caller.wait(0.1)
 
     def collect(self, step: int, questions: Sequence[Question]) -> list[Gathered]:
         """Ask disjoint sets of workers at once, and again until each set has a quorum. Or else raise NoQuorum."""
         askings = [self._asking(each, step) for each in questions]
-        started = self.caller.now()
-        while short := self._attempt(step, askings):
-            if self.config.round_f is not None and self._call_all_spares(askings):
-                self.stop.check()
-                continue  # a few failures among the drawn say little about the model
-            for check in self.stall_checks:
-                check(step, short)
-            self.stop.check()
-            if self._call_all_spares(askings):
+        self._waiting.begin()
+        while True:
+            short = self._attempt(step, askings)
+            groups = [asking.gathered for asking in askings]
+            lost = {rank for gathered in groups for rank, failure in gathered.failures.items() if failure is LOST}
+            if self._waiting.await_restarts(lost - self.membership.failing.keys()):
                 continue
-            if self.caller.now() - started > self.config.patience or not self.caller.wait(RETRY_SECONDS):
-                raise self._no_quorum(step, len(short.values), short.quorum, short.failures)
-            self.oversight.note_wait(step, self._shortfall(len(short.values), short.quorum, short.failures))
-        groups = [asking.gathered for asking in askings]
+            if short is not None:
+                self._prepare_retry(step, askings, short)
+            elif not self._waiting.await_stragglers(groups):
+                break
+        self._note_times(step, askings)
         if any(gathered.failures.keys() - self.membership.failing.keys() for gathered in groups):
             self.stop.check()  # a signal may have reached workers too, and the run must not differ for it
         for asking in askings:
@@ -121,6 +126,26 @@ class Collector:
         if not self.stop.requested:
             self.membership.gone = set(range(self.config.workers)) - self.caller.connected()
         return groups
+
+    def _prepare_retry(self, step: int, askings: Sequence[_Asking], short: Gathered) -> None:
+        """Call spares, or wait a moment. Raise if it is pointless to ask again."""
+        if self.config.round_f is not None and self._call_all_spares(askings):
+            self.stop.check()
+            return  # a few failures among the drawn say little about the model
+        for check in self.stall_checks:
+            check(step, short)
+        self.stop.check()
+        if self._call_all_spares(askings):
+            return
+        coming = self._waiting.computing(short) | (self._waiting.starting() & short.failures.keys())
+        is_only_slow = bool(coming) and len(short.values) + len(coming) >= self._needed(short)
+        if is_only_slow:
+            self._waiting.renew_patience()
+            self.oversight.note_long_step(step)
+        if self._waiting.is_out_of_patience() or not self._waiting.pause(short):
+            raise self._no_quorum(step, len(short.values), short.quorum, short.failures)
+        if not is_only_slow:
+            self.oversight.note_wait(step, self._shortfall(len(short.values), short.quorum, short.failures))
 
     def _attempt(self, step: int, askings: Sequence[_Asking]) -> Gathered | None:
         """Ask everyone once. Return the replies to a question that they do not suffice for, if there is one."""
@@ -132,7 +157,10 @@ class Collector:
         requests = {rank: request for asking in askings for rank, request in asking.requests.items()}
         drawn = self.auditor.begin(requests) if self.auditor else {}
         self._gather(askings, requests)
-        self._take_note(step, askings)
+        self.membership.note_changes(step, self.caller.take_changes())
+        self._waiting.note_timings(timing for timing in self.caller.take_timings() if timing.op in self.forms)
+        for asking in askings:
+            self.membership.note_attempt(step, asking.gathered)
         if self.auditor:
             groups = [asking.gathered for asking in askings]
             claims = {rank: partial(group.tensors_of, rank) for group in groups for rank in group.values}
@@ -235,15 +263,13 @@ class Collector:
         else:
             gathered.failures[rank] = failure
 
-    def _take_note(self, step: int, askings: Sequence[_Asking]) -> None:
-        self.membership.note_changes(step, self.caller.take_changes())
-        timings = [timing for timing in self.caller.take_timings() if timing.op in self.forms]
+    def _note_times(self, step: int, askings: Sequence[_Asking]) -> None:
+        timings = list(self._waiting.timings.values())
         reported = {rank: values["seconds"] for each in askings for rank, values in each.gathered.values.items()}
         for rank, _, seconds in timings:
             if seconds := seconds or float(reported.get(rank) or 0):  # in one process, the caller's clock stands still
                 self.membership.note_time(rank, seconds)
         for asking in askings:
-            self.membership.note_attempt(step, asking.gathered)
             self.membership.note_pace(step, asking.question.op, timings, asking.gathered.failures)
 
     def _asking(self, question: Question, step: int) -> _Asking:
@@ -282,7 +308,8 @@ class Collector:
         Under `round_f` the rejected are replaced too, since a draw may hold more faulty workers than it can do without.
         """
         failures, replaces_rejected = asking.gathered.failures, self.config.round_f is not None
-        absent = sorted(rank for rank, failure in failures.items() if replaces_rejected or failure.kind != "rejected")
+        failed = {rank for rank, failure in failures.items() if replaces_rejected or failure.kind != "rejected"}
+        absent = sorted(failed - self._waiting.not_to_be_replaced(asking.gathered))
         live = self.caller.connected() - self.membership.banned.keys()
         changes = list(zip(absent, (spare for spare in asking.spares if spare in live), strict=False))
         for rank, spare in changes:
@@ -303,16 +330,28 @@ class Collector:
         for rank, failure in sorted(failures.items()):
             is_away = failure.kind == "lost" and failure is not EVICTED
             reason = self.caller.transport.absence(rank) if is_away else failure.detail
+            if failure is COMPUTING and rank in self.caller.last_errors:
+                reason += f", and earlier {self.caller.last_errors[rank].detail}"
             by_reason.setdefault(self.membership.refusals.get(rank, reason), []).append(rank)
-        way_out = ", or lower quorum" if count < quorum else ", or lower min_f" if self.config.min_f else ""
-        advice = f"Mend or start the missing workers{way_out}, then add --resume."
-        if failures and all(failure.overflow for failure in failures.values()):
-            advice = f"The same batches would overflow again. Mend the data or the workers{way_out}, then add --resume."
         return NoQuorum(
             f"no quorum at step {step}: {self._shortfall(count, quorum, failures)}.\n"
             + "".join(f"  {workers_text(ranks)}: {reason}\n" for reason, ranks in by_reason.items())
-            + advice
+            + self._advice(count < quorum, failures.values())
         )
+
+    def _advice(self, lacks_quorum: bool, failures: Collection[Failure]) -> str:
+        config, way_out = self.config, ""
+        if lacks_quorum:
+            way_out = ", or lower quorum"
+        elif config.min_f:
+            way_out = ", or lower min_f and let the rule withstand fewer attackers"
+        if failures and all(failure.overflow for failure in failures):
+            return f"The same batches would overflow again. Mend the data or the workers{way_out}, then add --resume."
+        advice = f"Mend or start the missing workers{way_out}, then add --resume."
+        if any(failure.kind != "rejected" and failure is not EVICTED for failure in failures):
+            limits = f"patience (now {config.patience:g} seconds) or deadline ({config.deadline:g})"
+            advice += f" If they only need longer, raise {limits}."
+        return advice
 
 
 def _left_of(f: int, gathered: Gathered) -> int:

@@ -17,7 +17,7 @@ from quorumsgd.ps.suspicion import REJECTED, SIGNS
 from quorumsgd.record.callbacks import Callback
 from quorumsgd.record.summary import SUSPECT
 from quorumsgd.transport.base import Change, Joined, Left
-from quorumsgd.transport.caller import PAST_GRACE, Timing
+from quorumsgd.transport.caller import COMPUTING, PAST_GRACE, Timing
 
 log = logging.getLogger("quorumsgd")
 
@@ -29,6 +29,8 @@ class Tally:
     replies: int = 0
     rejected: int = 0
     late: int = 0
+    missed: int = 0  # steps at which it was asked, and was late or away
+    afresh: int = 0  # how often it has come back without its state
     cut_short: int = 0  # replies with fewer local steps than were asked for
     judged: int = 0  # rounds that gave evidence for or against it
     signs: list[float] = field(default_factory=lambda: [0.0] * len(SIGNS))  # summed over those rounds
@@ -57,6 +59,7 @@ class Membership:
         self._recent = [Tally() for _ in range(workers)]
         self._paces: dict[str, Pace] = defaultdict(Pace)  # by op
         self._late: set[int] = set()
+        self._last_missed: dict[int, int] = {}  # a step may ask twice
         self._seen: set[int] = set()
         self._announced: dict[tuple[int, str], str] = {}
         self._rejections: dict[int, tuple[int, str]] = {}
@@ -92,13 +95,17 @@ class Membership:
             if failure.kind == "late" and rank not in self._late:
                 self._late.add(rank)
                 self.event(step, rank, "late", failure.detail)
-                self.warn(
-                    rank, f"worker {rank} is late at step {step}, and will not be waited for until it is on time."
-                )
+                if failure is not COMPUTING:  # the round may yet wait for that
+                    self._warn_of_lateness(step, rank, failure)
             elif failure.kind == "rejected" and self._rejections.get(rank) != (step, failure.detail):
                 self._rejections[rank] = step, failure.detail
                 self.event(step, rank, "rejected", failure.detail)
                 self.warn(rank, f"the reply of worker {rank} was rejected at step {step}: {failure.detail}")
+
+    def _warn_of_lateness(self, step: int, rank: int, failure: Failure) -> None:
+        key = "grace" if failure is PAST_GRACE else "deadline"
+        text = f"worker {rank} is late at step {step}, and will not be waited for until it is on time."
+        self.warn(rank, f"{text} Steps then go without its data. If it only needs longer, raise {key}.")
 
     def note_pace(self, step: int, op: str, timings: Iterable[Timing], failures: Mapping[int, Failure]) -> None:
         seconds = {timing.peer: timing.seconds for timing in timings if timing.op == op}
@@ -126,6 +133,7 @@ class Membership:
             if values.get("has_state"):
                 self.with_state.add(rank)
             if values.get("afresh") and (step > 1 or self._tallies[rank].replies):  # a step may ask twice
+                self._tallies[rank].afresh += 1
                 self.warn(rank, f"worker {rank} came without its state, which starts afresh at step {step}.")
             if type(made := values.get(CUT_SHORT)) is int:
                 self._tallies[rank].cut_short += 1
@@ -137,6 +145,11 @@ class Membership:
             self._tallies[rank].late += failure.kind == "late"
             if failure.kind == "rejected":
                 self.judge({rank: REJECTED})
+            elif self._last_missed.get(rank) != step:
+                self._last_missed[rank] = step
+                self._tallies[rank].missed += 1
+            if failure is COMPUTING:
+                self._warn_of_lateness(step, rank, failure)
 
     def ban(self, step: int, rank: int, mismatch: str) -> None:
         self.banned[rank] = step
@@ -185,6 +198,7 @@ class Membership:
             {"rank": rank, "replies": tally.replies, "rejected": tally.rejected, "late": tally.late}
             | {"suspicion": tally.suspicion, "seconds": median_time(tally.reply_times), "banned": self.banned.get(rank)}
             | {"cut_short": tally.cut_short, "weight": tally.mean_weight if has_weights else None}
+            | {"missed": tally.missed, "afresh": tally.afresh}
             for rank, tally in enumerate(self._tallies)
         ]
 
@@ -192,6 +206,7 @@ class Membership:
         return [asdict(tally) for tally in self._tallies]
 
     def load(self, tallies: list[dict[str, Any]] | None) -> None:
+        self._last_missed.clear()
         known = [Tally(**deepcopy(tally)) for tally in tallies or ()]
         self._tallies = known + [Tally() for _ in self._tallies[len(known) :]]  # a resume may add workers
 

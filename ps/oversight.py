@@ -22,11 +22,17 @@ class Oversight:
     def __post_init__(self) -> None:
         self.status = StatusFile(self.folder)
         self._waiting: dict[int, str] = {}  # why the latest step that has had to wait does
+        self._has_told_of_long_steps = False
 
     def note_wait(self, step: int, reason: str) -> None:
         if step not in self._waiting:
             log.warning(f"step {step} waits: {reason}.")
         self._waiting = {step: reason}
+
+    def note_long_step(self, step: int) -> None:
+        if not self._has_told_of_long_steps:
+            log.info(f"step {step} takes longer than the deadline. Workers that are still at work are waited for.")
+        self._has_told_of_long_steps = True
 
     def before_asking(self, step: int) -> None:
         before, evicted = self.caller.evicted, read_evictions(self.folder, self.workers)

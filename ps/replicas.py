@@ -14,11 +14,12 @@ from quorumsgd.config.consistency import copies_needed
 from quorumsgd.config.plugin import Plugin
 from quorumsgd.config.schema import Config
 from quorumsgd.messages import Message, Tensors, copy_held_by, section
-from quorumsgd.ps.collect import RETRY_SECONDS, NoQuorum
+from quorumsgd.ps.collect import NoQuorum
 from quorumsgd.ps.history import agreed_records
 from quorumsgd.ps.published_states import LEVEL, MODEL, STATE, STATUS, PublishedStates, Standing, model_of
 from quorumsgd.ps.round import Serve
 from quorumsgd.ps.state import ServerState
+from quorumsgd.ps.waiting import RETRY_SECONDS
 from quorumsgd.record.callbacks import Record
 from quorumsgd.transport.base import Joined, Left, StopRequest
 from quorumsgd.transport.caller import Caller
@@ -200,7 +201,7 @@ class Replicas:
         missing = ", ".join(str(rank) for rank in range(self.config.servers) if rank not in present)
         return NoQuorum(
             f"no quorum of servers at step {step}: {copies_needed(self.config)} are needed, and servers {missing} are "
-            "absent or at another step.\nStart them all, with --resume."
+            "absent or at another step.\nStart them all, with --resume. If they only need longer, raise patience."
         )
 
 

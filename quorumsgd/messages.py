@@ -13,6 +13,9 @@ Tensors = Mapping[str, Tensor]
 
 # The runtime's own operations. A training method adds its own, such as "grad".
 HELLO, EXPORT, RESTORE, FORGE, ERROR = "hello", "export", "restore", "forge", "error"
+BUSY = "busy"  # in place of a reply that is not ready. The server then asks for it with the value POLL
+POLL = "poll"
+SOONEST_BUSY = 0.05  # seconds after a request. No sound worker says it sooner, so none can keep a server polling
 ROW = "row"  # the tensor of a reply that rules and attacks work on, and the usual name of its one segment
 CUT_SHORT = "cut_short"  # a value of a reply whose worker has run out of time: how many local steps it made
 

@@ -2,7 +2,7 @@
 
 import importlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 
 from quorumsgd.clock import Clock
 from quorumsgd.config.cluster import Peer
-from quorumsgd.config.schema import Config
+from quorumsgd.config.schema import A_WEEK, Config
 from quorumsgd.devices import choose_device
 from quorumsgd.errors import InputError, Restartable, RunError
 from quorumsgd.gpus import torch_settings
@@ -21,22 +21,29 @@ from quorumsgd.launch.post import Post
 from quorumsgd.methods.base import Site
 from quorumsgd.plan.prepare import Plan
 from quorumsgd.plan.trial import learner_on, warm_up
+from quorumsgd.ps.launcher import Launcher
 from quorumsgd.record.callbacks import Callback
 from quorumsgd.record.resume import Start
 from quorumsgd.transport.attendance import Attendance
 from quorumsgd.transport.base import StopRequest
+from quorumsgd.worker.keep_in_touch import KeepInTouch
 
 LAST_WORDS_SECONDS = 0.5  # for the reply that tells the server why a worker ends
 
 
-def serve_as_worker(plan: Plan, post: Post, workers_here: int = 1) -> None:
-    """Answer until the servers end the run, or until none has been there for `patience` seconds."""
+def serve_as_worker(
+    plan: Plan, post: Post, workers_here: int = 1, tell_launcher: Callable[[], None] | None = None
+) -> None:
+    """Answer until the servers end the run, or until none has been there for `patience` seconds.
+
+    A worker of a local run tells its launcher when it is ready, and waits for the servers until the launcher ends it.
+    """
     config, me = plan.config, post.credentials.me
     with open_shard(plan, me.rank, workers_here) as shard, _computing(config):
         learner = learner_on(plan, choose_device(config.device, me.rank))
         warm_up(plan, learner)
         worker, failures = build_worker(plan, Site(plan.job, me.rank, learner, shard), Clock()), list[Restartable]()
-        attendance = Attendance(me, as_service(plan, worker))
+        attendance = Attendance(me, KeepInTouch(as_service(plan, worker), config.deadline))
 
         def give_up(failure: Restartable) -> None:
             failures.append(failure)
@@ -44,15 +51,28 @@ def serve_as_worker(plan: Plan, post: Post, workers_here: int = 1) -> None:
 
         worker.on_fatal = give_up
         _connections(config).connect_worker(plan, post, attendance)
+        if tell_launcher is not None:
+            tell_launcher()
+            config = config.model_copy(update={"patience": A_WEEK})
         _wait_for_the_end(config, me, attendance, failures)
 
 
-def serve_as_server(plan: Plan, post: Post, start: Start, stop: StopRequest, display: Callback) -> None:
+def serve_as_server(
+    plan: Plan, post: Post, start: Start, stop: StopRequest, display: Callback, launcher: Launcher | None = None
+) -> None:
     config, me = plan.config, post.credentials.me
     published = new_published_states(plan, start, Clock()) if config.servers > 1 else None
     transports = _connections(config).connect_server(plan, post, start, published and Attendance(me, published))
     device = choose_device(config.device, me.rank)
-    wiring = Wiring(device, stop, display, transports["worker"], transports.get("server"), published)
+    wiring = Wiring(
+        device,
+        stop,
+        display,
+        transports["worker"],
+        transports.get("server"),
+        published,
+        launcher=launcher or Launcher(),
+    )
     with _computing(config):
         run_server(plan, me.rank, start, wiring)
 

@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from quorumsgd.messages import Failure, Message, Outcome
+from quorumsgd.messages import BUSY, POLL, SOONEST_BUSY, Failure, Message, Outcome
 from quorumsgd.transport.base import Change, Joined, Left, Reply, StopRequest, Transport
 
 LOST = Failure("lost", "not connected")
 EVICTED = Failure("lost", "evicted, until `quorumsgd admit`")
 LATE = Failure("late", "no reply within the deadline")
+COMPUTING = Failure("late", "still computing")
 PAST_GRACE = Failure("late", "no reply within the grace after the quorum")
 
 STOP_GRACE = 2.0  # seconds that a round in flight may still take after a signal
@@ -32,9 +33,12 @@ class Timing(NamedTuple):
 class _Line:
     """A connection has at most one request in flight, so that a frozen peer cannot make them pile up."""
 
-    prompt: bool  # whether its last reply met the deadline
+    prompt: bool  # whether its last reply came in time
     op: str | None = None  # of the request in flight
+    step: int = 0
     sent_at: float = 0
+    polled_at: float = -math.inf  # when it last said that it is busy with that request
+    allowed: float = math.inf  # the seconds within which the reply of a busy peer is in time
     past_grace: bool = False
 
 
@@ -48,12 +52,14 @@ class Caller:
         self._changes: list[Change] = []
         self._timings: list[Timing] = []
         self.last_errors: dict[int, Failure] = {}  # that each peer has reported, in time or too late
+        self.asked_at: dict[int, float] = {}  # when each peer was last sent a request
         self.evicted: set[int] = set()  # they stay connected, so that they wait, but are sent nothing
 
     def ask(self, requests: Mapping[int, Message], enough: Callable[[], bool]) -> Iterator[tuple[int, Outcome]]:
         """Yield one outcome for each peer, as it comes, by the deadline.
 
         Once `enough()` is true, a peer whose last reply was late is not waited for, and the others only for the grace.
+        A peer that has said that it is busy fails with COMPUTING, and it is worth asking it again.
         """
         self._catch_up()
         started, unsent = self.now(), self._send(requests)
@@ -75,7 +81,7 @@ class Caller:
         for peer in sorted(pending):
             line = self._lines[peer]
             line.past_grace = line.prompt and self.now() < end
-            yield peer, PAST_GRACE if line.past_grace else LATE
+            yield peer, self._why_late(line)
 
     def connected(self) -> set[int]:
         self._catch_up()
@@ -84,6 +90,18 @@ class Caller:
     def idle_connections(self) -> dict[int, int]:
         """Return the peers that a request would go out to now, each with a number that only its connection has."""
         return {peer: self._joins[peer] for peer in self.connected() if self._lines[peer].op is None}
+
+    def computing(self) -> set[int]:
+        """Return the peers that have said, within the last deadline, that their reply is on its way."""
+        return {peer for peer in self.connected() if self._is_computing(self._lines[peer])}
+
+    def is_prompt(self, peer: int) -> bool:
+        return peer in self._lines and self._lines[peer].prompt
+
+    def stop_waiting(self, seconds: float) -> None:
+        """A peer that is still computing is waited for again only if its reply takes no longer than this in all."""
+        for line in self._lines.values():
+            line.allowed = min(line.allowed, seconds)
 
     def take_changes(self) -> list[Change]:
         """Return who joined, left or was turned away since the last call."""
@@ -111,12 +129,29 @@ class Caller:
             elif (line := self._lines.get(peer)) is None:
                 unsent[peer] = LOST
             elif line.op is not None:
-                in_time = line.past_grace and self.now() - line.sent_at < self._deadline
-                unsent[peer] = PAST_GRACE if in_time else LATE
+                unsent[peer] = self._why_late(line)
             else:
-                line.op, line.sent_at, line.past_grace = request.op, self.now(), False
+                self.asked_at[peer] = self.now()
+                self._lines[peer] = _Line(line.prompt, request.op, request.step, self.asked_at[peer])
                 self.transport.send(peer, request)
         return unsent
+
+    def _why_late(self, line: _Line) -> Failure:
+        if line.past_grace and self.now() - line.sent_at < self._deadline:
+            return PAST_GRACE
+        return COMPUTING if self._is_computing(line) else LATE
+
+    def _is_computing(self, line: _Line) -> bool:
+        return line.op is not None and self.now() - line.polled_at <= self._deadline
+
+    def _poll_if_busy(self, reply: Reply) -> bool:
+        line = self._lines[reply.peer]
+        is_busy = isinstance(reply.outcome, Message) and reply.outcome.op == BUSY
+        if not is_busy or line.op is None or reply.at - max(line.sent_at, line.polled_at) < SOONEST_BUSY:
+            return False
+        line.polled_at = self.now()
+        self.transport.send(reply.peer, Message(line.op, line.step, values={POLL: True}))
+        return True
 
     def _worth_waiting(self, pending: set[int], reply_seconds: list[float]) -> float:
         """How long to wait in all, given that there are enough replies."""
@@ -129,7 +164,7 @@ class Caller:
             pass  # a reply that nobody waits for any more can never pass for a new one
         for peer, line in [item for item in self._lines.items() if item[1].op is not None]:
             patience = DEADLINES_BEFORE_REDIAL * self._deadline * 2 ** self._redials[peer]  # each redial costs an id
-            if self.now() - line.sent_at > patience:
+            if self.now() - max(line.sent_at, line.polled_at) > patience:
                 self._redials[peer] += 1
                 self.transport.drop(peer, f"no reply for {patience:g} seconds, so it is dialled again")
 
@@ -141,9 +176,12 @@ class Caller:
         """Keep track of every event, and yield those that end a request."""
         for event in events:
             if isinstance(event, Reply):
+                if self._poll_if_busy(event):
+                    continue
                 line = self._lines[event.peer]
-                self._timings.append(Timing(event.peer, line.op or "", event.at - line.sent_at))
-                line.op, line.prompt = None, event.at - line.sent_at <= self._deadline
+                seconds, silence = event.at - line.sent_at, event.at - max(line.sent_at, line.polled_at)
+                self._timings.append(Timing(event.peer, line.op or "", seconds))
+                line.op, line.prompt = None, silence <= self._deadline and seconds <= max(self._deadline, line.allowed)
                 self._redials.pop(event.peer, None)
                 if isinstance(event.outcome, Failure):
                     self.last_errors[event.peer] = event.outcome

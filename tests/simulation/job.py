@@ -19,13 +19,14 @@ from quorumsgd.devices import torch_threads
 from quorumsgd.errors import QuorumError
 from quorumsgd.launch.build_server import Wiring, new_published_states, run_server
 from quorumsgd.launch.build_worker import as_service, build_worker
-from quorumsgd.messages import Delayed, error_reply
+from quorumsgd.messages import BUSY, POLL, Delayed, Message, error_reply
 from quorumsgd.methods.base import Site
 from quorumsgd.plan.same_job import check_same_job
 from quorumsgd.ps import audit
 from quorumsgd.record.callbacks import Callback
 from quorumsgd.record.checkpoint import sound_checkpoints
-from quorumsgd.record.folder import claim, server_folder
+from quorumsgd.record.folder import claim
+from quorumsgd.record.layout import server_folder
 from quorumsgd.streams import derive_seed
 from quorumsgd.transport.base import StopRequest
 from tests.simulation.estimates import noting_disagreements
@@ -77,11 +78,36 @@ class _Faulty:
     def __init__(self, job, process, service, seconds):
         self._job, self._process, self._service, self._seconds = job, process, service, seconds
         self.presence = service.presence
+        self._requests, self._computed, self._free_at = {}, set(), 0
 
     def handle(self, server, request):
+        """During a long step it says that it is busy, as `KeepInTouch` does with real threads."""
+        scheduler, longest_silence = self._job.scheduler, self._job.config.deadline / 3
+        if not request.values.get(POLL):
+            self._requests[server] = request
+            self._begin_long_step(server, request)
+        if self._free_at > scheduler.time + longest_silence:
+            scheduler.sleep(longest_silence)
+            return Message(BUSY, request.step)
+        if self._free_at > scheduler.time:
+            scheduler.sleep(self._free_at - scheduler.time)
+        return self._answer(server, self._requests[server])
+
+    def _begin_long_step(self, server, request):
+        """A worker answers a repeated request from memory, unless it has failed."""
+        faults = {fault.kind: fault for fault in self._job.faults_in_answers(self._process.name, server, request)}
+        is_training = request.op not in (*RUNTIME_OPS, "forge")
+        if is_training and "long step" in faults and (request.op, request.step) not in self._computed:
+            self._free_at = max(self._free_at, self._job.scheduler.time) + faults["long step"].seconds
+            if "error" not in faults:
+                self._computed.add((request.op, request.step))
+
+    def _answer(self, server, request):
         answer = self._service.handle(server, request)
         self._job.scheduler.sleep(self._seconds(request))
         for fault in self._job.faults_in_answers(self._process.name, server, request):
+            if fault.kind == "long step":
+                continue
             if fault.kind == "delay":
                 return Delayed(answer, fault.seconds)
             if fault.kind == "crash when asked":
@@ -179,7 +205,7 @@ class SimulatedJob:
         self._furthest = max(self._furthest, request.step)
         for fault in [fault for fault in self._to_come if fault.step <= self._furthest and fault.kind != "nan batch"]:
             self._to_come.remove(fault)
-            if fault.kind in (*UNHELPFUL, *LIES):
+            if fault.kind in (*UNHELPFUL, *LIES, "long step"):
                 self.begun.append(fault)
             else:
                 self.scheduler.after(fault.after, partial(self._bring_about, fault))

@@ -62,18 +62,20 @@ def draw(seed):
         keys["audit"] = 1
     elif chance.random() < 0.3:
         keys["compress"] = chance.choice(["int8", "int4", {"name": "top_k", "share": 0.5}])
+    if chance.random() < 0.1:
+        faults += _long_steps(chance, keys, ranks)
     return Schedule(keys, faults, seed, is_tolerable, frozenset(faulty_servers))
 
 
 def _draw_job(chance):
     workers, f = chance.choice([(2, 0), (3, 0), (3, 1), (4, 1), (4, 1), (5, 1), (5, 2)])
-    keys = {"workers": workers, "f": f, "checkpoint_every": chance.choice([2, 3, 3, 0])}
+    keys = {"workers": workers, "f": f, "min_f": 0, "checkpoint_every": chance.choice([2, 3, 3, 0])}
     keys["data"] = {"scale": chance.choice([1, 1, 1e5])}
     keys["method"] = chance.choice(["sgd", "sgd", "sgd", "sam", {"name": "local_sgd", "local_steps": 1}])
     if (workers, f) == (5, 1) and isinstance(keys["method"], dict):
         keys["method"] = keys["method"] | {"fraction": 0.8}
     elif workers > 3 * f and chance.random() < 0.3:
-        keys["min_f"] = f
+        del keys["min_f"]  # so it is f
     if f and chance.random() < 0.2:
         keys["attack"] = chance.choice(["ipm", "stale"])
     if chance.random() < 0.2:
@@ -83,6 +85,14 @@ def _draw_job(chance):
         if chance.random() < 0.3:
             keys["server_attack"] = "reverse"
     return keys
+
+
+def _long_steps(chance, keys, faulty_ranks):
+    """For one step all workers compute for longer than the deadline, and the faulty ones for any time."""
+    step, usual = chance.randint(1, STEPS), chance.choice([1.5, 4, 20])
+    seconds = {rank: usual * chance.uniform(1, 2) for rank in range(keys["workers"])}
+    seconds |= {rank: chance.choice(SECONDS) for rank in faulty_ranks}
+    return [Fault("long step", f"worker-{rank}", step, seconds=each, steps=1) for rank, each in seconds.items()]
 
 
 def _moment(chance):
