@@ -102,11 +102,10 @@ def with_faults(cluster: Cluster, seed: int) -> list[tuple[int, int]]:
 def dead_against_alive(transport: str) -> float:
     job = JOB | {"transport": transport}
     job |= {"steps": ENDLESS, "deadline": 600, "patience": 600, "eval_every": 0, "checkpoint_every": 0}
-    with LocalRun(job) as alive, LocalRun(job) as bereft:
+    crashing = job | {"attack": {"name": "crash", "start": 10}, "attackers": F}  # killed workers would be restarted
+    with LocalRun(job) as alive, LocalRun(crashing) as bereft:
         for run in (alive, bereft):
             run.reach(20)
-        for rank in range(F):
-            bereft.process("worker", rank).kill()
         seconds = paces([alive, bereft], steps=30, turns=8)
     return seconds[1] / seconds[0]
 

@@ -3,7 +3,6 @@
 They are forked from this process, which has imported torch and loaded the data, so they start at once and share both.
 """
 
-import gc
 import json
 import logging
 import multiprocessing
@@ -12,19 +11,20 @@ import signal
 import socket
 import traceback
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from pathlib import Path
 
 from quorumsgd.config.cluster import Address, Peer, all_peers
-from quorumsgd.errors import QuorumError, RunError, cause, error_with_status
+from quorumsgd.errors import InputError, QuorumError, RunError, cause, error_with_status
 from quorumsgd.files import strict_json, write_text
-from quorumsgd.forking import die_with, exit_now, how_it_ended
+from quorumsgd.forking import die_with, exit_now, how_it_ended, share_objects_with_children
 from quorumsgd.launch.over_rpc import new_nursery
 from quorumsgd.launch.post import Post, has_port
 from quorumsgd.launch.process import serve_as_server, serve_as_worker
+from quorumsgd.launch.restarts import MOST_RESTARTS, LocalLauncher
 from quorumsgd.plan.identity import identity
 from quorumsgd.plan.prepare import Plan
 from quorumsgd.record.callbacks import Callback
@@ -59,40 +59,95 @@ class Child:
 
 def run_processes(plan: Plan, starts: dict[int, Start], stop: StopRequest, display: Callback) -> int:
     """Run the job, and return the rank of the first honest server that finished."""
-    children: list[Child] = []
-    listing = starts[0].folder / PROCESSES
-    try:
-        _fork_all(plan, starts, stop, display, children)
-        _list_processes(children, listing)
-        return _supervise(plan, [child for child in children if child.peer.role == "server"], stop)
-    finally:
-        for child in sorted(children, key=lambda child: child.peer):  # servers first, so that none records the loss
-            child.process.kill()
-        for child in children:
-            child.process.join()
-        listing.unlink(missing_ok=True)
+    with closing(_Processes(plan, starts, stop, display)) as processes:
+        processes.start_all()
+        return _supervise(plan, processes, stop)
 
 
-def _fork_all(
-    plan: Plan, starts: dict[int, Start], stop: StopRequest, display: Callback, children: list[Child]
-) -> None:
-    config, everyone = plan.config, _throw_away_credentials(plan)
-    # The ports are bound here and handed down, so that no other run can take one in between.
-    bind = sockets.reserve if config.transport == "grpc" else sockets.listen_at
-    ports = {peer: bind("127.0.0.1", 0) for peer in everyone if has_port(config, peer)}
-    addresses = {peer: Address(*port.getsockname()) for peer, port in ports.items()}
-    gc.freeze()  # a collection in a child would write to every shared object, and so copy its page
-    try:
-        for peer, credentials in everyone.items():
-            post = Post(credentials, addresses.get, ports.get(peer))
-            if peer.role == "server":
-                main = partial(_server, plan, post, starts[peer.rank], stop, Callback() if peer.rank else display)
+class _Processes:
+    def __init__(self, plan: Plan, starts: dict[int, Start], stop: StopRequest, display: Callback) -> None:
+        self._plan, self._starts, self._stop, self._display = plan, starts, stop, display
+        self._credentials, self._listing = _throw_away_credentials(plan), starts[0].folder / PROCESSES
+        # An attacker on the wire dies on purpose, and is meant to stay dead.
+        on_the_wire = {rank for campaign in plan.campaigns if campaign.attack.kind == "wire" for rank in campaign.ranks}
+        self._launcher = LocalLauncher(plan.config.workers, staying_dead=on_the_wire)
+        self._ports: dict[Peer, socket.socket] = {}
+        self._addresses: dict[Peer, Address] = {}
+        self._children: dict[Peer, Child] = {}
+
+    def of_role(self, role: str) -> list[Child]:
+        return [child for child in self._children.values() if child.peer.role == role]
+
+    def start_all(self) -> None:
+        # The ports are bound here and handed down, so that no other run can take one in between.
+        config = self._plan.config
+        bind = sockets.reserve if config.transport == "grpc" else sockets.listen_at
+        self._ports = {peer: bind("127.0.0.1", 0) for peer in self._credentials if has_port(config, peer)}
+        self._addresses = {peer: Address(*port.getsockname()) for peer, port in self._ports.items()}
+        share_objects_with_children()
+        for peer in self._credentials:
+            self._start(peer)
+        self._write_listing()
+
+    def restart_dead_workers(self) -> None:
+        for child in self.of_role("worker"):
+            if child.process.is_alive() or self._stop.requested:
+                continue
+            peer, status = child.peer, child.process.exitcode or 0
+            child.last_words.close()
+            del self._children[peer]
+            if status not in (0, InputError.exit_status) and self._launcher.may_restart(peer.rank):
+                self._restart(peer, status)
             else:
-                main = partial(serve_as_worker, plan, post, config.workers)
-            children.append(_fork(peer, main, [port for port in ports.values() if port is not post.port]))
-    finally:
-        for port in ports.values():
+                self._give_up_on(peer)
+
+    def close(self) -> None:
+        for peer in sorted(self._children):  # servers first, so that none records the loss
+            self._children[peer].process.kill()
+        for child in self._children.values():
+            child.process.join()
+        for port in self._ports.values():
             port.close()
+        self._listing.unlink(missing_ok=True)
+
+    def _start(self, peer: Peer) -> None:
+        plan, launcher, rank = self._plan, self._launcher, peer.rank
+        post = Post(self._credentials[peer], self._addresses.get, self._ports.get(peer))
+        if peer.role == "server":
+            display = Callback() if rank else self._display
+            main = partial(_server, plan, post, self._starts[rank], self._stop, display, launcher)
+        else:
+            main = partial(serve_as_worker, plan, post, plan.config.workers, partial(launcher.note_ready, rank))
+        child = _fork(peer, main, [port for port in self._ports.values() if port is not post.port])
+        self._children[peer] = child
+        if peer.role == "worker":
+            launcher.note_process(rank, child.process.pid or 0)
+        if peer.role == "server" or not launcher.may_restart(rank):  # or else its next process gets the port
+            self._release_port(peer)
+
+    def _restart(self, peer: Peer, status: int) -> None:
+        self._launcher.note_restart(peer.rank)
+        count = self._launcher.restarts[peer.rank]
+        log.warning(f"{peer} {how_it_ended(status)}, and is restarted ({count} of at most {MOST_RESTARTS} times).")
+        try:
+            self._start(peer)
+        except RunError as error:  # the run may do without it
+            log.warning(str(error))
+            self._give_up_on(peer)
+        self._write_listing()
+
+    def _give_up_on(self, peer: Peer) -> None:
+        self._launcher.note_gone(peer.rank)
+        self._release_port(peer)
+
+    def _release_port(self, peer: Peer) -> None:
+        if peer in self._ports:
+            self._ports.pop(peer).close()
+
+    def _write_listing(self) -> None:
+        children = sorted(self._children.items())
+        listed = [{"role": peer.role, "rank": peer.rank, "pid": child.process.pid} for peer, child in children]
+        write_text(self._listing, strict_json(listed, indent=1) + "\n")
 
 
 def _throw_away_credentials(plan: Plan) -> dict[Peer, Credentials]:
@@ -103,10 +158,12 @@ def _throw_away_credentials(plan: Plan) -> dict[Peer, Credentials]:
     return {peer: Credentials(peer, job, certificate=authority.issue(peer)) for peer in all_peers(servers, workers)}
 
 
-def _server(plan: Plan, post: Post, start: Start, stop: StopRequest, display: Callback) -> None:
+def _server(
+    plan: Plan, post: Post, start: Start, stop: StopRequest, display: Callback, launcher: LocalLauncher
+) -> None:
     if plan.config.transport == "rpc" and plan.config.isolate:
         post = replace(post, nursery=new_nursery(plan.config, post.credentials))
-    serve_as_server(plan, post, start, stop, display)
+    serve_as_server(plan, post, start, stop, display, launcher)
 
 
 def _fork(peer: Peer, main: Callable[[], None], not_its_own: list[socket.socket]) -> Child:
@@ -148,13 +205,9 @@ def _child(
     exit_now(0)
 
 
-def _list_processes(children: list[Child], path: Path) -> None:
-    listed = [{"role": child.peer.role, "rank": child.peer.rank, "pid": child.process.pid} for child in children]
-    write_text(path, strict_json(listed, indent=1) + "\n")
-
-
-def _supervise(plan: Plan, servers: list[Child], stop: StopRequest) -> int:
+def _supervise(plan: Plan, processes: _Processes, stop: StopRequest) -> int:
     """Wait for the servers. Once one has finished, a frozen one gets only so much longer."""
+    servers = processes.of_role("server")
     running, told, waited = list(servers), False, 0.0
     while running and waited < 2 * plan.config.deadline + 10:
         if stop.requested and not told:
@@ -163,6 +216,8 @@ def _supervise(plan: Plan, servers: list[Child], stop: StopRequest) -> int:
                 server.process.terminate()
         wait([server.process.sentinel for server in running], timeout=0.1)
         running = [server for server in running if server.process.is_alive()]
+        if running:
+            processes.restart_dead_workers()
         waited += 0.1 * any(server.process.exitcode == 0 for server in servers)
     for server in running:
         server.process.kill()

@@ -1,5 +1,7 @@
 """Faults at a chosen worker and step, and what a run's folder says afterwards."""
 
+import os
+import signal
 from functools import partial
 
 from tests.commands import events, metrics, until
@@ -32,6 +34,20 @@ def miss_a_deadline(out, victim, step, rank, server, request, answer):
     if (rank, request.op, request.step) == (victim, "grad", step):
         until(lambda: any(event["step"] == step for event in events(out, "late", victim)))
     return answer()
+
+
+def die(victim, step, rank, server, request, answer):
+    """One worker dies at one step's request, however often it is restarted."""
+    if (rank, request.op, request.step) == (victim, "grad", step):
+        os.kill(os.getpid(), signal.SIGKILL)
+    return answer()
+
+
+def without_restarts():
+    """A prelude, after which a local run's dead workers stay dead."""
+    from quorumsgd.launch import restarts
+
+    restarts.MOST_RESTARTS = 0
 
 
 def recorded_steps(out):

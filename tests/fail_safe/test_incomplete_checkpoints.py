@@ -1,23 +1,16 @@
 """A checkpoint without some worker's state is better than none, and worse than a complete one."""
 
-import os
 import re
 import signal
 
 from tests.commands import metrics, reach, summary
-from tests.fail_safe.faults import SHORT_PATIENCE, in_workers, recorded_steps, saved_steps, warnings_with
+from tests.fail_safe.faults import SHORT_PATIENCE, die, in_workers, recorded_steps, saved_steps, warnings_with
 from tests.runs.jobs import ENDLESS, cluster, start_server, start_workers, undisturbed
 
 
 def withhold_state(rank, server, request, answer):
     if request.op == "export":
         raise RuntimeError("the state is out of reach")
-    return answer()
-
-
-def die(victim, step, rank, server, request, answer):
-    if (rank, request.op, request.step) == (victim, "grad", step):
-        os.kill(os.getpid(), signal.SIGKILL)
     return answer()
 
 

@@ -4,6 +4,7 @@ import os
 import signal
 
 from tests.commands import events, metrics, pids, reach, summary, until
+from tests.fail_safe.faults import without_restarts
 from tests.runs.jobs import ENDLESS, cluster, start_server, start_workers
 
 
@@ -15,7 +16,8 @@ def replies_become(out, count):
 def test_a_killed_worker_is_lost_at_once_and_a_frozen_one_is_late_until_it_thaws(commands, tmp_path):
     """What each costs in deadlines is tested on the virtual clock."""
     out = tmp_path / "out"
-    command = commands.start("run", commands.config(workers=5, f=2, steps=ENDLESS, deadline=4), "--out", "out")
+    config = commands.config(workers=5, f=2, min_f=0, steps=ENDLESS, deadline=4)
+    command = commands.start("run", config, "--out", "out", prelude=without_restarts)
     reach(out, 5)
     os.kill(pids(out)["worker", 0], signal.SIGKILL)
     replies_become(out, 4)
@@ -31,7 +33,7 @@ def test_a_killed_worker_is_lost_at_once_and_a_frozen_one_is_late_until_it_thaws
 
 def test_a_late_starter_and_a_restarted_worker_join(commands, tmp_path):
     out = tmp_path / "out"
-    cluster(commands, workers=3, f=1, steps=ENDLESS, deadline=2)
+    cluster(commands, workers=3, f=1, min_f=0, steps=ENDLESS, deadline=2)
     server, (first, _) = start_server(commands), start_workers(commands, [0, 1])
     replies_become(out, 2)
     start_workers(commands, [2])
@@ -46,7 +48,7 @@ def test_a_late_starter_and_a_restarted_worker_join(commands, tmp_path):
 
 def test_the_model_waits_while_there_is_no_quorum(commands, tmp_path):
     out = tmp_path / "out"
-    commands.start("run", commands.config(workers=3, f=1, steps=ENDLESS, deadline=0.5), "--out", "out")
+    commands.start("run", commands.config(workers=3, f=1, min_f=0, steps=ENDLESS, deadline=0.5), "--out", "out")
     reach(out, 5)
     for rank in (0, 1):
         os.kill(pids(out)["worker", rank], signal.SIGSTOP)
@@ -59,7 +61,8 @@ def test_the_model_waits_while_there_is_no_quorum(commands, tmp_path):
 
 def test_with_all_workers_dead_the_server_saves_names_them_and_exits_1(commands, tmp_path):
     out = tmp_path / "out"
-    command = commands.start("run", commands.config(workers=3, steps=ENDLESS, patience=3), "--out", "out")
+    config = commands.config(workers=3, steps=ENDLESS, patience=3)
+    command = commands.start("run", config, "--out", "out", prelude=without_restarts)
     reach(out, 5)
     for (role, _), pid in pids(out).items():
         if role == "worker":
@@ -90,7 +93,7 @@ def test_a_workers_exception_reaches_the_servers_log_with_rank_and_cause(command
         "        raise MemoryError('out of memory\\x1b[2J\\nerror: forged')\n"
         "    return torch.nn.functional.cross_entropy(outputs, targets)\n"
     )
-    config = commands.config(workers=3, f=1, steps=6, loss="flaky.py:loss", device="cpu")
+    config = commands.config(workers=3, f=1, min_f=0, steps=6, loss="flaky.py:loss", device="cpu")
     output = commands.start("run", config, "--out", "out").succeeds().output
     assert "worker 0 was rejected at step" in output and "failed with MemoryError: out of memory" in output
     assert "flaky.py, line 6" in output and "\x1b" not in output and "\nerror: forged" not in output
