@@ -44,6 +44,7 @@ from quorumsgd.ps.oversight import Oversight
 from quorumsgd.ps.published_states import PublishedStates
 from quorumsgd.ps.recompute import Recomputer
 from quorumsgd.ps.replicas import Replicas
+from quorumsgd.ps.reply_checks import absurd_loss
 from quorumsgd.ps.round import Rounds, Serve
 from quorumsgd.ps.rule import ServersRule
 from quorumsgd.ps.saving import Saver
@@ -138,7 +139,8 @@ def _build_server(plan: Plan, rank: int, start: Start, wiring: Wiring, cleanup: 
         to_servers = Caller(wiring.servers, config.deadline / 2, stop)
         replicas = Replicas(config, rank, to_servers, wiring.published, state, plan.model_chain, serve, stop)
         stall_checks.append(replicas.check_in_step)
-    divergence = DivergenceCheck(config.rule_f, learner, partial(_own_loss, plan, learner, evaluator, recorder))
+    own_loss = partial(_own_loss, plan, learner, evaluator, recorder)
+    divergence = DivergenceCheck(config.rule_f, learner, own_loss, absurd_loss(config))
     stall_checks.append(divergence.at_stall)
 
     caller = Caller(wiring.workers, config.deadline, stop, config.grace)
@@ -163,6 +165,7 @@ def _build_server(plan: Plan, rank: int, start: Start, wiring: Wiring, cleanup: 
         _auditor(plan, learner, membership, start.folder, wiring, cleanup),
         oversight,
         compression,
+        wiring.launcher,
     )
     resumed_at = max((each.step for each in start.checkpoints), default=0)
     rule = ServersRule(
