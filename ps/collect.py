@@ -19,7 +19,7 @@ from quorumsgd.ps.matrices import ReplyMatrices
 from quorumsgd.ps.membership import Membership, workers_text
 from quorumsgd.ps.oversight import Oversight
 from quorumsgd.ps.replies import Gathered
-from quorumsgd.ps.reply_checks import check_form, check_stored_values, check_values
+from quorumsgd.ps.reply_checks import absurd_loss, check_form, check_stored_values, check_values
 from quorumsgd.ps.waiting import Waiting
 from quorumsgd.ps.worker_states import WorkerStates
 from quorumsgd.transport.base import StopRequest
@@ -72,6 +72,7 @@ class Collector:
     def __post_init__(self) -> None:
         self._wire = torch.bfloat16 if self.config.wire == "bfloat16" else self.matrices.dtype
         self._last_f: dict[str, int] = {}  # by op
+        self._absurd_loss = absurd_loss(self.config)
         self._waiting = Waiting(self.config, self.caller, self.launcher, self.stop)
 
     def await_workers(self, step: int) -> None:
@@ -230,7 +231,7 @@ class Collector:
             for asking in askings:
                 if replies := {rank: held.pop(rank) for rank in asking.requests if rank in held}:
                     asking.gathered.store(replies)
-                    for rank, failure in check_stored_values(replies, asking.gathered).items():
+                    for rank, failure in check_stored_values(replies, asking.gathered, self._absurd_loss).items():
                         self._admit(rank, replies[rank], failure, asking.gathered)
 
         def is_enough() -> bool:
@@ -245,7 +246,7 @@ class Collector:
             elif self.caller.transport.is_static:
                 held[rank] = reply
             else:
-                if (failure := check_values(reply, gathered.form)) is None:
+                if (failure := check_values(reply, gathered.form, self._absurd_loss)) is None:
                     gathered.store({rank: reply})
                 self._admit(rank, reply, failure, gathered)
         admit_held()
