@@ -110,8 +110,7 @@ class Collector:
         while True:
             short = self._attempt(step, askings)
             groups = [asking.gathered for asking in askings]
-            lost = {rank for gathered in groups for rank, failure in gathered.failures.items() if failure is LOST}
-            if self._waiting.await_restarts(lost - self.membership.failing.keys()):
+            if self._waiting.await_restarts(self._newly_lost(groups)):
                 continue
             if short is not None:
                 self._prepare_retry(step, askings, short)
@@ -127,6 +126,11 @@ class Collector:
         if not self.stop.requested:
             self.membership.gone = set(range(self.config.workers)) - self.caller.connected()
         return groups
+
+    def _newly_lost(self, groups: Sequence[Gathered]) -> set[int]:
+        """A worker may report the error that ends it, such as the loss of its GPU, a moment before it is gone."""
+        lost = {rank for gathered in groups for rank, failure in gathered.failures.items() if failure is LOST}
+        return lost - {rank for rank, failure in self.membership.failing.items() if failure.kind != "rejected"}
 
     def _prepare_retry(self, step: int, askings: Sequence[_Asking], short: Gathered) -> None:
         """Call spares, or wait a moment. Raise if it is pointless to ask again."""
@@ -349,7 +353,8 @@ class Collector:
         if failures and all(failure.overflow for failure in failures):
             return f"The same batches would overflow again. Mend the data or the workers{way_out}, then add --resume."
         advice = f"Mend or start the missing workers{way_out}, then add --resume."
-        if any(failure.kind != "rejected" and failure is not EVICTED for failure in failures):
+        may_come = ("late",) if self.caller.transport.is_static else ("late", "lost")
+        if any(failure.kind in may_come and failure is not EVICTED for failure in failures):
             limits = f"patience (now {config.patience:g} seconds) or deadline ({config.deadline:g})"
             advice += f" If they only need longer, raise {limits}."
         return advice

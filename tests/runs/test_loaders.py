@@ -98,13 +98,14 @@ def test_a_signal_to_every_process_and_a_resume_with_other_loaders_give_the_same
     assert summary(out)["model_sha256"] == undisturbed(job, steps=steps)
 
 
-def test_a_worker_whose_loader_dies_says_so_and_ends(commands, tmp_path):
+def test_a_worker_whose_loader_dies_says_so_and_is_restarted(commands, tmp_path):
     out = tmp_path / "out"
-    command = commands.start("run", commands.config(workers=3, f=1, steps=ENDLESS, loaders=1), "--out", out)
+    command = commands.start("run", commands.config(workers=4, f=1, steps=ENDLESS, loaders=1), "--out", out)
     reach(out, 5)
     psutil.Process(pids(out)["worker", 1]).children()[0].kill()
     until(lambda: events(out, "lost", 1))
     until(lambda: "worker 1 stopped: a loader process has died or hangs" in command.output)
+    until(lambda: len(events(out, "joined", 1)) == 2)
     assert "Traceback" not in command.output
 
 

@@ -11,6 +11,7 @@ import pytest
 from quorumsgd import run
 from quorumsgd.errors import RunError
 from tests.commands import events, metrics, pids, reach, until
+from tests.fail_safe.faults import without_restarts
 from tests.runs.jobs import ENDLESS
 from tests.runs.test_faults import replies_become
 
@@ -25,7 +26,8 @@ def status(commands, out="out"):
 @pytest.mark.parametrize("transport", ["rpc", "grpc"])
 def test_a_worker_is_evicted_from_a_running_job_and_admitted_again(commands, tmp_path, transport):
     out = tmp_path / "out"
-    job = commands.start("run", commands.config(workers=3, steps=ENDLESS, transport=transport), "--out", "out")
+    config = commands.config(workers=3, steps=ENDLESS, transport=transport)
+    job = commands.start("run", config, "--out", "out", prelude=without_restarts)
     reach(out, 3)
     assert status(commands)[::2] == ("running", ["connected"] * 3)
     commands.start("evict", "out", 1).succeeds()
@@ -56,8 +58,8 @@ def test_evictions_that_leave_the_rule_too_few_rows_do_not_go_unseen(commands, t
     run(job, out)
     commands.start("evict", "out", 0).succeeds()
     with pytest.raises(RunError, match="needs more with min_f=1.\n  worker 0: evicted"):
-        run(job | {"steps": 6, "min_f": 1}, out, resume=True)
-    assert run(job | {"steps": 6}, out, resume=True)["steps_below_f"] == 2
+        run(job | {"steps": 6}, out, resume=True)
+    assert run(job | {"steps": 6, "min_f": 0}, out, resume=True)["steps_below_f"] == 2
 
 
 def test_a_run_of_the_first_release_has_a_status(commands, tmp_path):
