@@ -44,7 +44,7 @@ def scale_of(out):
     return load_config(out / "config.yaml").scale_targets
 
 
-@pytest.mark.parametrize(("mean", "std"), [(300_000, 80_000), (150, 70), (2000, 1), (0, 0.001)])
+@pytest.mark.parametrize(("mean", "std"), [(300_000, 80_000), (5e10, 1e10), (150, 70), (2000, 1), (0, 0.001)])
 def test_targets_of_any_size_are_fitted_about_as_well_as_by_least_squares(mean, std, tmp_path):
     targets, path = mean + std * WORTH, tmp_path / "houses.npz"
     np.savez(path, x_train=FEATURES, y_train=targets, x_test=FEATURES, y_test=targets)
@@ -147,3 +147,8 @@ def test_sites_with_tables_of_other_prices_take_the_servers_scale(commands, tmp_
         command.succeeds()
     assert summary(tmp_path / "out")["model_sha256"] == undisturbed(job)
     assert summary(tmp_path / "out")["test_loss"] < 0.05 * PRICES.var()
+
+
+def test_a_gpu_ends_where_the_cpu_does(gpu):
+    job = JOB | {"model": net, "data": (HOUSES, HOUSES), "steps": 5, "metrics": ["mae"]}
+    assert run(job | {"device": "cuda"})["mae"] == pytest.approx(run(job | {"device": "cpu"})["mae"], rel=1e-3)
