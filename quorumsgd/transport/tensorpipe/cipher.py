@@ -8,7 +8,7 @@ from torch import Tensor
 
 from quorumsgd.transport.pieces import bytes_of
 
-PIECE_BYTES = 1 << 18  # small enough to stay in the CPU's cache; the library takes at most 2 GiB at once
+PIECE_BYTES = 1 << 19  # small enough to stay in the CPU's cache; the library takes at most 2 GiB at once
 TAG_BYTES = 16
 
 
@@ -26,10 +26,10 @@ class MessageCipher:
     def __init__(self, key: bytes) -> None:
         self._aead, self._pieces = AESGCM(key), count()
 
-    def encrypt(self, data: bytes | memoryview) -> bytes:
+    def encrypt(self, data: bytes) -> bytes:
         return self._aead.encrypt(self._next_nonce(), data, None)
 
-    def decrypt(self, data: bytes | memoryview) -> bytes:
+    def decrypt(self, data: bytes) -> bytes:
         return self._aead.decrypt(self._next_nonce(), data, None)
 
     def encrypt_tensor(self, tensor: Tensor) -> Tensor:
@@ -37,14 +37,17 @@ class MessageCipher:
         encrypted = torch.empty(encrypted_size(tensor.nbytes), dtype=torch.uint8, device="cpu")
         source, target = bytes_of(tensor), bytes_of(encrypted)
         for plain, sealed in _places(tensor.nbytes):
-            target[sealed] = self.encrypt(source[plain])
+            self._aead.encrypt_into(self._next_nonce(), source[plain], None, target[sealed])
         return encrypted
 
     def decrypt_in_place(self, encrypted: Tensor, nbytes: int) -> Tensor:
         """Return the first `nbytes` of the tensor, which then hold the plain text. A large model is not held twice."""
         memory = bytes_of(encrypted)
+        scratch = memoryview(bytearray(min(nbytes, PIECE_BYTES)))  # the library refuses buffers that overlap
         for plain, sealed in _places(nbytes):
-            memory[plain] = self.decrypt(memory[sealed])
+            piece = scratch[: plain.stop - plain.start]
+            self._aead.decrypt_into(self._next_nonce(), memory[sealed], None, piece)
+            memory[plain] = piece
         return encrypted[:nbytes]
 
     def _next_nonce(self) -> bytes:
