@@ -1,4 +1,4 @@
-"""An RPC round against a gloo broadcast and gather of the same tensors, with and without MACs.
+"""An RPC round against a gloo broadcast and gather of the same tensors, with and without encryption.
 
 The same processes do all three in turns, so that the machine's mood affects them alike. Workers compute nothing.
 """
@@ -11,8 +11,6 @@ import statistics
 import tempfile
 import threading
 import time
-import timeit
-from functools import partial
 
 from quorumsgd.forking import die_with, exit_now
 from quorumsgd.launch.environment import ENVIRONMENT
@@ -33,7 +31,6 @@ from quorumsgd.transport.keys import new_keyrings
 from quorumsgd.transport.tensorpipe.agent import Agent
 from quorumsgd.transport.tensorpipe.callee import Callee
 from quorumsgd.transport.tensorpipe.handshake import accept_forever
-from quorumsgd.transport.tensorpipe.session import digest
 from quorumsgd.transport.tensorpipe.transport import RpcTransport
 
 SIZES = {19_090: 40, 1_000_000: 6, 11_000_000: 2}  # d, and rounds in one turn
@@ -120,15 +117,11 @@ def main() -> int:
         process.start()
         measured.append(results.get())
         process.join()
-    table = Table(f"d, with {n} workers", "gloo, ms", "RPC / gloo", "RPC with MACs / gloo", "hashing, ms of CPU in all")
+    table = Table(f"d, with {n} workers", "gloo, ms", "RPC / gloo", "encrypted RPC / gloo")
     for d in SIZES:
         (plain, gloo), (keyed, other_gloo) = (each[d] for each in measured)
         ratios = plain / gloo, keyed / other_gloo
-        # The server hashes the request once and each reply; each worker hashes the request and its reply.
-        hashing = min(timeit.repeat(partial(digest, [torch.ones(d)]), number=1, repeat=9)) * (3 * n + 1)
-        table.row(
-            f"{d:,}", f"{gloo * 1e3:.1f}", *(table.against(ratio, 1.5) for ratio in ratios), f"{hashing * 1e3:.1f}"
-        )
+        table.row(f"{d:,}", f"{gloo * 1e3:.1f}", *(table.against(ratio, 1.5) for ratio in ratios))
     return table.missed
 
 
