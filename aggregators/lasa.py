@@ -58,13 +58,17 @@ class Lasa(Rule):
 
     def _make_sparse(self, layers: list[Tensor]) -> None:
         """Zero each row's smallest values in place, by one cut for all these layers."""
-        count = sum(layer.shape[1] for layer in layers)
+        widths = [layer.shape[1] for layer in layers]
+        count = sum(widths)
         if not self.sparsity or not count:
             return
-        place = count - max(1, int(count * (1 - self.sparsity)))
-        smallest = _smallest_beyond(torch.cat(layers, dim=1).abs_(), place)
-        for layer in layers:
-            layer.mul_(layer.abs().ge_(smallest))
+        sizes = layers[0].new_empty(len(layers[0]), count)  # used twice, since new memory costs more than a pass
+        pairs = list(zip(layers, sizes.split(widths, dim=1), strict=True))
+        for layer, part in pairs:
+            torch.abs(layer, out=part)
+        smallest = _smallest_beyond(sizes, place=count - max(1, int(count * (1 - self.sparsity))))
+        for layer, part in pairs:
+            layer.mul_(torch.abs(layer, out=part).ge_(smallest))
 
     def _is_ordinary(self, lengths: Floats, purities: Floats) -> NDArray[np.bool_]:
         is_ordinary = _is_near(lengths, self.length_radius) & _is_near(purities, self.sign_radius)
