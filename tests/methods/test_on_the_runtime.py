@@ -10,6 +10,7 @@ from quorumsgd.config.load import load_config
 from quorumsgd.plan.prepare import prepare
 from quorumsgd.registry import METHODS
 from tests.commands import events, metrics, pids, reach, summary
+from tests.fail_safe.faults import without_restarts
 from tests.runs.jobs import ENDLESS, undisturbed
 from tests.runs.test_training import with_batch_norm
 
@@ -69,7 +70,9 @@ def test_one_model_in_process_over_rpc_and_after_a_resume_and_then_a_worker_is_k
     commands.start("run", "--out", out, "--resume", "--set", "steps=10").succeeds()
     assert summary(out)["model_sha256"] == undisturbed(job)
     changes = ["--set", f"steps={ENDLESS}", "--set", f"quorum={job['workers'] - 1}"]
-    going = commands.start("run", "--out", out, "--resume", *changes)
+    if name == "sampa in pairs":  # its three rows leave none to spare for f=1
+        changes += ["--set", "min_f=0"]
+    going = commands.start("run", "--out", out, "--resume", *changes, prelude=without_restarts)
     reach(out, 13)
     os.kill(pids(out)["worker", 2], signal.SIGKILL)
     reach(out, len(metrics(out)) + 10)
@@ -96,7 +99,8 @@ def test_an_attack_ruins_the_average_and_the_default_recovers(name):
 @pytest.mark.parametrize("name", ["sampa", "sampa in pairs", "cd_grab", "md_gan", "fegan"])
 @pytest.mark.parametrize("attack", ["optimal_shift", "fang", "gaussian", "slow_flip", "stale", "wrong_shape", "crash"])
 def test_each_kind_of_attack_fits_each_form_of_reply(name, attack):
-    workers = run(JOBS[name] | HERE | {"attack": attack, "steps": 3, "rule": "median"})["workers"]
+    keys = {"min_f": 0} if (name, attack) == ("sampa in pairs", "crash") else {}  # it has no row to spare
+    workers = run(JOBS[name] | HERE | keys | {"attack": attack, "steps": 3, "rule": "median"})["workers"]
     assert (workers[0]["replies"] == 0) == (attack in ("wrong_shape", "crash"))
     assert (workers[0]["rejected"] > 0) == (attack == "wrong_shape")
 
