@@ -31,7 +31,7 @@ def cell_folder(plan: Plan, out: Path) -> str:
     config, keys = plan.config, _keys_of(plan.config)
     label = re.sub(r"[^\w+-]+", "_", f"{plan.chain.name[-40:]}-{config.attack_name[-40:]}", flags=re.ASCII)
     stem, imported = f"cells/{label}-{config.seed}", [path for text in _texts(keys) for path in _imported(text)]
-    facts = contents(plan) | plan.own_data
+    facts = {**contents(plan), **plan.own_data}
     newest = f"{stem}-{_fingerprint(keys, facts, imported)}"
     if (out / newest).exists():
         return newest
