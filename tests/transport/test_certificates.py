@@ -12,6 +12,7 @@ import pytest
 
 from quorumsgd import Config
 from quorumsgd.config.cluster import Peer
+from quorumsgd.config.consistency import settle
 from quorumsgd.deploy.keys import renew, write_keys
 from quorumsgd.errors import InputError
 from quorumsgd.transport.certificates import read_certificate
@@ -145,5 +146,7 @@ def test_a_second_process_of_one_rank_ends_the_first(commands, master, tmp_path)
     assert first.wait() == 2 and "has taken its place" in first.output
 
 
-def test_min_f_defaults_to_f():
-    assert (CONFIG.min_f, Config(**JOB | {"min_f": 0}).min_f, Config(f=1).min_f) == (1, 0, 0)
+@pytest.mark.parametrize("transport", ["grpc", "rpc", "inprocess"])
+def test_min_f_defaults_to_f(transport):
+    job = JOB | {"transport": transport}
+    assert (settle(Config(**job)).min_f, settle(Config(**job, min_f=0)).min_f) == (1, 0)
