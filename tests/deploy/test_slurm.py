@@ -81,7 +81,7 @@ def test_a_job_is_preempted_runs_out_of_time_and_still_ends_with_the_same_model(
 
 def test_a_dead_worker_does_not_end_the_job(commands, deploy, tmp_path):
     out = tmp_path / "out"
-    commands.config(**JOB | {"attack": {"name": "crash", "start": 5}})
+    commands.config(**JOB | {"attack": {"name": "crash", "start": 5}, "min_f": 0})
     deploy("slurm", "job.yaml", "--out", "out", "--detach").succeeds()
     reach(out, 20)
     os.kill(json.loads((out / "deploy/worker-2/state.json").read_text())["pid"], signal.SIGKILL)
