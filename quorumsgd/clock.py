@@ -18,6 +18,8 @@ Result = TypeVar("Result")
 class _RunningTime:
     """A thread reads it at every tick, so a longer gap shows that no thread of this process could run."""
 
+    _is_ticking: bool
+
     def __init__(self) -> None:
         self._read_at, self._paused = time.monotonic(), 0.0
         self._start_anew()
