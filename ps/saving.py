@@ -78,6 +78,7 @@ class Saver:
         absent = {rank for rank, failure in membership.failing.items() if failure.kind != "rejected"}
         ranks = (self.caller.connected() | membership.with_state) - absent  # one that is late must not hold it up
         ranks -= membership.banned.keys() | self.caller.evicted
+        self.caller.free_for_saving(ranks)
         lacking = self.worker_states.export(draft, step, ranks, membership.with_state)
         membership.note_pace(step, EXPORT, self.caller.take_timings(), {})
         return lacking

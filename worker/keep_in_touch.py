@@ -9,10 +9,10 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 from quorumsgd.errors import cause
-from quorumsgd.messages import BUSY, POLL, SOONEST_BUSY, Answer, Message, error_reply
+from quorumsgd.messages import BUSY, EXPORT, POLL, SOONEST_BUSY, Answer, Message, error_reply
 from quorumsgd.transport.base import Service
 
-LONGEST_SILENCE = 5.0  # seconds, since the server may have a shorter deadline than this worker
+LONGEST_SILENCE = 1.0  # seconds, which a server can still wait after a signal
 
 
 class KeepInTouch:
@@ -27,6 +27,8 @@ class KeepInTouch:
         self._service.presence(server, present)
 
     def handle(self, server: int, request: Message) -> Answer:
+        if request.op == EXPORT:  # a checkpoint after a signal cannot wait for the step under way
+            return self._service.handle(server, request)
         answer = self._latest.get(server) if request.values.get(POLL) else self._start(server, request)
         if answer is None:
             return error_reply(request, "it has no request to answer")

@@ -33,20 +33,23 @@ class _Memory:
     state_before: State | None = None  # the one before this step, which a checkpoint may still ask for
     answers: dict[str, Answer] = field(default_factory=dict)  # of this step, by op
     requests: dict[str, Message] = field(default_factory=dict)  # that they answer, for an audit or attack
+    _lock: threading.Lock = field(default_factory=threading.Lock)  # a state is exported while the next is computed
 
     def remember(self, request: Message, answer: Answer, state: State) -> None:
-        if request.step > self.step:
-            self.step, self.state_before, self.answers = request.step, self.state, {}
-        self.state, self.answers[request.op] = state, answer
+        with self._lock:
+            if request.step > self.step:
+                self.step, self.state_before, self.answers = request.step, self.state, {}
+            self.state, self.answers[request.op] = state, answer
         self.is_afresh = self.is_afresh and not state
 
     def state_before_step(self, step: int) -> State:
         return self.state if step > self.step or self.state_before is None else self.state_before
 
     def state_after(self, step: int) -> State | None:
-        if step >= self.step:
-            return self.state
-        return self.state_before if step == self.step - 1 else None
+        with self._lock:
+            if step >= self.step:
+                return self.state
+            return self.state_before if step == self.step - 1 else None
 
 
 def _raise(error: Restartable) -> None:
@@ -84,13 +87,15 @@ class Worker:
 
     def handle(self, server: int, request: Message) -> Answer:
         try:
-            if self.vote is not None and request.op not in (EXPORT, FORGE):  # those two change nothing
+            if request.op == EXPORT:
+                return self._export(request)
+            if self.vote is not None and request.op != FORGE:  # which changes nothing
                 request = self.vote.cast(server, request)
             with _COMPUTING:
                 self._set_up_thread()
                 if request.op in self._forms:
                     return self._train(request)
-                return {EXPORT: self._export, RESTORE: self._restore, FORGE: self._forge}[request.op](request)
+                return {RESTORE: self._restore, FORGE: self._forge}[request.op](request)
         except NoMajority as refusal:
             return error_reply(request, str(refusal))
         except AttackFailed as failed:

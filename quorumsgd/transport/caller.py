@@ -103,6 +103,12 @@ class Caller:
         for line in self._lines.values():
             line.allowed = min(line.allowed, seconds)
 
+    def free_for_saving(self, peers: set[int]) -> None:
+        """After a signal, wait a moment for these peers' long requests to end."""
+        end = self.now() + STOP_GRACE
+        while self._stop.requested and peers & self.computing() and self.now() < end:
+            self.wait(POLL_SECONDS)
+
     def take_changes(self) -> list[Change]:
         """Return who joined, left or was turned away since the last call."""
         changes, self._changes = self._changes, []
@@ -144,14 +150,20 @@ class Caller:
     def _is_computing(self, line: _Line) -> bool:
         return line.op is not None and self.now() - line.polled_at <= self._deadline
 
-    def _poll_if_busy(self, reply: Reply) -> bool:
+    def _says_busy(self, reply: Reply) -> bool:
         line = self._lines[reply.peer]
         is_busy = isinstance(reply.outcome, Message) and reply.outcome.op == BUSY
-        if not is_busy or line.op is None or reply.at - max(line.sent_at, line.polled_at) < SOONEST_BUSY:
-            return False
-        line.polled_at = self.now()
-        self.transport.send(reply.peer, Message(line.op, line.step, values={POLL: True}))
-        return True
+        return is_busy and reply.at - max(line.sent_at, line.polled_at) >= SOONEST_BUSY
+
+    def _poll(self, peer: int) -> Iterator[Reply]:
+        """After a signal the request ends instead, so that the peer can be asked for its state."""
+        line = self._lines[peer]
+        if self._stop.requested or line.op is None:
+            line.op = None
+            yield Reply(peer, COMPUTING, self.now())
+        else:
+            line.polled_at = self.now()
+            self.transport.send(peer, Message(line.op, line.step, values={POLL: True}))
 
     def _worth_waiting(self, pending: set[int], reply_seconds: list[float]) -> float:
         """How long to wait in all, given that there are enough replies."""
@@ -176,7 +188,8 @@ class Caller:
         """Keep track of every event, and yield those that end a request."""
         for event in events:
             if isinstance(event, Reply):
-                if self._poll_if_busy(event):
+                if self._says_busy(event):
+                    yield from self._poll(event.peer)
                     continue
                 line = self._lines[event.peer]
                 seconds, silence = event.at - line.sent_at, event.at - max(line.sent_at, line.polled_at)

@@ -7,8 +7,8 @@ from functools import partial
 
 import pytest
 
-from tests.commands import events, metrics, summary
-from tests.fail_safe.faults import in_workers, warnings_with
+from tests.commands import events, metrics, summary, until
+from tests.fail_safe.faults import in_workers, saved_steps, warnings_with
 from tests.runs.jobs import undisturbed
 
 JOB = {"workers": 2, "steps": 2, "deadline": 1, "patience": 2}
@@ -18,6 +18,16 @@ def long_second_step(done, rank, server, request, answer):
     if (rank, request.op, request.step) == (1, "grad", 2) and not done:
         done.append(True)
         time.sleep(4)
+    return answer()
+
+
+def endless_second_step(folder, rank, server, request, answer):
+    from quorumsgd.worker import worker
+
+    if (request.op, request.step) == ("grad", 2):
+        with worker._COMPUTING:
+            (folder / f"computing-{rank}").touch()
+            time.sleep(600)
     return answer()
 
 
@@ -44,6 +54,18 @@ def test_a_worker_that_is_computing_is_waited_for(commands, tmp_path, keys):
     command = commands.start("run", config, "--out", "out", prelude=in_workers(long_second_step, [])).succeeds()
     assert summary(out)["model_sha256"] == undisturbed(JOB)
     assert not events(out, "lost") and "step 2 takes longer than the deadline" in command.output
+
+
+@pytest.mark.parametrize("keys", [{"deadline": 600}, {"transport": "grpc", "compress": "int8"}], ids=["rpc", "grpc"])
+def test_a_signal_in_a_long_step_saves_the_workers_states_of_the_step_before(commands, tmp_path, keys):
+    out, job = tmp_path / "out", JOB | {"steps": 4, "patience": 60} | keys
+    prelude = in_workers(endless_second_step, tmp_path)
+    command = commands.start("run", commands.config(**job), "--out", "out", prelude=prelude)
+    until(lambda: len(list(tmp_path.glob("computing-*"))) == 2 and ("deadline" in keys or events(out, "late")))
+    command.signal(signal.SIGINT)
+    assert command.wait() == 130 and saved_steps(out) == [1] and not warnings_with("lacks", command.output)
+    commands.start("run", "--out", "out", "--resume").succeeds()
+    assert summary(out)["model_sha256"] == undisturbed(job)
 
 
 @pytest.mark.parametrize("keys", [{}, {"workers": 4, "f": 1, "transport": "grpc"}], ids=["needed", "not needed"])

@@ -83,6 +83,8 @@ class _Faulty:
     def handle(self, server, request):
         """During a long step it says that it is busy, as `KeepInTouch` does with real threads."""
         scheduler, longest_silence = self._job.scheduler, self._job.config.deadline / 3
+        if request.op == "export":
+            return self._answer(server, request)
         if not request.values.get(POLL):
             self._requests[server] = request
             self._begin_long_step(server, request)
