@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from quorumsgd.config.schema import Config
+from quorumsgd.config.schema import Resolved
 from quorumsgd.devices import move
 from quorumsgd.messages import ROW, Form, Message
 from quorumsgd.methods.base import State
@@ -40,7 +40,7 @@ class Momentum:
         return row, state | momenta
 
 
-def momentum_of(config: Config) -> Momentum:
+def momentum_of(config: Resolved) -> Momentum:
     return Momentum(0 if config.audit else config.worker_momentum)  # an auditing server keeps the momenta
 
 
