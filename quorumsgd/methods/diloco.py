@@ -23,6 +23,7 @@ class DiLoCo(Method):
     local_steps: Count = 50
     inner: dict[str, Any] | str = "auto"
     inner_clip_grad_norm: Positive | None = None
+    cut_short: bool = False
 
     defaults = {"worker_momentum": 0, "optimizer": {"name": "sgd", "lr": 0.7, "momentum": 0.9, "nesterov": True}}
     needs = {"worker_momentum": (0, "a row is a change of the model, and no gradient")}
@@ -46,7 +47,8 @@ class DiLoCo(Method):
 
     def round(self, context: RoundContext, step: int) -> dict[str, float]:
         config = context.job.config
-        seconds = None if config.transport == "inprocess" else config.deadline / 2  # the rest is for the link
+        is_timed = self.cut_short and config.transport != "inprocess"
+        seconds = config.deadline / 2 if is_timed else None  # the rest is for the link
         (replies,) = context.ask(step, Question("train", context.learner.snapshot(), {"seconds": seconds}))
         context.update(context.aggregate(replies, step), step)
         context.learner.load(replies.median_tensors())

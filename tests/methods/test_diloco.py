@@ -58,7 +58,7 @@ def give_worker_1_a_clock_of_eight_seconds_a_step():
 
 def test_a_site_that_is_half_as_fast_sends_the_steps_that_it_has_time_for(commands, tmp_path):
     job, out = (
-        {"method": {"name": "diloco", "local_steps": 10}, "workers": 3, "steps": 2, "deadline": 84},
+        {"method": {"name": "diloco", "local_steps": 10, "cut_short": True}, "workers": 3, "steps": 2, "deadline": 84},
         tmp_path / "out",
     )
     prelude = give_worker_1_a_clock_of_eight_seconds_a_step
@@ -67,10 +67,18 @@ def test_a_site_that_is_half_as_fast_sends_the_steps_that_it_has_time_for(comman
     cut_short = {(each["worker"], each["detail"]) for each in events(out, "slow") if "local steps" in each["detail"]}
     assert cut_short == {(1, "it had time for only 5 of its local steps")} and "Raise deadline" in command.output
     assert [worker["cut_short"] for worker in summary(out)["workers"]] == [0, 2, 0]
+    assert "worker 1 cut 2 rounds short" in command.output
+
+
+def test_by_default_a_slow_site_makes_all_its_steps(commands, tmp_path):
+    job = {"method": {"name": "diloco", "local_steps": 10}, "workers": 3, "steps": 2}
+    prelude = give_worker_1_a_clock_of_eight_seconds_a_step
+    commands.start("run", commands.config(**job), "--out", "out", prelude=prelude).succeeds()
+    assert summary(tmp_path / "out")["model_sha256"] == run(job | {"transport": "inprocess"})["model_sha256"]
 
 
 def test_in_one_process_no_clock_decides_the_result():
-    job = JOB | {"method": {"name": "diloco", "local_steps": 5}, "steps": 2}
+    job = JOB | {"method": {"name": "diloco", "local_steps": 5, "cut_short": True}, "steps": 2}
     assert run(job | {"deadline": 1e-6})["model_sha256"] == run(job)["model_sha256"]
 
 
