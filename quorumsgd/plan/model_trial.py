@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from quorumsgd.compute.calling import logits_of
 from quorumsgd.compute.evaluate import evaluate
-from quorumsgd.compute.learner import Learner
+from quorumsgd.compute.learner import Learner, checksum
 from quorumsgd.config.schema import Config
 from quorumsgd.data.samples import IGNORED, Batch, Data
 from quorumsgd.errors import InputError, QuorumError, cause
@@ -45,7 +45,7 @@ class ModelTrial:
 
     def run(self, initial: Learner, spare: Learner) -> Learner:
         """Return the initial learner with all that was found out. The spare one, its equal, is used up."""
-        saved = self._saved_state(spare)
+        saved, frozen = self._saved_state(spare), _marks_of_frozen(spare.model)
         spare, outputs, targets = self._first_pass(spare)
         first_buffers, first_attributes = buffers_of(spare.model), _counters(spare.model)
         self._adopt_parameters(initial, spare)
@@ -56,6 +56,11 @@ class ModelTrial:
         with torch.no_grad():
             self._forward(spare)
         self._check_hidden_state(spare, saved, first_attributes)
+        if written := [name for name, mark in _marks_of_frozen(spare.model).items() if frozen.get(name, mark) != mark]:
+            raise InputError(
+                f"model {self._name} writes to its frozen parameter {written[0]} in a pass, and that would never reach "
+                "the saved model. Make it a buffer."
+            )
         if late := spare.model.state_dict().keys() - initial.model.state_dict().keys():
             raise InputError(f"model {self._name} makes its {min(late)} in a pass. Make it in __init__.")
         found = replace(initial, calling=spare.calling, scoring=spare.scoring)
@@ -285,3 +290,13 @@ def _leaves(loss: Tensor) -> Iterator[Tensor]:
 def _counters(model: nn.Module) -> dict[str, float]:
     attributes = ((prefix, *item) for prefix, module in model.named_modules() for item in vars(module).items())
     return {f"{prefix}.{name}".lstrip("."): value for prefix, name, value in attributes if type(value) in (int, float)}
+
+
+def _marks_of_frozen(model: nn.Module) -> dict[str, str]:
+    """A write changes the version, or through `.data` the first values. An embedding's `max_norm` does no harm."""
+    return {
+        name: f"{parameter._version} {checksum(parameter.detach().to_dense().flatten()[:4096])}"
+        for prefix, module in model.named_modules()
+        for name, parameter in module.named_parameters(prefix, recurse=False)
+        if not parameter.requires_grad and getattr(module, "max_norm", None) is None
+    }

@@ -116,3 +116,17 @@ class WritesLateToALargeBuffer(TwoLayers):
 def test_a_buffer_that_was_taken_for_a_constant_never_changes_unseen(tmp_path):
     with pytest.raises(QuorumError, match="has changed its buffer bank"):
         run(SMALL | JOB | {"model": WritesLateToALargeBuffer}, tmp_path)
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+def test_a_model_that_writes_to_a_frozen_parameter_is_refused(through_data, tmp_path):
+    class WithTeacher(nn.Linear):
+        def __init__(self):
+            super().__init__(6, 3)
+            self.teacher = nn.Parameter(torch.zeros(3, 6), requires_grad=False)
+
+        def forward(self, inputs):
+            (self.teacher.data if through_data else self.teacher).lerp_(self.weight.detach(), 0.1)
+            return super().forward(inputs)
+
+    assert_refused({"model": WithTeacher, "data": (POINT_SET, POINT_SET)}, "frozen parameter teacher", tmp_path)
