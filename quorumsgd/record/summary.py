@@ -18,6 +18,12 @@ MODEL = "model.safetensors"
 SUCCESS = "attack_success_rate"
 TWO_CLASS_SCORES = ("f1", "precision", "recall", "average_precision")
 MOST_NAMED = 3  # workers in the closing line
+_ABSENCES = {
+    "missed": "missed {} step{}",
+    "rejected": "had {} update{} rejected",
+    "afresh": "restarted {} time{}",
+    "cut_short": "cut {} round{} short",
+}
 SUSPECT = 0.5  # a worker whose suspicion is above this counts as detected
 
 
@@ -81,19 +87,13 @@ def positive_class_text(summary: Mapping[str, Any]) -> str:
 
 def absences_text(summary: Mapping[str, Any]) -> str:
     """Say whose data has counted less than the others', and who has lost its state."""
-    missed = {each["rank"]: each["missed"] for each in summary["workers"] if each.get("missed")}
-    restarted = [each["rank"] for each in summary["workers"] if each.get("afresh")]
     parts = []
-    if len(missed) > MOST_NAMED:
-        parts.append(f"{len(missed)} workers missed up to {max(missed.values())} steps, so their data counted less")
-    else:
-        parts += [f"worker {rank} missed {count} of {summary['steps']} steps" for rank, count in missed.items()]
-    if len(restarted) > MOST_NAMED:
-        parts.append(f"{len(restarted)} workers were restarted")
-    else:
-        parts += [f"worker {rank} was restarted" for rank in restarted]
-    if cut := sum(each.get("cut_short") or 0 for each in summary["workers"]):
-        parts.append(f"the deadline cut the local steps of {cut} replies short")
+    for name, wording in _ABSENCES.items():
+        counts = {each["rank"]: each[name] for each in summary["workers"] if each.get(name)}
+        if len(counts) > MOST_NAMED:
+            parts.append(f"{len(counts)} workers {wording.format(f'up to {max(counts.values())}', 's')}")
+        else:
+            parts += [f"worker {rank} {wording.format(count, 's' * (count > 1))}" for rank, count in counts.items()]
     return ", ".join(parts)
 
 

@@ -9,6 +9,7 @@ from torch.utils.data import TensorDataset
 from quorumsgd import run
 from quorumsgd.cli import main
 from quorumsgd.record.quality import shortcomings
+from quorumsgd.record.summary import absences_text
 from tests.commands import summary
 
 SMALL = {"transport": "inprocess", "workers": 3, "steps": 30}
@@ -66,3 +67,8 @@ def test_nothing_is_said_against_a_model_that_has_learnt():
 )
 def test_a_higher_loss_is_worse_unless_the_accuracy_is_better(final, is_worse):
     assert bool(shortcomings(final | {"initial": {"test_loss": 1.0, "accuracy": 0.7}})) == is_worse
+
+
+@pytest.mark.parametrize(("attack", "remark"), [("crash", "missed 30 steps"), ("nan", "had 30 updates rejected")])
+def test_the_closing_line_names_a_worker_whose_data_counted_less(attack, remark):
+    assert absences_text(run(SMALL | {"workers": 5, "f": 1, "attack": attack})) == f"worker 0 {remark}"
