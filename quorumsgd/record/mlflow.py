@@ -20,6 +20,7 @@ FORMAT = 1
 MLFLOW = "mlflow.json"
 MOST_IN_A_BATCH, SECONDS_BETWEEN_BATCHES = 900, 10
 LONGEST_PARAMETER = 500
+SQLITE = "sqlite:///"
 RETRIES = "MLFLOW_HTTP_REQUEST_MAX_RETRIES"  # by default they take four minutes, and the next batch is a retry anyway
 
 
@@ -33,11 +34,11 @@ class Mlflow(Callback):
     def __init__(
         self, folder: Path, config: Mapping[str, Any], experiment: str = "quorumsgd", uri: str | None = None
     ) -> None:
-        self._client = _client(uri)
         self._folder, self._config, self._experiment = folder, config, experiment
         stored: dict[str, Any] = {"step": 0}
         if (folder / MLFLOW).exists():
             stored = json.loads((folder / MLFLOW).read_bytes())
+        self._client = _client(uri, stored.get("store"))
         self._run: str | None = stored.get("run_id")
         self._last_sent = stored.get("step", math.inf)  # an earlier release sent all steps before each checkpoint
         self._has_parameters = stored.get("has_parameters", self._run is not None)
@@ -136,14 +137,23 @@ class Mlflow(Callback):
 
     def _save(self) -> None:
         facts = {"run_id": self._run, "has_parameters": self._has_parameters, "step": self._last_sent}
+        facts["store"] = _absolute_store(self._client.tracking_uri)
         write_text(self._folder / MLFLOW, json.dumps({"format": FORMAT, **facts}))
 
 
-def _client(uri: str | None) -> Any:
+def _absolute_store(uri: str) -> str | None:
+    """Return where a SQLite file is, wherever a resume starts. Any other address may hold a password."""
+    return SQLITE + os.path.abspath(uri.removeprefix(SQLITE)) if uri.startswith(SQLITE) else None
+
+
+def _client(uri: str | None, earlier_store: str | None) -> Any:
     """It opens a database, but asks no server yet."""
-    from mlflow import MlflowClient
+    from mlflow import MlflowClient, get_tracking_uri
 
     try:
+        uri = uri or get_tracking_uri()
+        if earlier_store and uri.startswith(SQLITE) and os.path.exists(earlier_store.removeprefix(SQLITE)):
+            uri = earlier_store
         return MlflowClient(uri)
     except Exception as error:
         raise InputError(

@@ -146,6 +146,16 @@ def test_the_manuals_example_logs_to_mlflows_default_store(mlflow, tmp_path, mon
     assert logged_steps(mlflow.MlflowClient(), tmp_path / "out") == STEPS
 
 
+def test_a_resume_from_another_folder_finds_the_same_sqlite_file(mlflow, tmp_path, monkeypatch):
+    job = JOB | {"callbacks": [{"name": "mlflow", "uri": "sqlite:///relative.db"}]}
+    monkeypatch.chdir(tmp_path)
+    run(job | {"steps": 2}, tmp_path / "out")
+    monkeypatch.chdir(tmp_path / "out")
+    run(job, tmp_path / "out", resume=True)
+    assert logged_steps(mlflow.MlflowClient(f"sqlite:///{tmp_path}/relative.db"), tmp_path / "out") == STEPS
+    assert not (tmp_path / "out/relative.db").exists()
+
+
 def test_a_resume_sends_what_an_outage_has_kept_from_mlflow(mlflow, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv(tracking.RETRIES, "0")
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
