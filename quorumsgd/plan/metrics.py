@@ -1,11 +1,13 @@
 """`metrics` and `keep_best`: each is tried before step 1."""
 
+import logging
 import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
@@ -24,6 +26,8 @@ from quorumsgd.registry import METRICS
 from quorumsgd.streams import user_stream
 
 MOST_KEPT_BYTES = 1 << 31  # of outputs, for a function of the whole set
+log = logging.getLogger("quorumsgd")
+
 _OF_A_STEP = {"step", "seconds", "lr", "replies", "f", "banned", "loss", "accuracy", "test_loss", "drift", "caught_up"}
 _OF_A_RUN = {"format", "status", "steps", "lowest_f", "best", "preprocessing", "versions", "workers"}
 _OF_A_RUN |= {"initial", "constant", "positive_class", "never_predicted"}
@@ -63,9 +67,24 @@ def build_metrics(config: Config, data: Data, learner: Learner, method: Method) 
         if isinstance(meter, WholeSet):
             _check_size(metric.name, meter, len(data.test) / batch.size)
         metrics[metric.name] = metric
-    if len({positive_of(meter) for meter in new_meters(list(metrics.values())).values()} - {None}) > 1:
+    positives = {positive_of(meter) for meter in new_meters(list(metrics.values())).values()} - {None}
+    if len(positives) > 1:
         raise InputError("metrics: they have different positive classes. Give each the same `positive`.")
+    if not any(plugin.options.get("positive") is not None for plugin in config.metrics):
+        _warn_if_common(positives, data)
     return list(metrics.values())
+
+
+def _warn_if_common(positives: set[int | None], data: Data) -> None:
+    """A model that never finds the rare class has a high recall of the other."""
+    for number in positives if data.test.labels is not None else ():
+        share = float(np.mean(data.test.labels == number))
+        if number is not None and share > 2 / 3:
+            own, other = shown(data.class_name(number)), data.class_name(1 - number)
+            log.warning(
+                f"the metrics' positive class is {own}, which {share:.0%} of the test samples have. "
+                f"To score the rare class, give each metric `positive: {other}`."
+            )
 
 
 def new_meters(metrics: Sequence[Metric]) -> dict[str, Meter]:

@@ -63,3 +63,9 @@ def test_a_positive_class_that_cannot_be_is_refused(tmp_path):
     assert_refused(job | {"metrics": ["recall", {"name": "f1", "positive": "no"}]}, "different positive classes", out)
     three = {"data": POINT_SET, "metrics": [{"name": "f1", "average": "binary"}]}
     assert_refused(three, "needs two classes", out)
+
+
+@pytest.mark.parametrize(("common", "rare", "warns"), [("ok", "fraud", True), ("no", "yes", False)])
+def test_a_positive_class_that_most_samples_have_is_pointed_out(common, rare, warns, tmp_path, caplog):
+    trained(table(tmp_path, common, rare)[0], 2, ["recall"], tmp_path / "out")
+    assert (f"`positive: {rare}`" in caplog.text) == warns
