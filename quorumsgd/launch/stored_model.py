@@ -78,7 +78,9 @@ class StoredModel:
         if summary["status"] == "diverged":
             text = f"the run in {self.folder} diverged at step {summary['steps']}"
             if is_last:
-                raise Diverged(f"{text}, so this model is of no use. Take an earlier one with --best or --step.")
+                has_earlier = (self.folder / BEST).exists() or self.checkpoint and self.checkpoint.step != self.step
+                advice = "Take an earlier one with --best or --step." if has_earlier else "Lower the learning rate."
+                raise Diverged(f"{text}, so this model is of no use. {advice}")
             log.warning(f"{text}, after this model.")
         for shortcoming in shortcomings(summary) if is_last else ():
             log.warning(f"{shortcoming}.")

@@ -70,7 +70,7 @@ def _check_nothing_is_overwritten(folder: Path) -> None:
         return
     raise InputError(
         f"{folder} holds {holds}, but there is no checkpoint to go on from, and a new start would overwrite it.\n"
-        f"Restore {folder / 'checkpoint'}, or start a new run with another --out."
+        f"Start a new run with another --out, or if {folder / 'checkpoint'} was removed, restore it."
     )
 
 
