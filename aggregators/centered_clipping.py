@@ -5,7 +5,7 @@ import numpy as np
 
 from quorumsgd.aggregators.base import Aggregate, Context, Rule, clipping_factors
 from quorumsgd.aggregators.rows import Rows
-from quorumsgd.devices import move
+from quorumsgd.hardware.devices import move
 from quorumsgd.registry import RULES
 from quorumsgd.registry.options import Count, Positive
 

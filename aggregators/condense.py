@@ -7,7 +7,7 @@ from pydantic import Field
 
 from quorumsgd.aggregators.base import Aggregate, Bound, Context, Rule, check_pivot, equal_weights
 from quorumsgd.aggregators.rows import Rows
-from quorumsgd.devices import move
+from quorumsgd.hardware.devices import move
 from quorumsgd.registry import RULES
 
 

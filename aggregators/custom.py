@@ -12,11 +12,11 @@ from torch import Tensor
 from quorumsgd.aggregators.base import Aggregate, Context, Rule, Stage
 from quorumsgd.aggregators.kernels.plain import Floats
 from quorumsgd.aggregators.rows import Rows
-from quorumsgd.devices import all_finite, move
 from quorumsgd.errors import InputError, cause
-from quorumsgd.plugin_devices import plugin_generator
-from quorumsgd.plugin_state import kept_state, lent_state
+from quorumsgd.hardware.devices import all_finite, move
+from quorumsgd.hardware.plugin_devices import plugin_generator
 from quorumsgd.registry import RULES, Entry
+from quorumsgd.registry.plugin_state import kept_state, lent_state
 from quorumsgd.registry.table import Factory
 
 MinRows = Callable[[int], int]

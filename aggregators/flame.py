@@ -6,7 +6,7 @@ import torch
 from quorumsgd.aggregators.base import Aggregate, Context, Rule, clipping_factors, equal_weights
 from quorumsgd.aggregators.kernels.plain import Floats, Indices
 from quorumsgd.aggregators.rows import SHORTEST, Rows
-from quorumsgd.devices import move
+from quorumsgd.hardware.devices import move
 from quorumsgd.registry import RULES
 from quorumsgd.registry.options import NonNegative
 

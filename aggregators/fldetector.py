@@ -11,7 +11,7 @@ from quorumsgd.aggregators.base import Aggregate, Context, Rule, equal_weights
 from quorumsgd.aggregators.fldetector_maths import hessian_times, upper_cluster
 from quorumsgd.aggregators.kernels.plain import Floats, Indices
 from quorumsgd.aggregators.rows import Rows
-from quorumsgd.devices import move
+from quorumsgd.hardware.devices import move
 from quorumsgd.registry import RULES
 from quorumsgd.registry.options import Count
 

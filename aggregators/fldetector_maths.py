@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from quorumsgd.aggregators.kernels.plain import Floats, Indices
-from quorumsgd.devices import move
+from quorumsgd.hardware.devices import move
 
 REFERENCE_DRAWS = 10
 

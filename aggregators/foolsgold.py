@@ -6,8 +6,8 @@ from torch import Tensor
 from quorumsgd.aggregators.base import Aggregate, Bound, Context, Rule
 from quorumsgd.aggregators.kernels.plain import Floats
 from quorumsgd.aggregators.rows import SHORTEST, Rows
-from quorumsgd.devices import move
 from quorumsgd.errors import InputError
+from quorumsgd.hardware.devices import move
 from quorumsgd.registry import RULES
 from quorumsgd.registry.options import Positive
 

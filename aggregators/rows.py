@@ -11,7 +11,7 @@ from torch import Tensor
 
 from quorumsgd.aggregators.kernels import kernels_for
 from quorumsgd.aggregators.kernels.plain import SMALLEST_FLOAT32_SUM, Flag, Floats, Indices, Kernels, column_blocks
-from quorumsgd.devices import move
+from quorumsgd.hardware.devices import move
 
 LARGEST_SQUARABLE = 1e140  # a float64 beyond this has no distance or norm that float64 can hold
 LARGEST_SUM = 1e300  # of squares, so that a rule can still add up many of them

@@ -16,8 +16,8 @@ from quorumsgd.compute.learner import Learner
 from quorumsgd.compute.model_facts import ModelFacts
 from quorumsgd.data.samples import Batch, Data
 from quorumsgd.data.shard import Shard
-from quorumsgd.devices import move
 from quorumsgd.errors import InputError
+from quorumsgd.hardware.devices import move
 from quorumsgd.messages import ROW, Answer, Message, Tensors
 from quorumsgd.registry.options import Count
 from quorumsgd.streams import derive_seed

@@ -12,9 +12,9 @@ from quorumsgd.attacks.base import Attack, Setting, View
 from quorumsgd.attacks.custom_data import DATA, FunctionDataAttack
 from quorumsgd.attacks.defence import Defence
 from quorumsgd.errors import InputError
-from quorumsgd.plugin_devices import plugin_generator
-from quorumsgd.plugin_state import check_state_size, kept_state, lent_state
+from quorumsgd.hardware.plugin_devices import plugin_generator
 from quorumsgd.registry import ATTACKS, Entry
+from quorumsgd.registry.plugin_state import check_state_size, kept_state, lent_state
 from quorumsgd.registry.table import Factory
 
 log = logging.getLogger("quorumsgd")

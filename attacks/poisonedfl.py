@@ -7,7 +7,7 @@ from torch import Tensor
 
 from quorumsgd.attacks.base import Attack, Setting, State, View
 from quorumsgd.attacks.goals import unit
-from quorumsgd.devices import move
+from quorumsgd.hardware.devices import move
 from quorumsgd.registry import ATTACKS
 from quorumsgd.registry.options import Count, NonNegative, Share
 from quorumsgd.streams import torch_stream

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from quorumsgd.attacks.campaign import Campaigns
-from quorumsgd.devices import each_finite
+from quorumsgd.hardware.devices import each_finite
 from quorumsgd.messages import FORGE, ROW, Failure, Form, Message, Outcome, Stateful, prefixed
 from quorumsgd.transport.caller import Ask
 

@@ -13,7 +13,7 @@ from quorumsgd.aggregators.rows import UnusableRows
 from quorumsgd.aggregators.span import NotFetched, Span
 from quorumsgd.attacks.base import View
 from quorumsgd.attacks.defence import Defence
-from quorumsgd.devices import all_finite
+from quorumsgd.hardware.devices import all_finite
 
 COARSE_STRENGTHS = [2.0**exponent for exponent in range(-3, 7)]
 REFINING_RATIOS = [2 ** (0.5**halvings) for halvings in range(1, 6)]

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from quorumsgd.hardware.plugin_devices import plugin_generator
 from quorumsgd.messages import Tensors, is_model
-from quorumsgd.plugin_devices import plugin_generator
 from quorumsgd.registry import SERVER_ATTACKS
 from quorumsgd.registry.options import Share
 from quorumsgd.streams import derive_seed

@@ -15,7 +15,7 @@ from torch import nn
 from benchmarks.local_run import ENDLESS, LocalRun, example, paces
 from benchmarks.table import Table
 from quorumsgd import run
-from quorumsgd.devices import torch_threads
+from quorumsgd.hardware.devices import torch_threads
 from quorumsgd.ps.recompute import Recomputer
 
 

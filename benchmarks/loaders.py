@@ -13,7 +13,7 @@ from PIL import Image
 from benchmarks.local_run import ENDLESS, LocalRun, paces
 from benchmarks.table import Table
 from quorumsgd.config.load import load_config
-from quorumsgd.devices import torch_threads
+from quorumsgd.hardware.devices import torch_threads
 from quorumsgd.plan.prepare import prepare
 
 IMAGES, FIRST_SIDE = 80, 300

@@ -12,8 +12,8 @@ import tempfile
 import threading
 import time
 
-from quorumsgd.forking import die_with, exit_now
 from quorumsgd.launch.environment import ENVIRONMENT
+from quorumsgd.system.forking import die_with, exit_now
 
 os.environ.update(ENVIRONMENT, GLOO_SOCKET_IFNAME="lo")
 

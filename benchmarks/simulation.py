@@ -6,7 +6,7 @@ import time
 from collections import Counter
 
 from benchmarks.table import Table
-from quorumsgd.devices import usable_cores
+from quorumsgd.hardware.devices import usable_cores
 from tests.simulation.invariants import check, story
 from tests.simulation.schedule import draw
 

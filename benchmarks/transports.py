@@ -12,8 +12,8 @@ import time
 from functools import partial
 from multiprocessing.connection import Connection
 
-from quorumsgd.forking import die_with
 from quorumsgd.launch.environment import ENVIRONMENT
+from quorumsgd.system.forking import die_with
 
 os.environ.update(ENVIRONMENT)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from quorumsgd.config.cluster import Address, Peer
 from quorumsgd.config.schema import Config
 from quorumsgd.errors import InputError, shown
-from quorumsgd.text_files import read_text
+from quorumsgd.system.text_files import read_text
 
 FIRST_PORT = 29500
 MOST_FILE_BYTES, MOST_SEATS = 1 << 20, 10_000

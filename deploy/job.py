@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from quorumsgd.clock import Clock
 from quorumsgd.config.cluster import Peer, all_peers
 from quorumsgd.config.consistency import settle
 from quorumsgd.config.load import config_data, load_config
 from quorumsgd.config.schema import Config
 from quorumsgd.deploy.supervisor import RESULTS
 from quorumsgd.errors import Diverged, InputError, Interrupted, RunError, printable
-from quorumsgd.files import write_text
 from quorumsgd.record.layout import CONFIG, results_folder
 from quorumsgd.record.migrations import as_it_began
+from quorumsgd.system.clock import Clock
+from quorumsgd.system.files import write_text
 
 FORMAT = 1
 ENDED = (*RESULTS.values(), "failed", "stopped", "vanished")

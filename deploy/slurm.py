@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
-from quorumsgd.clock import Clock
 from quorumsgd.config.cluster import Peer
 from quorumsgd.config.load import load_config
 from quorumsgd.config.schema import Config
@@ -16,8 +15,9 @@ from quorumsgd.deploy import supervisor
 from quorumsgd.deploy.job import ENDED, Job, Report, check_folder, deployed, read_record, record_path
 from quorumsgd.deploy.keys import write_keys
 from quorumsgd.errors import InputError, RunError
-from quorumsgd.files import write_text
 from quorumsgd.launch.slurm_queue import QueuedJob, slurm
+from quorumsgd.system.clock import Clock
+from quorumsgd.system.files import write_text
 
 WARNING_SECONDS = 90  # before the time limit, at which the job saves and requeues itself
 STOP, PAUSE = "stop", "pause"  # files that tell the tasks to end for good, and to end for a requeue

@@ -19,8 +19,8 @@ from quorumsgd.deploy import supervisor
 from quorumsgd.deploy.job import ENDED, read_record
 from quorumsgd.deploy.slurm import ADDRESS, PAUSE, STOP, SlurmJob
 from quorumsgd.errors import Diverged
-from quorumsgd.files import write_text
 from quorumsgd.launch.slurm_queue import slurm
+from quorumsgd.system.files import write_text
 
 MASTER = "QUORUMSGD_MASTER"
 

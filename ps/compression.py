@@ -10,7 +10,7 @@ from torch import Tensor
 
 from quorumsgd.compression import protocol
 from quorumsgd.compression.base import Codec
-from quorumsgd.devices import move
+from quorumsgd.hardware.devices import move
 from quorumsgd.messages import ROW, Failure, Message, Outcome, Tensors, is_model, prefixed, section
 from quorumsgd.ps.estimates import Estimates
 from quorumsgd.ps.matrices import ReplyMatrices

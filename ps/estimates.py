@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from quorumsgd.compute.learner import Learner
-from quorumsgd.devices import copy_into, move
+from quorumsgd.hardware.devices import copy_into, move
 from quorumsgd.messages import Form, Tensors, prefixed, section
 
 

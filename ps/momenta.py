@@ -13,7 +13,7 @@ from quorumsgd.aggregators.base import clipping_factors
 from quorumsgd.aggregators.kernels.plain import Indices
 from quorumsgd.aggregators.rows import Rows
 from quorumsgd.compute.learner import Learner
-from quorumsgd.devices import copy_into
+from quorumsgd.hardware.devices import copy_into
 from quorumsgd.messages import Form, Tensors
 
 # A gradient enters a momentum at no more than this many times the (f + 1)-th longest, which an honest one reaches.

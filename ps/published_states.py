@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from quorumsgd.clock import Clock
 from quorumsgd.messages import Message, Tensors, error_reply, prefixed
 from quorumsgd.ps.history import History
+from quorumsgd.system.clock import Clock
 
 # MODEL and STATE fetch a step's tensors. LEVEL only waits until the server has come as far.
 STATUS, MODEL, STATE, LEVEL = "status", "model", "state", "level"

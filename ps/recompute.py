@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from quorumsgd.devices import move
 from quorumsgd.errors import Halted
-from quorumsgd.gpus import use_device
+from quorumsgd.hardware.devices import move
+from quorumsgd.hardware.gpus import use_device
 from quorumsgd.messages import ROW, Message, Tensors, is_model
 from quorumsgd.methods.base import Method, Site
 

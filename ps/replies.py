@@ -10,7 +10,7 @@ from torch import Tensor
 
 from quorumsgd.aggregators.kernels.plain import Indices
 from quorumsgd.aggregators.rows import Rows
-from quorumsgd.devices import copy_into
+from quorumsgd.hardware.devices import copy_into
 from quorumsgd.messages import ROW, Failure, Form, Message, Scalar
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from quorumsgd.aggregators.rows import LARGEST_SQUARABLE
 from quorumsgd.config.schema import Config
 from quorumsgd.config.target_scale import TargetScale
-from quorumsgd.devices import all_finite
 from quorumsgd.errors import shown
+from quorumsgd.hardware.devices import all_finite
 from quorumsgd.messages import ROW, Failure, Form, Message
 from quorumsgd.ps.replies import Gathered
 

@@ -12,7 +12,7 @@ from quorumsgd.aggregators.base import Aggregate
 from quorumsgd.aggregators.kernels.plain import Floats, Indices
 from quorumsgd.aggregators.kernels.threads import kernel_threads
 from quorumsgd.attacks.campaign import Campaigns
-from quorumsgd.devices import usable_cores
+from quorumsgd.hardware.devices import usable_cores
 from quorumsgd.messages import ROW, Tensors
 from quorumsgd.methods.base import Job, Method, Question, Replies
 from quorumsgd.ps.collect import Collector, Traffic

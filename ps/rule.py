@@ -13,9 +13,9 @@ from quorumsgd.compute.learner import Learner
 from quorumsgd.compute.model_facts import ModelFacts
 from quorumsgd.messages import ROW
 from quorumsgd.methods.base import Job
-from quorumsgd.plugin_state import check_state_size
 from quorumsgd.ps.replies import Gathered
 from quorumsgd.ps.state import ServerState
+from quorumsgd.registry.plugin_state import check_state_size
 from quorumsgd.streams import derive_seed
 
 log = logging.getLogger("quorumsgd")

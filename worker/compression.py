@@ -10,7 +10,7 @@ from torch import Tensor
 from quorumsgd.aggregators.kernels.cpu import padded_matrix
 from quorumsgd.compression import protocol
 from quorumsgd.compression.base import Codec
-from quorumsgd.devices import move
+from quorumsgd.hardware.devices import move
 from quorumsgd.messages import (
     ROW,
     Answer,

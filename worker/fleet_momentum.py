@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from quorumsgd.compute.fleet import Block, Fleet
-from quorumsgd.devices import move
+from quorumsgd.hardware.devices import move
 from quorumsgd.methods.base import State
 from quorumsgd.worker.stages import Momentum, RowContext, momentum_key
 

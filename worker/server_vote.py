@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from quorumsgd.clock import Clock
 from quorumsgd.config.consistency import copies_needed
 from quorumsgd.config.schema import Config
 from quorumsgd.messages import RESTORE, Message, Tensors, copy_held_by
+from quorumsgd.system.clock import Clock
 
 
 class NoMajority(Exception):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from quorumsgd.config.schema import Resolved
-from quorumsgd.devices import move
+from quorumsgd.hardware.devices import move
 from quorumsgd.messages import ROW, Form, Message
 from quorumsgd.methods.base import State
 

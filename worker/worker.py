@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from quorumsgd.devices import all_finite, move
 from quorumsgd.errors import Restartable, cause
-from quorumsgd.gpus import first_line, is_fatal, use_device
+from quorumsgd.hardware.devices import all_finite, move
+from quorumsgd.hardware.gpus import first_line, is_fatal, use_device
 from quorumsgd.messages import EXPORT, FORGE, RESTORE, ROW, Answer, Message, are_equal, error_reply, section
 from quorumsgd.methods.base import Method, Site, State
 from quorumsgd.worker.attacker import Attacker, AttackFailed

@@ -12,7 +12,7 @@ from typing import Any
 from llvmlite import binding
 
 from quorumsgd.aggregators.kernels.emitter import Emitter, Machine
-from quorumsgd.files import cache_home, replacing
+from quorumsgd.system.files import cache_home, replacing
 
 Program = Callable[..., None]
 _LOCK = threading.Lock()

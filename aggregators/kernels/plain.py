@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from quorumsgd.devices import move
+from quorumsgd.hardware.devices import move
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]

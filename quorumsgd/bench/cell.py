@@ -13,10 +13,10 @@ from quorumsgd.bench.record import outcome_in, record_failure
 from quorumsgd.bench.sources import changed_source, fail_for
 from quorumsgd.config.load import load_config
 from quorumsgd.errors import Interrupted, cause
-from quorumsgd.forking import how_it_ended
 from quorumsgd.launch.local import prepare_local, run_plan
 from quorumsgd.plan.prepare import Plan
 from quorumsgd.record.callbacks import Callback
+from quorumsgd.system.forking import how_it_ended
 
 log = logging.getLogger("quorumsgd")
 

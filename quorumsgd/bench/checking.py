@@ -17,13 +17,13 @@ import torch
 from quorumsgd.bench.grid import Grid, Point
 from quorumsgd.bench.naming import cell_folder, source_stamps
 from quorumsgd.bench.record import Cell
-from quorumsgd.devices import usable_cores
 from quorumsgd.errors import Infeasible, InputError, RunError
-from quorumsgd.forking import die_with
+from quorumsgd.hardware.devices import usable_cores
 from quorumsgd.launch.local import prepare_local
 from quorumsgd.plan.data import DataCache
 from quorumsgd.plan.memo import OF_THE_ROUND, Memo
 from quorumsgd.plan.prepare import check_names
+from quorumsgd.system.forking import die_with
 
 log = logging.getLogger("quorumsgd")
 

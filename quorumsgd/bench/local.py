@@ -16,14 +16,14 @@ from pathlib import Path
 from quorumsgd.bench.cell import run_cell
 from quorumsgd.bench.record import outcome_in, record_failure
 from quorumsgd.config.schema import Config
-from quorumsgd.devices import usable_cores
 from quorumsgd.errors import InputError
-from quorumsgd.forking import die_with, exit_now, how_it_ended
-from quorumsgd.gpus import gpu_count
+from quorumsgd.hardware.devices import usable_cores
+from quorumsgd.hardware.gpus import gpu_count
 from quorumsgd.launch.environment import hide_unused_gpus
 from quorumsgd.plan.data import DataCache
 from quorumsgd.plan.prepare import Plan, prepare
 from quorumsgd.registry.table import forget_user_files
+from quorumsgd.system.forking import die_with, exit_now, how_it_ended
 from quorumsgd.transport.base import StopRequest
 
 SAVE_SECONDS = 30  # that a cell has for its checkpoint after a signal

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from quorumsgd.errors import InputError
-from quorumsgd.files import strict_json, write_text
+from quorumsgd.system.files import strict_json, write_text
 
 FORMAT = 1
 MANIFEST, FAILURE = "grid.json", "failure.txt"

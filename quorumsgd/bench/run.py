@@ -13,13 +13,13 @@ from quorumsgd.bench.local import run_locally
 from quorumsgd.bench.record import FAILURE, MANIFEST, Cell, Manifest, outcome_in, tally_of
 from quorumsgd.bench.slurm import await_earlier_array, check_slurm, run_on_slurm
 from quorumsgd.bench.sources import note_sources
-from quorumsgd.clock import clock_text
 from quorumsgd.errors import InputError, Interrupted, printable
-from quorumsgd.files import writing
 from quorumsgd.launch.signals import stop_on_signals
 from quorumsgd.record.folder import RUN_FILES
 from quorumsgd.record.lock import locked
 from quorumsgd.record.summary import lowered_f_text, over_f_text, success_text
+from quorumsgd.system.clock import clock_text
+from quorumsgd.system.files import writing
 
 log = logging.getLogger("quorumsgd")
 

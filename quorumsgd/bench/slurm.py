@@ -12,10 +12,10 @@ from quorumsgd.bench.record import outcome_in
 from quorumsgd.config.load import config_yaml
 from quorumsgd.config.schema import Config
 from quorumsgd.errors import InputError, Interrupted, RunError, shown
-from quorumsgd.files import write_text
 from quorumsgd.launch.slurm_queue import QueuedJob, slurm
 from quorumsgd.plan.data import DataCache
 from quorumsgd.plan.prepare import prepare
+from quorumsgd.system.files import write_text
 from quorumsgd.transport.base import StopRequest
 
 log = logging.getLogger("quorumsgd")

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from quorumsgd.bench.record import record_failure
-from quorumsgd.files import write_text
+from quorumsgd.system.files import write_text
 
 SOURCES = "sources.json"
 KEPT = (SOURCES, "config.yaml", "log.txt")

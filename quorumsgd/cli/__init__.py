@@ -9,8 +9,8 @@ from contextlib import suppress
 
 from quorumsgd.cli.arguments import build_parser
 from quorumsgd.errors import QuorumError
-from quorumsgd.forking import exit_now
 from quorumsgd.launch.environment import ENVIRONMENT
+from quorumsgd.system.forking import exit_now
 
 log = logging.getLogger("quorumsgd")
 

@@ -12,9 +12,9 @@ from quorumsgd.cli import operate
 from quorumsgd.config.load import config_yaml, load_config
 from quorumsgd.config.plugin import Plugin
 from quorumsgd.errors import InputError, RunError
-from quorumsgd.files import strict_json
 from quorumsgd.launch.environment import hide_unused_gpus
 from quorumsgd.record.layout import CONFIG, config_to_resume, server_folder
+from quorumsgd.system.files import strict_json
 
 
 def run_command(arguments: Namespace) -> None:

@@ -12,7 +12,6 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from quorumsgd.clock import clock_text
 from quorumsgd.errors import Diverged
 from quorumsgd.record.callbacks import Callback, Record
 from quorumsgd.record.quality import shortcomings
@@ -26,6 +25,7 @@ from quorumsgd.record.summary import (
     privacy_text,
     read_summary,
 )
+from quorumsgd.system.clock import clock_text
 
 QUIET_SECONDS = 10  # plain output says something at least this often
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from quorumsgd.compression.base import Codec, Layout
-from quorumsgd.devices import move
+from quorumsgd.hardware.devices import move
 from quorumsgd.messages import Tensors
 
 BLOCK = 64

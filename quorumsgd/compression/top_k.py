@@ -7,7 +7,7 @@ from pydantic import Field
 from torch import Tensor
 
 from quorumsgd.compression.base import Codec, Layout
-from quorumsgd.devices import move
+from quorumsgd.hardware.devices import move
 from quorumsgd.messages import Tensors
 from quorumsgd.registry import CODECS
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from quorumsgd.fp32_precision import fp32_precision_kept
+from quorumsgd.hardware.fp32_precision import fp32_precision_kept
 
 Hooks = tuple[list[Callable[..., Any]], list[Callable[..., Any]]]  # before and after a gradient is accumulated
 

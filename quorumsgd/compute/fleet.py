@@ -12,7 +12,7 @@ from quorumsgd.compute.learner import Gradient, Learner, flat
 from quorumsgd.compute.optimizer import FlatOptimizer
 from quorumsgd.compute.shard_gradients import ShardGradients
 from quorumsgd.data.shard import Shard
-from quorumsgd.devices import move
+from quorumsgd.hardware.devices import move
 from quorumsgd.messages import Tensors
 
 

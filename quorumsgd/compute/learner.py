@@ -16,10 +16,10 @@ from quorumsgd.compute.copies import deep_copy, rebuilt
 from quorumsgd.compute.scoring import Classes, Scoring
 from quorumsgd.data.class_balance import with_prior
 from quorumsgd.data.samples import Batch
-from quorumsgd.devices import all_finite, move
 from quorumsgd.errors import RunError
+from quorumsgd.hardware.devices import all_finite, move
+from quorumsgd.hardware.plugin_devices import host_tensors_follow
 from quorumsgd.messages import ROW, Message, Tensors
-from quorumsgd.plugin_devices import host_tensors_follow
 from quorumsgd.streams import global_stream
 
 FLOAT16_LOSS_SCALES = (1024.0, 32.0, 1.0)  # tried in turn until the gradient is finite, so that no state is needed

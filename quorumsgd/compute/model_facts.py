@@ -13,8 +13,8 @@ from quorumsgd.aggregators.base import Context, LossAfter, Shape, slices_of
 from quorumsgd.compute.evaluate import evaluate
 from quorumsgd.compute.learner import Learner
 from quorumsgd.data.samples import Batch, Indices, Samples, in_order
-from quorumsgd.devices import move
 from quorumsgd.errors import InputError, shown
+from quorumsgd.hardware.devices import move
 from quorumsgd.messages import Tensors
 from quorumsgd.streams import numpy_stream
 

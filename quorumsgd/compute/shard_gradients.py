@@ -16,7 +16,7 @@ from quorumsgd.compute.replay import Replayed
 from quorumsgd.data.resident import resident
 from quorumsgd.data.samples import Batch, Samples, is_plain
 from quorumsgd.data.shard import Shard
-from quorumsgd.devices import move
+from quorumsgd.hardware.devices import move
 from quorumsgd.streams import global_stream
 
 

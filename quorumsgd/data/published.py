@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quorumsgd.errors import InputError, cause
-from quorumsgd.files import cache_home
+from quorumsgd.system.files import cache_home
 
 log = logging.getLogger("quorumsgd")
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from quorumsgd.data.samples import Batch, Images, Indices, Labelled, Samples
-from quorumsgd.devices import move
+from quorumsgd.hardware.devices import move
 
 MOST_BYTES = 1 << 30
 

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from quorumsgd.data.fingerprint import fingerprint, in_chunks
-from quorumsgd.devices import move, torch_threads
 from quorumsgd.errors import InputError
+from quorumsgd.hardware.devices import move, torch_threads
 
 Indices = NDArray[np.int64]
 Moments = dict[str, list[float]]  # `mean` and `std`

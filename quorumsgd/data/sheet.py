@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from quorumsgd.data.cells import Column, folded, is_number, number
 from quorumsgd.data.table_start import position_of, table_start
 from quorumsgd.errors import InputError, cause, needs_extra, shown, suggest
-from quorumsgd.text_files import read_text
+from quorumsgd.system.text_files import read_text
 
 PARQUET = (".parquet", ".pq")
 

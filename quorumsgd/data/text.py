@@ -13,7 +13,7 @@ from quorumsgd.data.samples import IGNORED, ArraySamples, Batch, Data, Indices, 
 from quorumsgd.errors import InputError, cause, needs_extra, shown, suggest
 from quorumsgd.registry import DATASETS
 from quorumsgd.registry.options import HubName
-from quorumsgd.text_files import read_text
+from quorumsgd.system.text_files import read_text
 
 TABLES, OTHER_LABEL_KEYS = (".csv", ".tsv"), ("labels", "class", "target")
 JSON_LINES = (".jsonl", ".ndjson", ".json")

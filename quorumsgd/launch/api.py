@@ -41,7 +41,7 @@ def _run(config: Config, folder: Path, resume: bool) -> dict[str, Any]:
     try:
         if config.transport != "inprocess":
             return run_in_launcher(config, folder, resume)
-        from quorumsgd.gpus import callers_gpu_kept
+        from quorumsgd.hardware.gpus import callers_gpu_kept
         from quorumsgd.launch.local import run_job
         from quorumsgd.record.summary import read_summary
 

@@ -16,12 +16,11 @@ from quorumsgd.attacks.campaign import Aftermath
 from quorumsgd.attacks.relay import Relay
 from quorumsgd.attacks.server_attacks import forged_models
 from quorumsgd.attacks.watch import AttackWatch
-from quorumsgd.clock import Clock
 from quorumsgd.compute.learner import Learner
 from quorumsgd.compute.optimizer import FlatOptimizer
 from quorumsgd.data.shard import Shard
 from quorumsgd.errors import QuorumError, Restartable, RunError, cause
-from quorumsgd.gpus import first_line, is_fatal, use_device
+from quorumsgd.hardware.gpus import first_line, is_fatal, use_device
 from quorumsgd.launch.limits import Limits
 from quorumsgd.launch.scores import scores_of
 from quorumsgd.launch.verdict import judge_model
@@ -58,6 +57,7 @@ from quorumsgd.record.json_lines import METRICS, JsonLinesFiles, read_lines
 from quorumsgd.record.releases import Releases
 from quorumsgd.record.resume import Start
 from quorumsgd.streams import numpy_stream
+from quorumsgd.system.clock import Clock
 from quorumsgd.transport.base import StopRequest, Transport
 from quorumsgd.transport.caller import Ask, Caller
 

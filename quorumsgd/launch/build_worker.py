@@ -8,12 +8,12 @@ from functools import partial
 import torch
 
 from quorumsgd.aggregators.copies import merge_copies
-from quorumsgd.clock import Clock
 from quorumsgd.data.loaders import Loaders, default_loaders
 from quorumsgd.data.shard import Shard
-from quorumsgd.devices import choose_device, usable_cores
+from quorumsgd.hardware.devices import choose_device, usable_cores
 from quorumsgd.methods.base import Site
 from quorumsgd.plan.prepare import Plan
+from quorumsgd.system.clock import Clock
 from quorumsgd.transport.base import Service
 from quorumsgd.worker.attacker import Attacker
 from quorumsgd.worker.compression import CompressingWorker

@@ -10,9 +10,9 @@ from quorumsgd.config.cluster import Address, Cluster, Peer
 from quorumsgd.config.schema import Config
 from quorumsgd.data.samples import Labelled
 from quorumsgd.data.shard import Shard
-from quorumsgd.devices import choose_device
 from quorumsgd.errors import InputError
-from quorumsgd.gpus import start_device
+from quorumsgd.hardware.devices import choose_device
+from quorumsgd.hardware.gpus import start_device
 from quorumsgd.launch.addresses import listed_address, means_this_host, own_ip, public_ip
 from quorumsgd.launch.open_files import allow_open_files
 from quorumsgd.launch.over_rpc import new_nursery

@@ -19,8 +19,6 @@ from multiprocessing.process import BaseProcess
 
 from quorumsgd.config.cluster import Address, Peer, all_peers
 from quorumsgd.errors import InputError, QuorumError, RunError, cause, error_with_status
-from quorumsgd.files import strict_json, write_text
-from quorumsgd.forking import die_with, exit_now, how_it_ended, share_objects_with_children
 from quorumsgd.launch.over_rpc import new_nursery
 from quorumsgd.launch.post import Post, has_port
 from quorumsgd.launch.process import serve_as_server, serve_as_worker
@@ -30,6 +28,8 @@ from quorumsgd.plan.prepare import Plan
 from quorumsgd.record.callbacks import Callback
 from quorumsgd.record.folder import PROCESSES
 from quorumsgd.record.resume import Start
+from quorumsgd.system.files import strict_json, write_text
+from quorumsgd.system.forking import die_with, exit_now, how_it_ended, share_objects_with_children
 from quorumsgd.transport import sockets
 from quorumsgd.transport.base import StopRequest
 from quorumsgd.transport.certificates import Certificate

@@ -20,10 +20,10 @@ import cloudpickle
 from quorumsgd.config.plugin import Plugin
 from quorumsgd.config.schema import Config
 from quorumsgd.errors import InputError, QuorumError, RunError, cause, error_with_status
-from quorumsgd.forking import die_with, exit_now
 from quorumsgd.launch.environment import ENVIRONMENT
 from quorumsgd.registry import REGISTRIES, normalise
 from quorumsgd.registry.table import LIVE_OBJECTS
+from quorumsgd.system.forking import die_with, exit_now
 
 log = logging.getLogger("quorumsgd")
 
@@ -128,7 +128,7 @@ class _PicklerWithHooks(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _unpack(file: IO[bytes]) -> tuple[Config, Path, bool]:
-    from quorumsgd.devices import torch_threads
+    from quorumsgd.hardware.devices import torch_threads
 
     with torch_threads(1):
         config, out, resume, entries, live = cloudpickle.load(file)

@@ -6,15 +6,15 @@ from dataclasses import replace
 
 import torch
 
-from quorumsgd.clock import Clock
-from quorumsgd.devices import choose_device, torch_threads
-from quorumsgd.gpus import torch_settings
+from quorumsgd.hardware.devices import choose_device, torch_threads
+from quorumsgd.hardware.gpus import torch_settings
 from quorumsgd.launch.build_server import Wiring, new_published_states, run_server
 from quorumsgd.launch.build_worker import open_shard
 from quorumsgd.launch.simulated_workers import SimulatedWorkers
 from quorumsgd.plan.prepare import Plan
 from quorumsgd.record.callbacks import Callback
 from quorumsgd.record.resume import Start
+from quorumsgd.system.clock import Clock
 from quorumsgd.transport.base import StopRequest
 from quorumsgd.transport.inprocess import InProcessTransport
 

@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 
-from quorumsgd.clock import Clock
 from quorumsgd.config.cluster import Peer
 from quorumsgd.config.schema import A_WEEK, Config
-from quorumsgd.devices import choose_device
 from quorumsgd.errors import InputError, Restartable, RunError
-from quorumsgd.gpus import torch_settings
+from quorumsgd.hardware.devices import choose_device
+from quorumsgd.hardware.gpus import torch_settings
 from quorumsgd.launch.build_server import Wiring, new_published_states, run_server
 from quorumsgd.launch.build_worker import as_service, build_worker, open_shard
 from quorumsgd.launch.environment import hide_unused_gpus
@@ -24,6 +23,7 @@ from quorumsgd.plan.trial import learner_on, warm_up
 from quorumsgd.ps.launcher import Launcher
 from quorumsgd.record.callbacks import Callback
 from quorumsgd.record.resume import Start
+from quorumsgd.system.clock import Clock
 from quorumsgd.transport.attendance import Attendance
 from quorumsgd.transport.base import StopRequest
 from quorumsgd.worker.keep_in_touch import KeepInTouch

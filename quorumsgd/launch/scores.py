@@ -14,9 +14,9 @@ from quorumsgd.compute.learner import Learner
 from quorumsgd.compute.metrics import positive_of
 from quorumsgd.compute.scoring import Classes
 from quorumsgd.data.samples import Batch, all_targets, in_order, unaugmented
-from quorumsgd.devices import choose_device, torch_threads
 from quorumsgd.errors import InputError, QuorumError, RunError, cause
-from quorumsgd.gpus import torch_settings
+from quorumsgd.hardware.devices import choose_device, torch_threads
+from quorumsgd.hardware.gpus import torch_settings
 from quorumsgd.launch.stored_model import StoredModel
 from quorumsgd.plan.prepare import Plan
 from quorumsgd.plan.trial import learner_on

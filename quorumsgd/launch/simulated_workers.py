@@ -5,15 +5,15 @@ from functools import cache, partial
 
 import torch
 
-from quorumsgd.clock import Clock
 from quorumsgd.compute.fleet import Fleet
 from quorumsgd.data.shard import Shard
-from quorumsgd.devices import choose_device
+from quorumsgd.hardware.devices import choose_device
 from quorumsgd.launch.build_worker import as_service, build_worker
 from quorumsgd.messages import Message
 from quorumsgd.methods.base import Site, State
 from quorumsgd.plan.prepare import Plan
 from quorumsgd.plan.trial import has_own_model_or_loss, learner_on
+from quorumsgd.system.clock import Clock
 from quorumsgd.worker.fleet_momentum import FleetMomentum
 from quorumsgd.worker.stages import momentum_of
 from quorumsgd.worker.worker import Worker

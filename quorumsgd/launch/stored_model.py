@@ -12,7 +12,6 @@ from quorumsgd.config.load import apply_override, load_config, read_mapping
 from quorumsgd.config.schema import Config
 from quorumsgd.data.samples import ServersTest
 from quorumsgd.errors import Diverged, InputError
-from quorumsgd.files import strict_json
 from quorumsgd.plan.chosen_plugin import choose
 from quorumsgd.plan.identity import FROZEN, contents
 from quorumsgd.plan.prepare import Plan, prepare
@@ -23,6 +22,7 @@ from quorumsgd.record.model_file import load_model
 from quorumsgd.record.quality import shortcomings
 from quorumsgd.record.summary import MODEL, read_summary
 from quorumsgd.registry import DATASETS, METHODS
+from quorumsgd.system.files import strict_json
 
 log = logging.getLogger("quorumsgd")
 

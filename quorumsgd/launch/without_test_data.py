@@ -15,11 +15,11 @@ from quorumsgd.config.consistency import settle
 from quorumsgd.config.schema import Config
 from quorumsgd.data.samples import NoTestData, ServersTest
 from quorumsgd.errors import InputError
-from quorumsgd.forking import in_child
 from quorumsgd.launch.cluster import credentials_of, meet, open_port
 from quorumsgd.launch.post import Post, peers_of
 from quorumsgd.launch.process import check_still_wanted
 from quorumsgd.plan.prepare import Plan, prepare
+from quorumsgd.system.forking import in_child
 from quorumsgd.transport.attendance import Attendance
 from quorumsgd.transport.credentials import Credentials
 from quorumsgd.transport.frames import Refused

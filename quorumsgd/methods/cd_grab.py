@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from quorumsgd.compute.batched import example_gradients
-from quorumsgd.devices import move
 from quorumsgd.errors import InputError, cause
+from quorumsgd.hardware.devices import move
 from quorumsgd.messages import ROW, Form, Message
 from quorumsgd.methods.base import Job, Question, RoundContext, Site, State
 from quorumsgd.methods.d_rr import DistributedReshuffling, common_length

@@ -11,8 +11,8 @@ from torch import Tensor
 from quorumsgd.aggregators.base import clipping_factors
 from quorumsgd.compute.privacy import epsilon
 from quorumsgd.compute.secret_draws import secret_normal, secret_uniform
-from quorumsgd.devices import move
 from quorumsgd.errors import Infeasible, InputError, RunError
+from quorumsgd.hardware.devices import move
 from quorumsgd.messages import ROW, Form, Message
 from quorumsgd.methods.base import Job, Question, RoundContext, Site, State
 from quorumsgd.methods.local_sgd import LocalSgd

@@ -10,8 +10,8 @@ from blake3 import blake3
 
 from quorumsgd.config.load import config_data
 from quorumsgd.config.schema import SHARED, keys_that_are
-from quorumsgd.devices import torch_threads
-from quorumsgd.gpus import counting_safely
+from quorumsgd.hardware.devices import torch_threads
+from quorumsgd.hardware.gpus import counting_safely
 from quorumsgd.messages import Tensors
 from quorumsgd.plan.prepare import Plan
 from quorumsgd.registry.table import GIVEN

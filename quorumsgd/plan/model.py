@@ -19,8 +19,8 @@ from quorumsgd.compute.portable_dropout import use_portable_dropout
 from quorumsgd.config.schema import Config
 from quorumsgd.data.samples import Batch, Data
 from quorumsgd.data.user import TARGET_KEYS
-from quorumsgd.devices import torch_threads
 from quorumsgd.errors import InputError, cause
+from quorumsgd.hardware.devices import torch_threads
 from quorumsgd.methods.base import Method
 from quorumsgd.plan.chosen_plugin import ChosenPlugin
 from quorumsgd.plan.loss import Loss

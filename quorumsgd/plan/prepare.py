@@ -22,9 +22,9 @@ from quorumsgd.config.schema import Config, Resolved
 from quorumsgd.data.samples import Data, Indices, ServersTest
 from quorumsgd.data.shard import Shard
 from quorumsgd.data.stream import Stream, StreamShard
-from quorumsgd.devices import choose_device, torch_threads
 from quorumsgd.errors import Infeasible, InputError
-from quorumsgd.gpus import counting_safely
+from quorumsgd.hardware.devices import choose_device, torch_threads
+from quorumsgd.hardware.gpus import counting_safely
 from quorumsgd.methods.base import Job, Method
 from quorumsgd.plan.attacks import campaigns_of, check_labels_are_used, choose_attack, choose_attacks, resolved_attack
 from quorumsgd.plan.auditing import check_auditable, check_repeatable

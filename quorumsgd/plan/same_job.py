@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from quorumsgd.config.load import config_data, load_config
 from quorumsgd.config.schema import FREE, Config, keys_that_are
 from quorumsgd.data.first_fingerprints import first_fingerprints
-from quorumsgd.devices import choose_device
 from quorumsgd.errors import InputError
+from quorumsgd.hardware.devices import choose_device
 from quorumsgd.plan.added_options import option_names, without_added_options
 from quorumsgd.plan.identity import FROZEN, contents, digest_of, on_or_off, portable, text_of
 from quorumsgd.plan.prepare import Plan

@@ -6,13 +6,13 @@ import torch
 
 from quorumsgd.compute.learner import Learner
 from quorumsgd.config.schema import Config
-from quorumsgd.devices import choose_device, torch_threads
 from quorumsgd.errors import InputError, cause
-from quorumsgd.forking import in_child
-from quorumsgd.gpus import first_line, start_device, torch_settings
+from quorumsgd.hardware.devices import choose_device, torch_threads
+from quorumsgd.hardware.gpus import first_line, start_device, torch_settings
 from quorumsgd.plan.auditing import check_one_kind_of_gpu
 from quorumsgd.plan.batching import check_batched
 from quorumsgd.plan.prepare import Plan
+from quorumsgd.system.forking import in_child
 
 
 def try_job(plan: Plan, will_fork: bool = False) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from quorumsgd.errors import InputError
-from quorumsgd.files import strict_json, write_text
+from quorumsgd.system.files import strict_json, write_text
 
 FORMAT = 1
 BANS = "bans.json"

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
-from quorumsgd.files import writing
 from quorumsgd.messages import Tensors
 from quorumsgd.record.callbacks import Callback, Record
 from quorumsgd.record.checkpoint import Checkpoint, Draft
 from quorumsgd.record.model_file import write_model
+from quorumsgd.system.files import writing
 
 log = logging.getLogger("quorumsgd")
 

@@ -15,8 +15,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from quorumsgd.errors import InputError, cause
-from quorumsgd.files import strict_json, sync, writing
 from quorumsgd.messages import Tensors
+from quorumsgd.system.files import strict_json, sync, writing
 
 log = logging.getLogger("quorumsgd")
 

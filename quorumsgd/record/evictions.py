@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from quorumsgd.files import strict_json, write_text
+from quorumsgd.system.files import strict_json, write_text
 
 FORMAT = 1
 EVICTED = "evicted"

@@ -9,7 +9,6 @@ from quorumsgd.config.consistency import copies_needed
 from quorumsgd.config.load import config_yaml, load_config
 from quorumsgd.config.schema import Config
 from quorumsgd.errors import InputError
-from quorumsgd.files import write_text
 from quorumsgd.record.bans import BANS, read_bans
 from quorumsgd.record.best import BEST
 from quorumsgd.record.checkpoint import Checkpoint, remove_drafts, sound_checkpoints
@@ -20,6 +19,7 @@ from quorumsgd.record.releases import RELEASES
 from quorumsgd.record.resume import Start, usable_checkpoints
 from quorumsgd.record.status import STATUS
 from quorumsgd.record.summary import MODEL
+from quorumsgd.system.files import write_text
 
 log = logging.getLogger("quorumsgd")
 

@@ -9,8 +9,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from quorumsgd.files import strict_json, writing
 from quorumsgd.record.callbacks import Callback, Record
+from quorumsgd.system.files import strict_json, writing
 
 log = logging.getLogger("quorumsgd")
 

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from quorumsgd.errors import InputError, cause
-from quorumsgd.files import write_text
 from quorumsgd.record.callbacks import Callback, Record
 from quorumsgd.record.json_lines import METRICS
 from quorumsgd.registry import CALLBACKS
+from quorumsgd.system.files import write_text
 
 log = logging.getLogger("quorumsgd")
 

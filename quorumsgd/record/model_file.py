@@ -11,8 +11,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from quorumsgd.errors import InputError
-from quorumsgd.files import replacing, writing
 from quorumsgd.record.checkpoint import save_tensors
+from quorumsgd.system.files import replacing, writing
 
 EXTRA_STATE = "quorumsgd.extra_state"
 

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 from quorumsgd.errors import InputError
-from quorumsgd.files import sync, write_text, writing
 from quorumsgd.record.json_lines import METRICS, read_lines
+from quorumsgd.system.files import sync, write_text, writing
 
 FORMAT = 1
 RELEASES = "privacy.json"

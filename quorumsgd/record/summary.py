@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from quorumsgd.files import strict_json, write_text
 from quorumsgd.record.layout import SUMMARY
 from quorumsgd.record.model_file import write_model
+from quorumsgd.system.files import strict_json, write_text
 from quorumsgd.version import __version__
 
 FORMAT = 1

@@ -3,8 +3,8 @@
 import logging
 import threading
 
-from quorumsgd.clock import Clock
 from quorumsgd.config.cluster import Peer
+from quorumsgd.system.clock import Clock
 from quorumsgd.transport.base import Service
 
 log = logging.getLogger("quorumsgd")

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
-from quorumsgd.clock import Clock
 from quorumsgd.config.cluster import Address, Peer
 from quorumsgd.errors import Interrupted, printable
 from quorumsgd.messages import ERROR, Answer, Failure, Message, Outcome
+from quorumsgd.system.clock import Clock
 
 
 class Reply(NamedTuple):

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from quorumsgd.devices import move
 from quorumsgd.errors import shown
+from quorumsgd.hardware.devices import move
 from quorumsgd.messages import DTYPES, LONGEST_NAME, MOST_DIMENSIONS, MOST_TENSORS, Message
 
 MOST_HEADER_BYTES = 1 << 20

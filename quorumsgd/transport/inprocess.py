@@ -4,8 +4,8 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 
-from quorumsgd.clock import Clock
 from quorumsgd.messages import Crash, Delayed, Message
+from quorumsgd.system.clock import Clock
 from quorumsgd.transport.base import Change, Joined, Left, Reply, Service, as_outcome
 
 Announce = Callable[[Mapping[int, Message]], None]  # gets all requests that are waiting, before the first is answered

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from queue import Empty, SimpleQueue
 from typing import Generic, TypeVar
 
-from quorumsgd.clock import Clock
 from quorumsgd.messages import Message
+from quorumsgd.system.clock import Clock
 from quorumsgd.transport.base import Change, Joined, Left, Reply
 
 Line = TypeVar("Line")  # one connection

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from quorumsgd.errors import InputError, QuorumError
-from quorumsgd.files import strict_json, write_text
+from quorumsgd.system.files import strict_json, write_text
 from quorumsgd.transport.certificates import Holder
 
 log = logging.getLogger("quorumsgd")

@@ -7,8 +7,8 @@ from torch import nn
 from torch.nn import functional
 
 from quorumsgd import run
-from quorumsgd.fp32_precision import fp32_precision_kept
-from quorumsgd.gpus import torch_settings
+from quorumsgd.hardware.fp32_precision import fp32_precision_kept
+from quorumsgd.hardware.gpus import torch_settings
 from quorumsgd.models.losses import cross_entropy, nll
 from quorumsgd.ps.state import ServerState
 

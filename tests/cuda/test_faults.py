@@ -9,7 +9,7 @@ import torch
 
 from quorumsgd import QuorumError, run
 from quorumsgd.deploy import supervisor
-from quorumsgd.gpus import is_fatal
+from quorumsgd.hardware.gpus import is_fatal
 from tests.commands import events, metrics, pids, reach, summary, until
 from tests.runs.jobs import ENDLESS, cluster, start_server, start_workers
 

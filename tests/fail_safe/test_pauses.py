@@ -14,7 +14,7 @@ from tests.runs.jobs import undisturbed
 
 WAITS = """
 import time
-from quorumsgd.clock import Clock
+from quorumsgd.system.clock import Clock
 
 changed, started = Clock().condition(), time.monotonic()
 with changed:

@@ -12,9 +12,9 @@ from quorumsgd import Config, run
 from quorumsgd.aggregators.chain import Chain
 from quorumsgd.aggregators.copies import merge_copies
 from quorumsgd.attacks import server_attacks
-from quorumsgd.clock import Clock
 from quorumsgd.config.plugin import Plugin
 from quorumsgd.messages import Message
+from quorumsgd.system.clock import Clock
 from quorumsgd.worker.server_vote import NoMajority, ServerVote
 from tests.commands import metrics, pids, reach, summary, until
 from tests.runs.jobs import ENDLESS, cluster, start_server, start_workers, undisturbed

@@ -19,7 +19,7 @@ from torch.utils.data import TensorDataset
 from quorumsgd import Config, QuorumError, run
 from quorumsgd.config.load import load_config
 from quorumsgd.data.digits import digits
-from quorumsgd.devices import choose_device
+from quorumsgd.hardware.devices import choose_device
 from quorumsgd.plan.prepare import prepare
 from tests.commands import events, metrics
 from tests.data.files import everything

@@ -15,8 +15,8 @@ import torch
 
 from quorumsgd.config import load
 from quorumsgd.data.samples import Batch
-from quorumsgd.devices import torch_threads
 from quorumsgd.errors import QuorumError
+from quorumsgd.hardware.devices import torch_threads
 from quorumsgd.launch.build_server import Wiring, new_published_states, run_server
 from quorumsgd.launch.build_worker import as_service, build_worker
 from quorumsgd.messages import BUSY, POLL, Delayed, Message, error_reply

@@ -5,7 +5,7 @@ import math
 import threading
 from itertools import count
 
-from quorumsgd.clock import Clock
+from quorumsgd.system.clock import Clock
 
 
 class Killed(BaseException):

@@ -6,8 +6,8 @@ from functools import partial
 import torch
 
 from quorumsgd.config.cluster import Address, Peer
-from quorumsgd.forking import exit_now
 from quorumsgd.messages import Message
+from quorumsgd.system.forking import exit_now
 from quorumsgd.transport.attendance import Attendance
 from quorumsgd.transport.base import StopRequest
 from quorumsgd.transport.caller import Caller

@@ -8,8 +8,8 @@ from quorumsgd.bench.report.page import write_page
 from quorumsgd.bench.report.results import Results
 from quorumsgd.bench.report.run_page import run_page
 from quorumsgd.errors import InputError
-from quorumsgd.files import write_text
 from quorumsgd.record.layout import results_folder
+from quorumsgd.system.files import write_text
 
 
 def write_report(folder: Path) -> Path:

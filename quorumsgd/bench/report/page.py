@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 
 from quorumsgd.bench.report.figures import STYLE, Shades
 from quorumsgd.bench.report.table import Number, Table
-from quorumsgd.files import replacing, write_text, writing
+from quorumsgd.system.files import replacing, write_text, writing
 
 log = logging.getLogger("quorumsgd")
 

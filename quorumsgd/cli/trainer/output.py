@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
-from quorumsgd.files import writing
 from quorumsgd.record.callbacks import Callback, Record
+from quorumsgd.system.files import writing
 
 log = logging.getLogger("quorumsgd")
 

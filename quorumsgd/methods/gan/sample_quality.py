@@ -7,8 +7,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from quorumsgd.devices import all_finite
-from quorumsgd.files import replacing, writing
+from quorumsgd.hardware.devices import all_finite
+from quorumsgd.system.files import replacing, writing
 
 GRID_SIDE = 8
 

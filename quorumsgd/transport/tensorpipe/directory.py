@@ -6,9 +6,9 @@ import threading
 import time
 from contextlib import suppress
 
-from quorumsgd.clock import Clock
 from quorumsgd.config.cluster import Address, Peer
 from quorumsgd.errors import InputError, printable
+from quorumsgd.system.clock import Clock
 from quorumsgd.transport import sockets
 from quorumsgd.transport.credentials import Credentials
 from quorumsgd.transport.floods import FLOODING, SPARE_CONNECTIONS, WATCH_SECONDS, FloodGuard

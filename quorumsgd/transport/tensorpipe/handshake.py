@@ -17,9 +17,9 @@ from typing import Any
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 
-from quorumsgd.clock import Clock
 from quorumsgd.config.cluster import Peer
 from quorumsgd.errors import shown
+from quorumsgd.system.clock import Clock
 from quorumsgd.transport.credentials import (
     MOST_DESCRIPTION_BYTES,
     WANTS_DESCRIPTION,

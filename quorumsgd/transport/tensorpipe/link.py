@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from quorumsgd.clock import Clock
 from quorumsgd.config.cluster import Address, Peer
 from quorumsgd.messages import HELLO, Message, Outcome
+from quorumsgd.system.clock import Clock
 from quorumsgd.transport import sockets
 from quorumsgd.transport.base import Change, Joined, Left, Locate, TurnedAway, as_outcome, unreadable
 from quorumsgd.transport.credentials import Credentials

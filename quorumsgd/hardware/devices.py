@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from quorumsgd.errors import InputError
-from quorumsgd.gpus import gpu_count
+from quorumsgd.hardware.gpus import gpu_count
 
 
 def choose_device(name: str, rank: int = 0) -> torch.device:

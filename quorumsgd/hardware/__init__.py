@@ -1,0 +1,1 @@
+"""Devices, GPUs and the settings of torch that concern them."""
