@@ -23,11 +23,11 @@ import torch.distributed as dist
 from benchmarks.table import Table
 from quorumsgd.config.cluster import Address, Peer
 from quorumsgd.messages import Message
-from quorumsgd.transport.attendance import Attendance
 from quorumsgd.transport.base import StopRequest
 from quorumsgd.transport.caller import Caller
 from quorumsgd.transport.credentials import Credentials
 from quorumsgd.transport.keys import new_keyrings
+from quorumsgd.transport.server_tracker import ServerTracker
 from quorumsgd.transport.tensorpipe.agent import Agent
 from quorumsgd.transport.tensorpipe.callee import Callee
 from quorumsgd.transport.tensorpipe.handshake import accept_forever
@@ -52,7 +52,9 @@ class Echo:
 def worker(me: Peer, keys: dict[str, bytes] | None, listener: socket.socket, store: str, n: int, parent: int) -> None:
     die_with(parent)
     echo = Echo()
-    callee = Callee(Agent(f"worker{me.rank}", "lo", 2), Credentials(me, {}, keys), [SERVER], Attendance(me, echo), 60)
+    callee = Callee(
+        Agent(f"worker{me.rank}", "lo", 2), Credentials(me, {}, keys), [SERVER], ServerTracker(me, echo), 60
+    )
     accept_forever(listener, callee.attend)
     dist.init_process_group("gloo", f"file://{store}", rank=me.rank + 1, world_size=n + 1)
     for d, rounds in SIZES.items():

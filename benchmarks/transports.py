@@ -24,18 +24,18 @@ from benchmarks.table import Table
 from quorumsgd.config.cluster import Address, Peer, all_peers
 from quorumsgd.messages import Message
 from quorumsgd.transport import sockets
-from quorumsgd.transport.attendance import Attendance
 from quorumsgd.transport.base import StopRequest, Transport
 from quorumsgd.transport.caller import Caller
 from quorumsgd.transport.certificates import Certificate
 from quorumsgd.transport.credentials import Credentials
 from quorumsgd.transport.gateways.calling import CallingGateway, GatewayTransport
-from quorumsgd.transport.gateways.nursery import Nursery
+from quorumsgd.transport.gateways.fork_server import ForkServer
 from quorumsgd.transport.grpc.dialler import Dialler
 from quorumsgd.transport.grpc.hub import Hub
 from quorumsgd.transport.keys import new_keyrings
 from quorumsgd.transport.pieces import Limit
 from quorumsgd.transport.revocations import Revocations
+from quorumsgd.transport.server_tracker import ServerTracker
 from quorumsgd.transport.tensorpipe.agent import Agent
 from quorumsgd.transport.tensorpipe.callee import Callee
 from quorumsgd.transport.tensorpipe.handshake import accept_forever
@@ -67,7 +67,7 @@ def fork(task, *arguments) -> multiprocessing.Process:
 def over_tensorpipe(n: int, limit: Limit, isolate: bool) -> Transport:
     def work(me: Peer, listener) -> None:
         callee = Callee(
-            Agent("worker", "lo", 2), Credentials(me, {}, rings[me]), [SERVER], Attendance(me, Echo()), DEADLINE
+            Agent("worker", "lo", 2), Credentials(me, {}, rings[me]), [SERVER], ServerTracker(me, Echo()), DEADLINE
         )
         accept_forever(listener, callee.attend)
 
@@ -79,8 +79,8 @@ def over_tensorpipe(n: int, limit: Limit, isolate: bool) -> Transport:
     credentials = Credentials(SERVER, {}, rings[SERVER])
     if not isolate:
         return RpcTransport(Agent("server", "lo", 2), credentials, list(addresses), addresses.get, DEADLINE)
-    nursery = Nursery({"calling": partial(CallingGateway, credentials, DEADLINE)})
-    return GatewayTransport(nursery, list(addresses), addresses.get, lambda _: limit, limit.nbytes)
+    fork_server = ForkServer({"calling": partial(CallingGateway, credentials, DEADLINE)})
+    return GatewayTransport(fork_server, list(addresses), addresses.get, lambda _: limit, limit.nbytes)
 
 
 def over_grpc(n: int, limit: Limit) -> Transport:
@@ -89,7 +89,9 @@ def over_grpc(n: int, limit: Limit) -> Transport:
     with sockets.reserve("127.0.0.1", 0) as port:
         address = Address(*port.getsockname())
         for peer in workers:
-            fork(Dialler(credentials[peer], SERVER, address, DEADLINE).keep_answering, Attendance(peer, Echo()), limit)
+            fork(
+                Dialler(credentials[peer], SERVER, address, DEADLINE).keep_answering, ServerTracker(peer, Echo()), limit
+            )
         hub = Hub(credentials[SERVER], address, workers, {"worker": lambda _: limit}, Revocations(), DEADLINE)
     return hub.transports["worker"]
 

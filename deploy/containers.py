@@ -16,7 +16,7 @@ from quorumsgd.config.yaml_text import dump_yaml
 from quorumsgd.deploy.job import check_folder, deployed
 from quorumsgd.deploy.keys import file_name, write_keys, write_private
 from quorumsgd.errors import InputError, shown
-from quorumsgd.launch.post import has_port
+from quorumsgd.launch.endpoint import has_port
 
 PORT, USER = 29500, 1000
 ROLES: tuple[Role, Role] = ("server", "worker")

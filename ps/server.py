@@ -12,8 +12,8 @@ from quorumsgd.messages import Tensors
 from quorumsgd.ps.collect import Collector
 from quorumsgd.ps.divergence import DivergenceCheck
 from quorumsgd.ps.membership import Membership
-from quorumsgd.ps.published_states import Standing
-from quorumsgd.ps.replicas import Ahead, Behind, Replicas
+from quorumsgd.ps.replicas.agreement import Ahead, Behind, Replicas
+from quorumsgd.ps.replicas.published_states import Progress
 from quorumsgd.ps.round import Rounds
 from quorumsgd.ps.saving import Saver
 from quorumsgd.ps.state import ServerState
@@ -110,11 +110,11 @@ class Server:
             self.best.go_on_from(step, self.state.learner.snapshot, self.recorder.scores)
         self.callbacks.went_back(step)
         if self.replicas is not None:
-            self.replicas.publish(self._standing_at_start(step))
+            self.replicas.publish(self._progress_at_start(step))
 
-    def _standing_at_start(self, step: int) -> Standing:
+    def _progress_at_start(self, step: int) -> Progress:
         earlier = tuple(sorted((start for start in self._starts if start < step), reverse=True))
-        return Standing(step, earlier, is_settled=False, is_under_way=False)
+        return Progress(step, earlier, is_settled=False, is_under_way=False)
 
     def _await_everyone(self) -> None:
         seconds = self._totals.seconds
@@ -153,10 +153,10 @@ class Server:
         )
         self.state.load_state_dict(others.state)
         if others.are_under_way:
-            self.replicas.publish(Standing(step))
+            self.replicas.publish(Progress(step))
             self.worker_states.stop_restoring()
         else:
-            self.replicas.publish(self._standing_at_start(step)._replace(is_settled=True))
+            self.replicas.publish(self._progress_at_start(step)._replace(is_settled=True))
             self.worker_states.start_from(step, None)  # a worker acts only on what enough servers ask of it
         if not self._has_started:
             self._announce_start()

@@ -34,15 +34,15 @@ from quorumsgd.ps.collect import Collector, StallCheck
 from quorumsgd.ps.compression import Compression
 from quorumsgd.ps.divergence import DivergenceCheck
 from quorumsgd.ps.estimates import Estimates
-from quorumsgd.ps.history import History
 from quorumsgd.ps.launcher import Launcher
 from quorumsgd.ps.matrices import ReplyMatrices
 from quorumsgd.ps.membership import Membership
 from quorumsgd.ps.momenta import Momenta
 from quorumsgd.ps.oversight import Oversight
-from quorumsgd.ps.published_states import PublishedStates
 from quorumsgd.ps.recompute import Recomputer
-from quorumsgd.ps.replicas import Replicas
+from quorumsgd.ps.replicas.agreement import Replicas
+from quorumsgd.ps.replicas.history import History
+from quorumsgd.ps.replicas.published_states import PublishedStates
 from quorumsgd.ps.reply_checks import absurd_loss
 from quorumsgd.ps.round import Rounds, Serve
 from quorumsgd.ps.rule import ServersRule

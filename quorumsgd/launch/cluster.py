@@ -14,9 +14,9 @@ from quorumsgd.errors import InputError
 from quorumsgd.hardware.devices import choose_device
 from quorumsgd.hardware.gpus import start_device
 from quorumsgd.launch.addresses import listed_address, means_this_host, own_ip, public_ip
+from quorumsgd.launch.endpoint import Endpoint, has_port, peers_of
 from quorumsgd.launch.open_files import allow_open_files
-from quorumsgd.launch.over_rpc import new_nursery
-from quorumsgd.launch.post import Post, has_port, peers_of
+from quorumsgd.launch.over_rpc import new_fork_server
 from quorumsgd.launch.process import serve_as_server, serve_as_worker
 from quorumsgd.launch.signals import stop_on_signals
 from quorumsgd.plan.auditing import random_hardware
@@ -42,12 +42,12 @@ def start_worker(plan: Plan, rank: int) -> None:
     _warn_of_private_slips(plan, plan.shard(rank), rank)
     if port := open_port(config, credentials.me):
         log.info(f"worker {rank} listens at {Address(*port.getsockname())}.")
-    post = Post(credentials, meet(config, credentials, port), port)
+    endpoint = Endpoint(credentials, meet(config, credentials, port), port)
     if port is None:
         log.info(
-            f"worker {rank} dials {', '.join(str(post.locate(peer)) for peer in peers_of(config, credentials.me))}."
+            f"worker {rank} dials {', '.join(str(endpoint.locate(peer)) for peer in peers_of(config, credentials.me))}."
         )
-    serve_as_worker(plan, post)
+    serve_as_worker(plan, endpoint)
 
 
 def _warn_of_private_slips(plan: Plan, shard: Shard, rank: int) -> None:
@@ -64,14 +64,16 @@ def start_server(plan: Plan, rank: int, out: Path, resume: bool, display: Callba
     """Run one server to the end, and return the folder with its results."""
     config, credentials = plan.config, _credentials_for_job(plan, Peer("server", rank))
     allow_open_files(config, peers=config.workers + 2 * config.servers, workers_here=0)
-    nursery = new_nursery(config, credentials) if config.transport == "rpc" and config.isolate is not False else None
+    fork_server = (
+        new_fork_server(config, credentials) if config.transport == "rpc" and config.isolate is not False else None
+    )
     start_device(config.device, choose_device(config.device, rank))
     port = open_port(config, credentials.me)
     keys_folder = config.keys.parent if config.keys and config.keys.is_file() else config.keys
-    post = Post(credentials, meet(config, credentials, port), port, nursery, keys_folder)
+    endpoint = Endpoint(credentials, meet(config, credentials, port), port, fork_server, keys_folder)
     with claim(out, config, [rank], resume, partial(check_same_job, plan)) as starts, stop_on_signals() as stop:
         log.info(f"server {rank} waits for {config.workers} workers.")
-        serve_as_server(plan, post, starts[rank], stop, display)
+        serve_as_server(plan, endpoint, starts[rank], stop, display)
     return server_folder(out, rank)
 
 

@@ -19,8 +19,8 @@ from multiprocessing.process import BaseProcess
 
 from quorumsgd.config.cluster import Address, Peer, all_peers
 from quorumsgd.errors import InputError, QuorumError, RunError, cause, error_with_status
-from quorumsgd.launch.over_rpc import new_nursery
-from quorumsgd.launch.post import Post, has_port
+from quorumsgd.launch.endpoint import Endpoint, has_port
+from quorumsgd.launch.over_rpc import new_fork_server
 from quorumsgd.launch.process import serve_as_server, serve_as_worker
 from quorumsgd.launch.restarts import MOST_RESTARTS, LocalLauncher
 from quorumsgd.plan.identity import identity
@@ -112,13 +112,13 @@ class _Processes:
 
     def _start(self, peer: Peer) -> None:
         plan, launcher, rank = self._plan, self._launcher, peer.rank
-        post = Post(self._credentials[peer], self._addresses.get, self._ports.get(peer))
+        endpoint = Endpoint(self._credentials[peer], self._addresses.get, self._ports.get(peer))
         if peer.role == "server":
             display = Callback() if rank else self._display
-            main = partial(_server, plan, post, self._starts[rank], self._stop, display, launcher)
+            main = partial(_server, plan, endpoint, self._starts[rank], self._stop, display, launcher)
         else:
-            main = partial(serve_as_worker, plan, post, plan.config.workers, partial(launcher.note_ready, rank))
-        child = _fork(peer, main, [port for port in self._ports.values() if port is not post.port])
+            main = partial(serve_as_worker, plan, endpoint, plan.config.workers, partial(launcher.note_ready, rank))
+        child = _fork(peer, main, [port for port in self._ports.values() if port is not endpoint.port])
         self._children[peer] = child
         if peer.role == "worker":
             launcher.note_process(rank, child.process.pid or 0)
@@ -159,11 +159,11 @@ def _throw_away_credentials(plan: Plan) -> dict[Peer, Credentials]:
 
 
 def _server(
-    plan: Plan, post: Post, start: Start, stop: StopRequest, display: Callback, launcher: LocalLauncher
+    plan: Plan, endpoint: Endpoint, start: Start, stop: StopRequest, display: Callback, launcher: LocalLauncher
 ) -> None:
     if plan.config.transport == "rpc" and plan.config.isolate:
-        post = replace(post, nursery=new_nursery(plan.config, post.credentials))
-    serve_as_server(plan, post, start, stop, display, launcher)
+        endpoint = replace(endpoint, fork_server=new_fork_server(plan.config, endpoint.credentials))
+    serve_as_server(plan, endpoint, start, stop, display, launcher)
 
 
 def _fork(peer: Peer, main: Callable[[], None], not_its_own: list[socket.socket]) -> Child:

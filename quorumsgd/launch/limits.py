@@ -4,7 +4,7 @@ from functools import cached_property
 
 from quorumsgd.messages import EXPORT, FORGE, Message
 from quorumsgd.plan.prepare import Plan
-from quorumsgd.ps.published_states import MODEL, STATE
+from quorumsgd.ps.replicas.published_states import MODEL, STATE
 from quorumsgd.transport.pieces import NO_TENSORS, Limit
 
 WIDEST_NUMBER = 8  # bytes

@@ -16,13 +16,13 @@ from quorumsgd.config.schema import Config
 from quorumsgd.data.samples import NoTestData, ServersTest
 from quorumsgd.errors import InputError
 from quorumsgd.launch.cluster import credentials_of, meet, open_port
-from quorumsgd.launch.post import Post, peers_of
+from quorumsgd.launch.endpoint import Endpoint, peers_of
 from quorumsgd.launch.process import check_still_wanted
 from quorumsgd.plan.prepare import Plan, prepare
 from quorumsgd.system.forking import in_child
-from quorumsgd.transport.attendance import Attendance
 from quorumsgd.transport.credentials import Credentials
 from quorumsgd.transport.frames import Refused
+from quorumsgd.transport.server_tracker import ServerTracker
 from quorumsgd.transport.tensorpipe.directory import MASTER
 from quorumsgd.transport.tensorpipe.handshake import Handshake
 
@@ -50,30 +50,30 @@ def prepare_worker(config: Config, rank: int) -> Plan:
 
 def _agreed_description(config: Config, credentials: Credentials) -> dict[str, Any]:
     assert config.cluster is not None
-    attendance, told = Attendance(credentials.me), Told()
-    ask = (_over_grpc if config.transport == "grpc" else _over_rpc)(config, credentials, attendance)
+    tracker, told = ServerTracker(credentials.me), Told()
+    ask = (_over_grpc if config.transport == "grpc" else _over_rpc)(config, credentials, tracker)
     needed = 1 if config.cluster.master else config.f_servers + 1
     while True:
         told |= ask()
         for text, count in Counter(json.dumps(each, sort_keys=True) for each in told.values()).most_common(1):
             if count >= needed:
                 return dict(json.loads(text))
-        check_still_wanted(config, credentials.me, attendance)
+        check_still_wanted(config, credentials.me, tracker)
 
 
-def _over_grpc(config: Config, credentials: Credentials, attendance: Attendance) -> Callable[[], Told]:
+def _over_grpc(config: Config, credentials: Credentials, tracker: ServerTracker) -> Callable[[], Told]:
     from quorumsgd.launch.over_grpc import diallers
 
     def ask() -> Told:
         time.sleep(PAUSE_SECONDS)
-        told = {each.server: each.ask_for_description(attendance) for each in diallers(config, post)}
+        told = {each.server: each.ask_for_description(tracker) for each in diallers(config, endpoint)}
         return {server: description for server, description in told.items() if description is not None}
 
-    post = Post(credentials, meet(config, credentials, None), None)
+    endpoint = Endpoint(credentials, meet(config, credentials, None), None)
     return ask
 
 
-def _over_rpc(config: Config, credentials: Credentials, attendance: Attendance) -> Callable[[], Told]:
+def _over_rpc(config: Config, credentials: Credentials, tracker: ServerTracker) -> Callable[[], Told]:
     master = config.cluster and config.cluster.master
     listener = None if master else open_port(config, credentials.me)
 
@@ -92,7 +92,7 @@ def _over_rpc(config: Config, credentials: Credentials, attendance: Attendance) 
                 description = handshake.ask_for_description([MASTER] if master else peers_of(config, credentials.me))
                 return {handshake.peer: description}
             except Refused as refusal:
-                attendance.note_refusal(f"a server: {refusal}")
+                tracker.note_refusal(f"a server: {refusal}")
         return {}
 
     return ask

@@ -160,9 +160,9 @@ def test_a_resume_sends_what_an_outage_has_kept_from_mlflow(mlflow, tmp_path, mo
     monkeypatch.setenv(tracking.RETRIES, "0")
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     out, store = tmp_path / "out", (tmp_path / "store").as_uri()
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        down = {"name": "mlflow", "uri": f"http://127.0.0.1:{deaf.getsockname()[1]}"}
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        down = {"name": "mlflow", "uri": f"http://127.0.0.1:{closed.getsockname()[1]}"}
         assert run(JOB | {"callbacks": [down]}, out)["status"] == "finished"
     assert "MLflow lacks all after step 0" in caplog.text
     monkeypatch.setattr(tracking, "MOST_IN_A_BATCH", 30)

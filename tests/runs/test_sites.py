@@ -17,7 +17,7 @@ from torch.utils.data import TensorDataset
 
 from quorumsgd import run
 from quorumsgd.errors import InputError
-from quorumsgd.transport import attendance
+from quorumsgd.transport import server_tracker
 from tests.commands import metrics, summary, until
 from tests.runs.jobs import start_server, start_workers, undisturbed
 
@@ -98,7 +98,7 @@ def test_only_a_job_with_private_data_may_grow_and_none_may_shrink(tmp_path, rul
 
 
 def say_why_at_once():
-    attendance.SECONDS_BEFORE_SAYING_WHY = 0
+    server_tracker.SECONDS_BEFORE_SAYING_WHY = 0
 
 
 def test_a_site_is_told_of_its_own_slips(commands, tmp_path):

@@ -144,11 +144,11 @@ def a_flood_of_connections(transport, port, scale):
 
 
 def a_flood_of_streams(transport, port, scale):
-    from quorumsgd.transport.attendance import Attendance
+    from quorumsgd.transport.server_tracker import ServerTracker
 
     def flood(dialler):
         while True:
-            with dialler._dialled({}, Attendance(dialler.credentials.me)) as (call, _):
+            with dialler._dialled({}, ServerTracker(dialler.credentials.me)) as (call, _):
                 next(call, None)
 
     with_dialler(lambda dialler: [in_background(flood, dialler) for _ in range(8)])

@@ -8,14 +8,14 @@ import torch
 from quorumsgd.config.cluster import Address, Peer
 from quorumsgd.messages import Message
 from quorumsgd.system.forking import exit_now
-from quorumsgd.transport.attendance import Attendance
 from quorumsgd.transport.base import StopRequest
 from quorumsgd.transport.caller import Caller
 from quorumsgd.transport.credentials import Credentials
 from quorumsgd.transport.gateways.calling import CallingGateway, GatewayTransport
-from quorumsgd.transport.gateways.nursery import HEADROOM_BYTES, Nursery
+from quorumsgd.transport.gateways.fork_server import HEADROOM_BYTES, ForkServer
 from quorumsgd.transport.keys import new_keyrings
 from quorumsgd.transport.pieces import NO_TENSORS
+from quorumsgd.transport.server_tracker import ServerTracker
 from quorumsgd.transport.tensorpipe.agent import Agent
 from quorumsgd.transport.tensorpipe.callee import Callee
 from quorumsgd.transport.tensorpipe.handshake import accept_forever
@@ -36,13 +36,13 @@ class Counter:
 def ask_through_a_gateway(results):
     """This process is both the server and the worker."""
     rings = new_keyrings(1, 1)
-    nursery = Nursery({"calling": partial(CallingGateway, Credentials(SERVER, {}, rings[SERVER]), DEADLINE)})
+    fork_server = ForkServer({"calling": partial(CallingGateway, Credentials(SERVER, {}, rings[SERVER]), DEADLINE)})
     listener = socket.create_server(("127.0.0.1", 0))
-    credentials, attendance = Credentials(WORKER, {}, rings[WORKER]), Attendance(WORKER, Counter())
-    accept_forever(listener, Callee(Agent("worker", "lo", 2), credentials, [SERVER], attendance, DEADLINE).attend)
+    credentials, tracker = Credentials(WORKER, {}, rings[WORKER]), ServerTracker(WORKER, Counter())
+    accept_forever(listener, Callee(Agent("worker", "lo", 2), credentials, [SERVER], tracker, DEADLINE).attend)
     addresses = {WORKER: Address(*listener.getsockname())}
     caller = Caller(
-        GatewayTransport(nursery, [WORKER], addresses.get, lambda _: NO_TENSORS, 0), DEADLINE, StopRequest()
+        GatewayTransport(fork_server, [WORKER], addresses.get, lambda _: NO_TENSORS, 0), DEADLINE, StopRequest()
     )
     until(caller.connected)
     request = Message("count", 1, {"ones": torch.ones(REQUEST_BYTES, dtype=torch.uint8)})

@@ -57,13 +57,13 @@ def test_a_gateway_that_dies_is_logged_under_its_rank_and_replaced_and_none_outl
     reach(out, 3)
     server = psutil.Process(pids(out)["server", 0])
     assert not server.net_connections("tcp")
-    (nursery,) = server.children()
-    nursery.children()[0].kill()
+    (fork_server,) = server.children()
+    fork_server.children()[0].kill()
     (lost,) = until(lambda: events(out, "lost"))
     assert "its gateway has died" in lost["detail"]
     until(lambda: len(events(out, "joined", lost["worker"])) == 2)
     replies_become(out, 3)
-    gateways = nursery.children()
+    gateways = fork_server.children()
     assert len(gateways) == 3
     command.kill()
-    until(lambda: not any(map(alive, (each.pid for each in (nursery, *gateways)))))
+    until(lambda: not any(map(alive, (each.pid for each in (fork_server, *gateways)))))

@@ -10,12 +10,12 @@ from queue import SimpleQueue
 from quorumsgd.config.cluster import Peer
 from quorumsgd.errors import RunError, printable
 from quorumsgd.messages import Message
-from quorumsgd.transport.attendance import Attendance
 from quorumsgd.transport.credentials import Credentials
 from quorumsgd.transport.frames import Refused, decode, parse_object
 from quorumsgd.transport.gateways.channel import Channel, Note, SharedParcel, mapped_frame
-from quorumsgd.transport.gateways.nursery import MemoryCap, Nursery
+from quorumsgd.transport.gateways.fork_server import ForkServer, MemoryCap
 from quorumsgd.transport.pieces import NO_TENSORS
+from quorumsgd.transport.server_tracker import ServerTracker
 from quorumsgd.transport.tensorpipe.agent import Agent
 from quorumsgd.transport.tensorpipe.callee import Callee
 from quorumsgd.transport.tensorpipe.handshake import HANDSHAKE_SECONDS, accept_forever
@@ -24,7 +24,7 @@ MOST_CALLERS = 16  # at one gateway at a time
 FIRST_LINE_BYTES = 1024
 
 
-class AnsweringGateway(Attendance):
+class AnsweringGateway(ServerTracker):
     """Runs in the gateway, and is the service that its callee sees."""
 
     def __init__(self, credentials: Credentials, deadline: float, channel: Channel, order: Note) -> None:
@@ -65,13 +65,18 @@ class AnsweringGateway(Attendance):
             self._places.release()
 
 
-class Switchboard:
+class GatewayAcceptor:
     """Hands each caller at the fixed port to the gateway of the server that it claims to be, which asks for proof."""
 
     def __init__(
-        self, nursery: Nursery, listener: socket.socket, servers: Sequence[Peer], attendance: Attendance, order: Note
+        self,
+        fork_server: ForkServer,
+        listener: socket.socket,
+        servers: Sequence[Peer],
+        tracker: ServerTracker,
+        order: Note,
     ) -> None:
-        self._nursery, self._attendance, self._order = nursery, attendance, order | {"kind": "answering"}
+        self._fork_server, self._tracker, self._order = fork_server, tracker, order | {"kind": "answering"}
         self._servers = {server.slug: server for server in servers}
         self._channels: dict[Peer, Channel] = {}
         self._lock = threading.Lock()
@@ -85,12 +90,12 @@ class Switchboard:
                 raise Refused("it is no other server of this job")
             self._channel_of(server).send({"kind": "caller", "ip": ip}, [connection.fileno()])
         except (Refused, RunError) as refusal:
-            self._attendance.note_refusal(f"a caller from {ip}: {refusal}")
+            self._tracker.note_refusal(f"a caller from {ip}: {refusal}")
 
     def _channel_of(self, server: Peer) -> Channel:
         with self._lock:
             if server not in self._channels:
-                self._channels[server] = self._nursery.start(self._order | {"peer": server})
+                self._channels[server] = self._fork_server.start(self._order | {"peer": server})
                 threading.Thread(target=self._follow, args=(server, self._channels[server]), daemon=True).start()
             return self._channels[server]
 
@@ -99,18 +104,18 @@ class Switchboard:
             while True:
                 note, _ = channel.receive()
                 if note["kind"] == "presence":
-                    self._attendance.note_presence(server.rank, bool(note["present"]))
+                    self._tracker.note_presence(server.rank, bool(note["present"]))
                 elif note["kind"] == "refusal":
-                    self._attendance.note_refusal(printable(str(note["refusal"])))
+                    self._tracker.note_refusal(printable(str(note["refusal"])))
                 else:
                     self._answer(server, channel.receive_message(note, NO_TENSORS), channel)
-        self._attendance.note_presence(server.rank, False)
-        self._attendance.note_refusal(f"what {server} has sent: its gateway has died, and is replaced")
+        self._tracker.note_presence(server.rank, False)
+        self._tracker.note_refusal(f"what {server} has sent: its gateway has died, and is replaced")
         with self._lock:
             del self._channels[server]
 
     def _answer(self, server: Peer, request: Message, channel: Channel) -> None:
-        reply = self._attendance.service.handle(server.rank, request)
+        reply = self._tracker.service.handle(server.rank, request)
         assert isinstance(reply, Message)
         parcel = SharedParcel(reply)
         channel.send({"kind": "reply", **parcel.note}, [parcel.descriptor])

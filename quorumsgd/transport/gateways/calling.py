@@ -17,7 +17,7 @@ from quorumsgd.transport.base import Change, Joined, Left, Locate, Reply, Turned
 from quorumsgd.transport.credentials import Credentials
 from quorumsgd.transport.frames import Refused
 from quorumsgd.transport.gateways.channel import Channel, Note, SharedParcel, mapped_frame
-from quorumsgd.transport.gateways.nursery import MemoryCap, Nursery
+from quorumsgd.transport.gateways.fork_server import ForkServer, MemoryCap
 from quorumsgd.transport.pieces import NO_TENSORS, Limit, ReplyLimit
 from quorumsgd.transport.queued import QueuedTransport
 from quorumsgd.transport.tensorpipe.agent import MOST_IDS, Agent
@@ -88,14 +88,14 @@ class _Line:
 class GatewayTransport(QueuedTransport[_Line, tuple[SharedParcel, Limit]]):
     def __init__(
         self,
-        nursery: Nursery,
+        fork_server: ForkServer,
         peers: Sequence[Peer],
         locate: Locate,
         reply_limit: ReplyLimit,
         largest: int,
     ) -> None:
         super().__init__()
-        self._nursery, self._locate, self._reply_limit = nursery, locate, reply_limit
+        self._fork_server, self._locate, self._reply_limit = fork_server, locate, reply_limit
         self._largest = largest
         self._closed = threading.Event()
         self._channels: dict[int, Channel] = {}
@@ -136,7 +136,7 @@ class GatewayTransport(QueuedTransport[_Line, tuple[SharedParcel, Limit]]):
         while not self._closed.is_set():
             started = time.monotonic()
             try:
-                channel = self._nursery.start({"kind": "calling", "peer": peer, "largest": self._largest})
+                channel = self._fork_server.start({"kind": "calling", "peer": peer, "largest": self._largest})
             except (RunError, OSError) as error:
                 self._absences[peer.rank] = f"it has no gateway: {error}"
             else:

@@ -18,12 +18,12 @@ import grpc
 from quorumsgd.config.cluster import Address, Peer
 from quorumsgd.errors import cause, printable
 from quorumsgd.messages import Crash, Delayed, error_reply
-from quorumsgd.transport.attendance import Attendance
 from quorumsgd.transport.certificates import Certificate, renewal
 from quorumsgd.transport.credentials import WANTS_DESCRIPTION, Credentials, own_release
 from quorumsgd.transport.frames import Refused, parse_object
 from quorumsgd.transport.grpc.protocol import FOR_GOOD, HANDSHAKE_SECONDS, METHOD, SERVICE, WELCOME, options
 from quorumsgd.transport.pieces import CutShort, Limit, cut, join
+from quorumsgd.transport.server_tracker import ServerTracker
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.05, 1.0
 PAUSE_IF_TURNED_AWAY = 10.0
@@ -47,11 +47,11 @@ class Dialler:
     address: Address
     deadline: float
 
-    def keep_answering(self, attendance: Attendance, limit: Limit) -> None:
-        threading.Thread(target=self._keep_dialling, args=(attendance, limit), daemon=True).start()
+    def keep_answering(self, tracker: ServerTracker, limit: Limit) -> None:
+        threading.Thread(target=self._keep_dialling, args=(tracker, limit), daemon=True).start()
 
-    def ask_for_description(self, attendance: Attendance) -> dict[str, Any] | None:
-        with self._dialled(WANTS_DESCRIPTION, attendance, HANDSHAKE_SECONDS) as (call, _):
+    def ask_for_description(self, tracker: ServerTracker) -> dict[str, Any] | None:
+        with self._dialled(WANTS_DESCRIPTION, tracker, HANDSHAKE_SECONDS) as (call, _):
             return parse_object(next(call, b""))
         return None
 
@@ -60,36 +60,36 @@ class Dialler:
         assert self.credentials.certificate is not None
         return self.credentials.certificate
 
-    def _keep_dialling(self, attendance: Attendance, limit: Limit) -> None:
+    def _keep_dialling(self, tracker: ServerTracker, limit: Limit) -> None:
         pause, rank = FIRST_PAUSE, self.server.rank
         while True:
-            with self._dialled(self.credentials.identity, attendance) as (call, outbox):
+            with self._dialled(self.credentials.identity, tracker) as (call, outbox):
                 if next(call, None) == WELCOME:
                     pause = FIRST_PAUSE
-                    attendance.turned_away.pop(rank, None)
-                    self._answer(call, outbox, attendance, limit)
-                attendance.finished.add(rank)  # any other end of a stream raises
-            attendance.changed.set()
-            time.sleep(PAUSE_IF_TURNED_AWAY if rank in attendance.turned_away else pause)
+                    tracker.turned_away.pop(rank, None)
+                    self._answer(call, outbox, tracker, limit)
+                tracker.finished.add(rank)  # any other end of a stream raises
+            tracker.changed.set()
+            time.sleep(PAUSE_IF_TURNED_AWAY if rank in tracker.turned_away else pause)
             pause = min(2 * pause, LONGEST_PAUSE)
 
-    def _answer(self, call: Any, outbox: Outbox, attendance: Attendance, limit: Limit) -> None:
+    def _answer(self, call: Any, outbox: Outbox, tracker: ServerTracker, limit: Limit) -> None:
         gone = threading.Event()
         if not call.add_callback(gone.set):
             gone.set()
-        attendance.note_presence(self.server.rank, True)
-        outbox.put(self._replies(call, gone, attendance, limit))
+        tracker.note_presence(self.server.rank, True)
+        outbox.put(self._replies(call, gone, tracker, limit))
         gone.wait()
-        attendance.note_presence(self.server.rank, False)
+        tracker.note_presence(self.server.rank, False)
         if call.code() is not grpc.StatusCode.OK:
             raise call
 
-    def _replies(self, call: Any, gone: threading.Event, attendance: Attendance, limit: Limit) -> Iterator[bytes]:
+    def _replies(self, call: Any, gone: threading.Event, tracker: ServerTracker, limit: Limit) -> Iterator[bytes]:
         """gRPC's sending thread runs this, which saves waking another for each reply."""
         try:
             for first in call:
                 request, reply_limit = join(first, call, limit)
-                answer = attendance.service.handle(self.server.rank, request)
+                answer = tracker.service.handle(self.server.rank, request)
                 if isinstance(answer, Crash):
                     os._exit(1)
                 if isinstance(answer, Delayed):
@@ -101,14 +101,14 @@ class Dialler:
                     yield from cut(error_reply(request, f"its reply cannot be sent: {cause(error)}"))
                 del request, answer
         except Refused as refusal:
-            attendance.note_refusal(f"a request of {self.server}: {refusal}")
+            tracker.note_refusal(f"a request of {self.server}: {refusal}")
             call.cancel()
         except (CutShort, grpc.RpcError):
             return
 
     @contextmanager
     def _dialled(
-        self, identity: Mapping[str, str], attendance: Attendance, seconds: float | None = None
+        self, identity: Mapping[str, str], tracker: ServerTracker, seconds: float | None = None
     ) -> Iterator[tuple[Any, Outbox]]:
         """Open a stream, and note how it has failed if it does."""
         certificate, outbox = self._certificate, Outbox()
@@ -125,22 +125,22 @@ class Dialler:
                 attend = channel.stream_stream(f"/{SERVICE}/{METHOD}")
                 yield attend(chain.from_iterable(iter(outbox.get, None)), seconds), outbox
             except Refused as refusal:
-                attendance.note_refusal(f"what {self.server} has sent: {refusal}")
+                tracker.note_refusal(f"what {self.server} has sent: {refusal}")
             except grpc.RpcError as error:
-                self._note_failure(error, attendance)
+                self._note_failure(error, tracker)
             finally:
                 outbox.put(None)
 
-    def _note_failure(self, error: Any, attendance: Attendance) -> None:
+    def _note_failure(self, error: Any, tracker: ServerTracker) -> None:
         holder = self._certificate.holder
         if error.code() is FOR_GOOD:
-            attendance.turned_away[self.server.rank] = printable(error.details().replace("\n", " "), 2500)
+            tracker.turned_away[self.server.rank] = printable(error.details().replace("\n", " "), 2500)
         elif expiry := holder.expiry():
-            attendance.turned_away[self.server.rank] = f"{expiry}. {renewal(holder.name)}"
+            tracker.turned_away[self.server.rank] = f"{expiry}. {renewal(holder.name)}"
         elif "failed to connect" in error.details() or "resol" in error.details():
-            self._diagnose(attendance)
+            self._diagnose(tracker)
 
-    def _diagnose(self, attendance: Attendance) -> None:
+    def _diagnose(self, tracker: ServerTracker) -> None:
         """gRPC does not say why TLS has failed, so ask again by hand."""
         tls = ssl.create_default_context(cadata=self._certificate.authority.decode())
         tls.set_alpn_protocols(["h2"])
@@ -148,12 +148,10 @@ class Dialler:
             with socket.create_connection(self.address, HANDSHAKE_SECONDS) as line, suppress(ConnectionError):
                 tls.wrap_socket(line, server_hostname=self.server.slug).close()
         except ssl.SSLCertVerificationError as error:
-            attendance.note_refusal(
-                f"{self.server} at {self.address}: {_FLAWS.get(error.verify_code, _OTHER_AUTHORITY)}"
-            )
+            tracker.note_refusal(f"{self.server} at {self.address}: {_FLAWS.get(error.verify_code, _OTHER_AUTHORITY)}")
         except ssl.SSLEOFError:
             pass  # a server that is ending, or whose port is full
         except ssl.SSLError:
-            attendance.note_refusal(f"{self.address}: it speaks no TLS. Check the port, and transport on both sides")
+            tracker.note_refusal(f"{self.address}: it speaks no TLS. Check the port, and transport on both sides")
         except (OSError, UnicodeError) as error:
-            attendance.note_unreachable(f"{self.address}: {getattr(error, 'strerror', None) or error}")
+            tracker.note_unreachable(f"{self.address}: {getattr(error, 'strerror', None) or error}")

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from quorumsgd.config.cluster import Peer
 from quorumsgd.messages import HELLO, Crash, Delayed, Message
 from quorumsgd.transport import sockets
-from quorumsgd.transport.attendance import Attendance
 from quorumsgd.transport.credentials import Credentials
 from quorumsgd.transport.frames import Frame, Refused, encode
+from quorumsgd.transport.server_tracker import ServerTracker
 from quorumsgd.transport.tensorpipe.agent import NOTHING, Agent
 from quorumsgd.transport.tensorpipe.handshake import Handshake, OtherJob
 from quorumsgd.transport.tensorpipe.session import REPLY, REQUEST, session_id
@@ -36,11 +36,11 @@ class Callee:
         agent: Agent,
         credentials: Credentials,
         servers: list[Peer],
-        attendance: Attendance,
+        tracker: ServerTracker,
         deadline: float,
     ) -> None:
         self._agent, self._credentials, self._servers = agent, credentials, servers
-        self._attendance, self._deadline = attendance, deadline
+        self._tracker, self._deadline = tracker, deadline
         self._callers: dict[int, _Caller] = {}
         self._lock = threading.Lock()
         _, self._rpc_port = sockets.find_listener(agent.ip, agent.port)
@@ -55,11 +55,11 @@ class Callee:
             handshake.introduce(self._servers)
             self._stay_with(_Caller(handshake, "127.0.0.1" if sockets.is_loopback(ip) else ip))
         except OtherJob as refusal:
-            self._attendance.turned_away[refusal.peer.rank] = f"{refusal}.\nStart it with the server's config."
+            self._tracker.turned_away[refusal.peer.rank] = f"{refusal}.\nStart it with the server's config."
         except Refused as refusal:
-            self._attendance.note_refusal(f"a caller from {ip}: {refusal}")
+            self._tracker.note_refusal(f"a caller from {ip}: {refusal}")
         finally:
-            self._attendance.changed.set()
+            self._tracker.changed.set()
 
     def _stay_with(self, caller: _Caller) -> None:
         server = caller.handshake.peer.rank
@@ -68,18 +68,18 @@ class Callee:
                 self._callers[server].handshake.hang_up()
             self._callers[server] = caller
             self._set_gate()
-            self._attendance.note_presence(server, True)
+            self._tracker.note_presence(server, True)
         try:
             caller.handshake.say("agent", {"port": self._agent.port})
             caller.handshake.hear("finished", seconds=None)
-            self._attendance.finished.add(server)
+            self._tracker.finished.add(server)
         finally:
             caller.gone.set()
             with self._lock:
                 if self._callers.get(server) is caller:
                     del self._callers[server]
                     self._set_gate()
-                    self._attendance.note_presence(server, False)
+                    self._tracker.note_presence(server, False)
 
     def _set_gate(self) -> None:
         sockets.admit_only(self._rpc_port, {caller.ip for caller in self._callers.values() if not caller.last_number})
@@ -88,9 +88,9 @@ class Callee:
         try:
             caller, number, request = self._admit(frame)
         except Refused as refusal:
-            self._attendance.note_refusal(f"a request: {refusal}")
+            self._tracker.note_refusal(f"a request: {refusal}")
             return NOTHING
-        server, service = caller.handshake.peer.rank, self._attendance.service
+        server, service = caller.handshake.peer.rank, self._tracker.service
         answer = Message(HELLO, 0) if request.op == HELLO else service.handle(server, request)
         if isinstance(answer, Crash):
             os._exit(1)

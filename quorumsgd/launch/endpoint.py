@@ -8,15 +8,15 @@ from quorumsgd.config.cluster import Peer, all_peers
 from quorumsgd.config.schema import Config
 from quorumsgd.transport.base import Locate
 from quorumsgd.transport.credentials import Credentials
-from quorumsgd.transport.gateways.nursery import Nursery
+from quorumsgd.transport.gateways.fork_server import ForkServer
 
 
 @dataclass(frozen=True)
-class Post:
+class Endpoint:
     credentials: Credentials
     locate: Locate
     port: socket.socket | None  # its own, if it has one: listening under rpc, and only held under grpc
-    nursery: Nursery | None = None  # of a server with gateways
+    fork_server: ForkServer | None = None  # of a server with gateways
     keys_folder: Path | None = None  # where a server looks for revocations
 
 

@@ -15,8 +15,8 @@ from quorumsgd.config.plugin import Plugin
 from quorumsgd.config.schema import Config
 from quorumsgd.messages import Message, Tensors, copy_held_by, section
 from quorumsgd.ps.collect import NoQuorum
-from quorumsgd.ps.history import agreed_records
-from quorumsgd.ps.published_states import LEVEL, MODEL, STATE, STATUS, PublishedStates, Standing, model_of
+from quorumsgd.ps.replicas.history import agreed_records
+from quorumsgd.ps.replicas.published_states import LEVEL, MODEL, STATE, STATUS, Progress, PublishedStates, model_of
 from quorumsgd.ps.round import Serve
 from quorumsgd.ps.state import ServerState
 from quorumsgd.ps.waiting import RETRY_SECONDS
@@ -61,22 +61,22 @@ class Replicas:
         self._started = self.published.clock.now()
         self._not_held_until: dict[int, float] = {}
 
-    def publish(self, standing: Standing) -> Tensors:
+    def publish(self, progress: Progress) -> Tensors:
         state = self.state.state_dict()
-        self.published.publish(standing, self.serve(state, standing.step))
+        self.published.publish(progress, self.serve(state, progress.step))
         return state
 
     def await_common_start(self) -> None:
         """Return once enough servers stand at this one's step, or raise Behind or Ahead."""
-        config, step, started = self.config, self._standing.step, self.published.clock.now()
+        config, step, started = self.config, self._progress.step, self.published.clock.now()
         while True:
             others = self._realign()
-            level = {self.rank} | {rank for rank, standing in others.items() if standing.step == step}
+            level = {self.rank} | {rank for rank, progress in others.items() if progress.step == step}
             if step == config.steps:  # nothing is left to do, but another server may need this one's state
                 is_ready = len(level) == config.servers or self._all_have_had_time()
             else:
                 level |= self._set_out_early(others, step)
-                is_ready = len(level) >= copies_needed(config) and self._standing.is_settled
+                is_ready = len(level) >= copies_needed(config) and self._progress.is_settled
             if is_ready:
                 return
             self.stop.check()
@@ -92,7 +92,7 @@ class Replicas:
         """Publish the step, and take over the servers' common model if it is time to. Return what to record of that."""
         step = record["step"]
         self.published.history.recorded(record)
-        own = self.publish(Standing(step))
+        own = self.publish(Progress(step))
         self._hold_for_those_catching_up(step)
         if step % self.config.agree_every and step < self.config.steps:
             return {}
@@ -101,11 +101,11 @@ class Replicas:
         return {"drift": float((common["parameters"] - own["parameters"]).norm())}
 
     @property
-    def _standing(self) -> Standing:
-        assert self.published.standing is not None
-        return self.published.standing
+    def _progress(self) -> Progress:
+        assert self.published.progress is not None
+        return self.published.progress
 
-    def _set_out_early(self, others: dict[int, Standing], step: int) -> set[int]:
+    def _set_out_early(self, others: dict[int, Progress], step: int) -> set[int]:
         """Audited workers hold no vote, so a server may have gone on to the next merge, to wait there for this one."""
         next_merge = step - step % self.config.agree_every + self.config.agree_every
         early = {rank for rank, each in others.items() if each.is_under_way and step < each.step <= next_merge}
@@ -114,7 +114,7 @@ class Replicas:
     def _agree(self, step: int, own: Tensors) -> Tensors:
         needed, started = copies_needed(self.config), self.caller.now()
         while len(copies := {self.rank: own} | self._fetch(Message(MODEL, step), needed - 1)) < needed:
-            self._raise_if_behind(self._standings(), recorded=step - 1)
+            self._raise_if_behind(self._progress_of_others(), recorded=step - 1)
             self.stop.check()
             if self.caller.now() - started > self.config.patience or not self.caller.wait(RETRY_SECONDS):
                 raise self._no_quorum(step, copies)
@@ -128,29 +128,29 @@ class Replicas:
             for rank in held - {rank for rank, reply in replies.items() if reply.step >= step}:
                 self._not_held_until[rank] = self.caller.now() + DEADLINES_WITHOUT_HOLDING * self.config.deadline
 
-    def _realign(self) -> dict[int, Standing]:
-        others, own = self._standings(), self._standing
+    def _realign(self) -> dict[int, Progress]:
+        others, own = self._progress_of_others(), self._progress
         self._raise_if_behind(others, recorded=own.step)
         if not own.is_under_way and (len(others) == self.config.servers - 1 or self._all_have_had_time()):
             if (common := self._common_step([own, *others.values()])) in own.earlier:
                 raise Ahead(common)
-            self.published.standing = own._replace(is_settled=True)
+            self.published.progress = own._replace(is_settled=True)
         return others
 
-    def _common_step(self, standings: Sequence[Standing]) -> int:
+    def _common_step(self, reports: Sequence[Progress]) -> int:
         """Return the newest step that enough servers can start from, or else that enough can pass on to the rest."""
-        holders = Counter(step for each in standings for step in {each.step, *each.earlier})
+        holders = Counter(step for each in reports for step in {each.step, *each.earlier})
         for least in (copies_needed(self.config), self.config.f_servers + 1):
             if steps := [step for step, count in holders.items() if count >= least]:
                 return max(steps)
-        return self._standing.step
+        return self._progress.step
 
     def _all_have_had_time(self) -> bool:
         return self.published.clock.now() - self._started > self.config.deadline
 
-    def _raise_if_behind(self, others: dict[int, Standing], recorded: int) -> None:
+    def _raise_if_behind(self, others: dict[int, Progress], recorded: int) -> None:
         """Take the highest step that some honest server has reached and will not go back from."""
-        faulty, own = self.config.f_servers, self._standing
+        faulty, own = self.config.f_servers, self._progress
         steps = sorted((each.step for each in others.values() if each.is_settled), reverse=True)
         if len(steps) <= faulty or not own.step < (step := steps[faulty]) <= self.config.steps:
             return
@@ -176,9 +176,9 @@ class Replicas:
             copies = [*copies, *[_in_layout(self.state.state_dict(), layout)] * lacking]
         return merge_copies(copies, Chain.build([Plugin("median")], faulty), faulty)
 
-    def _standings(self) -> dict[int, Standing]:
+    def _progress_of_others(self) -> dict[int, Progress]:
         replies = self._ask(Message(STATUS, 0), 2 * self.config.f_servers + 1)
-        return {rank: Standing.told_by(reply) for rank, reply in replies.items()}
+        return {rank: Progress.told_by(reply) for rank, reply in replies.items()}
 
     def _fetch(self, request: Message, wanted: int) -> dict[int, Tensors]:
         replies = self._ask(request, wanted)

@@ -12,7 +12,7 @@ log = logging.getLogger("quorumsgd")
 SECONDS_BEFORE_SAYING_WHY = 20  # that a server may take to start
 
 
-class Attendance:
+class ServerTracker:
     def __init__(self, me: Peer, service: Service | None = None) -> None:
         self._me, self._service, self._clock = me, service, Clock()
         self.changed = threading.Event()

@@ -1,9 +1,9 @@
-"""What a server holds out to the other servers: where it stands, and its state after each of its last two steps."""
+"""What a server holds out to the other servers: its progress, and its state after each of its last two steps."""
 
 from typing import NamedTuple
 
 from quorumsgd.messages import Message, Tensors, error_reply, prefixed
-from quorumsgd.ps.history import History
+from quorumsgd.ps.replicas.history import History
 from quorumsgd.system.clock import Clock
 
 # MODEL and STATE fetch a step's tensors. LEVEL only waits until the server has come as far.
@@ -13,7 +13,7 @@ STATUS, MODEL, STATE, LEVEL = "status", "model", "state", "level"
 MOST_EARLIER = 4  # more checkpoints than a folder keeps
 
 
-class Standing(NamedTuple):
+class Progress(NamedTuple):
     step: int
     earlier: tuple[int, ...] = ()  # the steps to which it could still go back
     is_settled: bool = True  # whether it has no mind to
@@ -24,7 +24,7 @@ class Standing(NamedTuple):
         return Message(op, self.step, values={"settled": self.is_settled, "under_way": self.is_under_way, **earlier})
 
     @classmethod
-    def told_by(cls, reply: Message) -> "Standing":
+    def told_by(cls, reply: Message) -> "Progress":
         told = (reply.values.get(f"earlier.{place}") for place in range(MOST_EARLIER))
         earlier = tuple(step for step in told if isinstance(step, int))
         return cls(reply.step, earlier, bool(reply.values.get("settled")), bool(reply.values.get("under_way")))
@@ -39,16 +39,16 @@ class PublishedStates:
         """A request for a step that is yet to come waits so many seconds for it."""
         self._seconds, self.history, self.clock = seconds, history, clock
         self._changed = clock.condition()
-        self.standing: Standing | None = None
+        self.progress: Progress | None = None
         self._states: dict[int, Tensors] = {}
         self._present: set[int] = set()
         self._catching_up: set[int] = set()
         self._closed = False
 
-    def publish(self, standing: Standing, state: Tensors) -> None:
+    def publish(self, progress: Progress, state: Tensors) -> None:
         with self._changed:
-            earlier = [(step, kept) for step, kept in self._states.items() if step < standing.step]
-            self.standing, self._states = standing, dict([*earlier[-1:], (standing.step, state)])
+            earlier = [(step, kept) for step, kept in self._states.items() if step < progress.step]
+            self.progress, self._states = progress, dict([*earlier[-1:], (progress.step, state)])
             self._changed.notify_all()
 
     def take_those_catching_up(self) -> set[int]:
@@ -82,13 +82,13 @@ class PublishedStates:
             if request.op == STATE:
                 self._catching_up.add(server)
             self._changed.wait_for(lambda: self._closed or self._has_reached(request.step), self._seconds)
-            standing, state = self.standing, self._states.get(request.step)
-        if standing is None:
+            progress, state = self.progress, self._states.get(request.step)
+        if progress is None:
             return error_reply(request, "it has not started")
         if request.op in (STATUS, LEVEL):
-            return standing.as_reply(request.op)
+            return progress.as_reply(request.op)
         if state is None:
-            return error_reply(request, f"it is at step {standing.step}")
+            return error_reply(request, f"it is at step {progress.step}")
         if request.op == MODEL:
             return Message(MODEL, request.step, model_of(state))
         after = request.values.get("after")
@@ -98,4 +98,4 @@ class PublishedStates:
         return Message(STATE, request.step, prefixed("state", state) | prefixed("history", history))
 
     def _has_reached(self, step: int) -> bool:
-        return self.standing is not None and self.standing.step >= step
+        return self.progress is not None and self.progress.step >= step

@@ -21,7 +21,7 @@ HEADROOM_BYTES = 1 << 27
 STACK_BYTES = 1 << 20
 
 
-class Nursery:
+class ForkServer:
     def __init__(self, kinds: Mapping[str, Gateway]) -> None:
         ours, theirs = socket.socketpair()
         parent = os.getpid()
@@ -76,14 +76,14 @@ def _serve(channel: Channel, kinds: Mapping[str, Gateway]) -> None:
     if not os.environ.get("QUORUMSGD_DEBUG"):  # a peer's bytes would reach the log through torch's last words
         for stream in (1, 2):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-    nursery = os.getpid()
+    fork_server = os.getpid()
     while True:
         order, (descriptor,) = channel.receive(1)
         with suppress(OSError):  # the server sees a gateway that has died, and asks again
             if not os.fork():
                 try:
                     channel.connection.close()
-                    die_with(nursery)
+                    die_with(fork_server)
                     kinds[order["kind"]](Channel(socket.socket(fileno=descriptor)), order)
                 finally:
                     exit_now(0)

@@ -1,0 +1,1 @@
+"""What several servers do together."""
