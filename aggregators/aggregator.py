@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from quorumsgd.aggregators.api import as_matrix, as_ranks, as_vector, chain_of, context_for, whole_number
-from quorumsgd.aggregators.base import Context, LossAfter, Shape, slices_of
+from quorumsgd.aggregators.base import LossAfter, Shape, slices_of
+from quorumsgd.aggregators.reducer import Reducer
 from quorumsgd.aggregators.stamp import check_stamp, stamp
 from quorumsgd.errors import InputError, shown
 from quorumsgd.messages import prefixed, section
-from quorumsgd.streams import derive_seed
 
 FORMAT = 1
 
@@ -24,9 +25,9 @@ class Aggregator:
     """
 
     def __init__(self, rule: Any = "auto", f: int = 0, **options: Any) -> None:
-        self._f, self._seed = whole_number("f", f), whole_number("seed", options.pop("seed", 0))
+        self._f, seed = whole_number("f", f), whole_number("seed", options.pop("seed", 0))
         self._chain = chain_of(rule, self._f, options)
-        self._state: Mapping[str, Tensor] = {}
+        self._reducer = Reducer(self._chain, seed)
         self._steps = self._length = self._count = 0
         self.weights: Tensor | None = None  # each row's share of the last result, if the rule gives one
 
@@ -47,7 +48,7 @@ class Aggregator:
         `layers` maps each parameter's name to its shape, or to its slice of a row.
         """
         matrix, step = as_matrix(rows), self._steps + 1
-        if self._state and matrix.shape[1] != self._length:
+        if self._reducer.state and matrix.shape[1] != self._length:
             raise InputError(
                 f"the rows have length {matrix.shape[1]}, and rule {self._chain.name} remembers rows of length "
                 f"{self._length}. Make one Aggregator for each length."
@@ -61,40 +62,36 @@ class Aggregator:
         shapes = _shapes_in(layers)
         if shapes is not None:
             layers = slices_of(shapes)
-        context = Context(
-            derive_seed(self._seed, "rule", 0, step),
-            self._state,
+        context = replace(
+            self._reducer.context(step),
             ranks=None if ranks is None else as_ranks(ranks, len(matrix)),
-            step=step,
             layers=None if layers is None else _checked_layers(layers, matrix.shape[1]),
             shapes=shapes,
             parameters=None if point is None else point.clone,
             step_size=float(step_size),
             loss_after=None if loss_after is None else _on_any_samples(loss_after),
         )
-        result = self._chain(matrix, self._f, context_for(self._chain, matrix, context, root))
-        self._state, self._steps, (self._count, self._length) = result.state, step, matrix.shape
+        result = self._reducer.reduce(matrix, self._f, context_for(self._chain, matrix, context, root))
+        self._reducer.commit(result)
+        self._steps, (self._count, self._length) = step, matrix.shape
         self.weights = None if result.weights is None else torch.from_numpy(result.weights)
         return result.vector
 
     def state_dict(self) -> dict[str, Tensor]:
         """Return a copy in tensors alone, so that safetensors and `torch.load` take it."""
         counts = {"steps": torch.tensor(self._steps), "shape": torch.tensor([self._count, self._length])}
-        return stamp(FORMAT, self._owner) | counts | prefixed("rule", _copy(self._state))
+        return stamp(FORMAT, self._owner) | counts | prefixed("rule", self._reducer.state_dict())
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         check_stamp(state, FORMAT, self._owner, "Aggregator", {"steps", "shape"})
-        self._state, self.weights = _copy(section("rule", state)), None
+        self._reducer.load_state_dict(section("rule", state))
+        self.weights = None
         self._steps, (self._count, self._length) = int(state["steps"]), state["shape"].tolist()
 
     @property
     def _owner(self) -> str:
         """A user's file may move, so only the function's name counts."""
         return "rule " + "+".join(plugin.name.rpartition(":")[2] for plugin in self._chain.plugins)
-
-
-def _copy(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in state.items()}
 
 
 def _shapes_in(layers: Any) -> dict[str, Shape] | None:

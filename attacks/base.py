@@ -12,17 +12,17 @@ from torch import Tensor
 from quorumsgd.aggregators.chain import Chain
 from quorumsgd.aggregators.kernels.plain import Indices
 from quorumsgd.aggregators.rows import Rows
-from quorumsgd.compute.learner import Learner
 from quorumsgd.compute.model_facts import ModelFacts
 from quorumsgd.data.samples import Batch, Data
 from quorumsgd.data.shard import Shard
 from quorumsgd.errors import InputError
 from quorumsgd.hardware.devices import move
 from quorumsgd.messages import ROW, Answer, Message, Tensors
+from quorumsgd.methods.base import Site
 from quorumsgd.registry.options import Count
 from quorumsgd.streams import derive_seed
+from quorumsgd.task import State
 
-State = dict[str, Tensor]  # part of the worker's checkpoint; replace its tensors, and never change them in place
 Evaluate = Callable[[Iterator[Batch]], dict[str, float]]
 
 NO_ROWS = torch.empty(0)
@@ -70,22 +70,6 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Workplace:
-    """What an attacker needs to take gradients of its own."""
-
-    learner: Learner
-    shard: Shard  # unpoisoned
-    model: Tensors  # as the server sent it
-
-    def parameters(self) -> Tensor:
-        return move(self.model["parameters"], self.learner.device).to(self.learner.dtype)
-
-    def gradient(self, batches: Sequence[Batch], seed: int) -> Tensor:
-        self.learner.load(self.model)
-        return self.learner.gradient(batches, seed)[0]
-
-
-@dataclass(frozen=True)
 class View:
     """What one attacker knows in one round."""
 
@@ -98,7 +82,8 @@ class View:
     allies: Tensor = NO_ROWS  # what this round's attackers would honestly send
     ranks: Indices | None = None  # of the allies, and then of the honest
     segment: str = ROW
-    workplace: Workplace | None = None
+    site: Site | None = None  # with its unpoisoned shard, for gradients of its own
+    model: Tensors = field(default_factory=dict)  # as the server sent it
     state: State = field(default_factory=dict)  # the attack's own for this segment, which it may fill
 
     @property
@@ -121,6 +106,18 @@ class View:
         for row in self.honest:  # far faster than std(dim=0), which walks down the columns
             total += (row - self.mean).square_()
         return total.div_(max(1, len(self.honest) - 1)).sqrt_()
+
+    def parameters(self) -> Tensor:
+        return move(self.model["parameters"], self.gradient.device).to(self.gradient.dtype)
+
+    def clean_batches(self, numbers: range) -> list[Batch]:
+        assert self.site is not None
+        return [self.site.shard.load(number) for number in numbers]
+
+    def gradient_on(self, batches: Sequence[Batch]) -> Tensor:
+        assert self.site is not None
+        self.site.learner.load(self.model)
+        return self.site.learner.gradient(batches, self.seed)[0]
 
     def uniform(self) -> Tensor:
         """Draw a value in [0, 1) for each coordinate."""

@@ -100,6 +100,6 @@ class FunctionAttack(Attack):
             "rank": lambda: view.rank,
             "state": lambda: lent_state(view.state, view.gradient.device),
             "layers": lambda: dict(view.setting.model_facts(self.entry.name).layers),
-            "parameters": lambda: view.workplace and view.workplace.parameters().clone(),
+            "parameters": lambda: view.parameters().clone(),
             "defence": lambda: Defence(view),
         }

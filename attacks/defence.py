@@ -18,14 +18,14 @@ class Defence:
     """Attackers do not know the server's random draws, and take the honest mean for its trusted row."""
 
     def __init__(self, view: View) -> None:
-        setting, place = view.setting, view.workplace
+        setting, site = view.setting, view.site
         self._chain, self._f = setting.chain, setting.f
         self._ranks = np.arange(view.attackers + len(view.honest)) if view.ranks is None else view.ranks
         seed = derive_seed(setting.seed, "search", 0, view.step)
         self.context = Context(seed, view.rule_state, view.mean, self._ranks, step=view.step)
-        if setting.model is not None and place is not None:
+        if setting.model is not None and site is not None:
             self.context = setting.model.added_to(
-                self.context, lambda: {**place.model, "parameters": place.parameters()}, lambda: place.learner
+                self.context, lambda: {**view.model, "parameters": view.parameters()}, lambda: site.learner
             )
         self._first_trial: tuple[Tensor, int, Context, Tensor] | None = None
 

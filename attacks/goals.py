@@ -45,17 +45,14 @@ class SteeringAttack(InformedAttack):
             return torch.full_like(view.mean, -1)
         if self.goal == "ascent":
             return -view.mean
-        assert view.workplace is not None
-        return view.workplace.parameters() if self.goal == "decay" else self._backdoor_gradient(view)
+        return view.parameters() if self.goal == "decay" else self._backdoor_gradient(view)
 
     def _backdoor_gradient(self, view: View) -> Tensor:
         """Raise the target on marked images, less whatever would raise it on clean ones too."""
-        place = view.workplace
-        assert place is not None
-        clean = [place.shard.load(view.step * BACKDOOR_BATCHES + part) for part in range(BACKDOOR_BATCHES)]
+        clean = view.clean_batches(range(view.step * BACKDOOR_BATCHES, (view.step + 1) * BACKDOOR_BATCHES))
         marked = [self._trigger.applied(batch, view.setting.data) for batch in clean]
         unmarked = [Batch(batch.inputs, torch.full_like(batch.targets, self.target)) for batch in clean]
-        return place.gradient(marked, view.seed) - place.gradient(unmarked, view.seed)
+        return view.gradient_on(marked) - view.gradient_on(unmarked)
 
     @property
     def _trigger(self) -> Trigger:

@@ -29,8 +29,6 @@ class Neurotoxin(Backdoor):
         return super().check(setting)
 
     def forge(self, view: View) -> Tensor:
-        assert view.workplace is not None
-        batches = [view.workplace.shard.load(number) for number in range(self.batches)]
-        clean = view.workplace.gradient(batches, view.seed)
+        clean = view.gradient_on(view.clean_batches(range(self.batches)))
         busiest = clean.abs().topk(round(self.share * len(clean)), sorted=False).indices
         return super().forge(view).index_fill_(0, busiest, 0)

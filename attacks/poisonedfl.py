@@ -5,12 +5,13 @@ from statistics import NormalDist
 import torch
 from torch import Tensor
 
-from quorumsgd.attacks.base import Attack, Setting, State, View
+from quorumsgd.attacks.base import Attack, Setting, View
 from quorumsgd.attacks.goals import unit
 from quorumsgd.hardware.devices import move
 from quorumsgd.registry import ATTACKS
 from quorumsgd.registry.options import Count, NonNegative, Share
 from quorumsgd.streams import torch_stream
+from quorumsgd.task import State
 
 BEYOND_CHANCE = NormalDist().inv_cdf(0.99)
 
@@ -50,8 +51,7 @@ class PoisonedFL(Attack):
         return None
 
     def forge(self, view: View) -> Tensor:
-        assert view.workplace is not None
-        state, point = view.state, view.workplace.parameters()
+        state, point = view.state, view.parameters()
         bits = torch.randint(2, point.shape, generator=torch_stream(view.setting.seed, "poisonedfl"))
         signs = move(bits * 2 - 1, point.device).to(point.dtype)
         if state:

@@ -2,10 +2,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from quorumsgd.attacks.base import Attack, Setting, State
+from quorumsgd.attacks.base import Attack, Setting
 from quorumsgd.messages import Answer, Message
 from quorumsgd.registry import ATTACKS
 from quorumsgd.registry.options import Share
+from quorumsgd.task import State
 
 
 @ATTACKS.register("slow_flip")

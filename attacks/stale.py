@@ -1,9 +1,10 @@
 from dataclasses import dataclass, replace
 
-from quorumsgd.attacks.base import Setting, State, WireAttack
+from quorumsgd.attacks.base import Setting, WireAttack
 from quorumsgd.messages import Answer, Message
 from quorumsgd.registry import ATTACKS
 from quorumsgd.registry.options import Count
+from quorumsgd.task import State
 
 
 @ATTACKS.register("stale")

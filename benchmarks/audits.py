@@ -16,7 +16,7 @@ from benchmarks.local_run import ENDLESS, LocalRun, example, paces
 from benchmarks.table import Table
 from quorumsgd import run
 from quorumsgd.hardware.devices import torch_threads
-from quorumsgd.ps.recompute import Recomputer
+from quorumsgd.ps.verify.recompute import Recomputer
 
 
 def cost() -> int:
@@ -43,21 +43,21 @@ def convnet_with_batch_norm() -> nn.Module:
 
 def honest(rounds: int) -> int:
     """The workers compute on one thread, and the server repeats their work on two."""
-    reply, mismatch, gaps, repeats = Recomputer.reply, Recomputer.mismatch, list[float](), list[int]()
+    reply, mismatch, gaps, repeats = Recomputer.result, Recomputer.mismatch, list[float](), list[int]()
 
-    def on_two_threads(self, rank, request):
-        repeats.append(rank)
+    def on_two_threads(self, task):
+        repeats.append(task.shard)
         with torch_threads(2):
-            return reply(self, rank, request)
+            return reply(self, task)
 
-    def noting_the_gap(self, rank, request, claimed, own):
+    def noting_the_gap(self, task, claimed, own):
         gaps.append(float((claimed["row"] - own["row"]).norm() / own["row"].norm()))
-        return mismatch(self, rank, request, claimed, own)
+        return mismatch(self, task, claimed, own)
 
     job = {"data": "fashion_mnist", "model": convnet_with_batch_norm, "workers": 3, "f": 1, "audit": 1, "batch": 16}
     job |= {"precision": "bfloat16", "wire": "bfloat16", "steps": rounds, "transport": "inprocess", "threads": 1}
     started = time.monotonic()
-    with mock.patch.multiple(Recomputer, reply=on_two_threads, mismatch=noting_the_gap):
+    with mock.patch.multiple(Recomputer, result=on_two_threads, mismatch=noting_the_gap):
         summary = run(job | {"eval_every": 0, "checkpoint_every": 0, "optimizer": {"lr": 0.05}})
     table = Table("what", "measured")
     table.row("rounds", f"{summary['steps']:,}, {summary['status']}, at {summary['accuracy']:.1%}")

@@ -1,6 +1,6 @@
 """The memory that replies go into: for each tensor of each op a matrix that later rounds reuse."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,30 +8,34 @@ import torch
 from torch import Tensor
 
 from quorumsgd.aggregators.kernels.cpu import padded_matrix
-from quorumsgd.aggregators.kernels.plain import Indices
-from quorumsgd.messages import Form
+from quorumsgd.messages import ROW
+from quorumsgd.ps.replies import Gathered
+from quorumsgd.task import Spec
 
 
 @dataclass
 class ReplyMatrices:
-    forms: Mapping[str, Form]
-    workers: int
-    dtype: torch.dtype
+    spec: Spec
     device: torch.device
     only_asked: bool = False  # whether a round has rows only for the workers that it asks, or else for all ranks
     _made: dict[str, dict[str, Tensor]] = field(default_factory=dict)
 
-    def owners(self, asked: Collection[int]) -> Indices | None:
-        """Return the rank that each row is for, unless that is the row's number."""
-        return np.array(sorted(asked), np.intp) if self.only_asked else None
-
-    def of(self, op: str, asked: int = 0) -> Mapping[str, Tensor]:
-        rows = max(1, asked) if self.only_asked else self.workers
+    def empty(self, op: str, asked: Collection[int]) -> Gathered:
+        """Return the place for the results of these ranks. It takes the memory of that op's earlier ones."""
+        form = self.spec.forms[op]
+        rows = max(1, len(asked)) if self.only_asked else self.spec.workers
         if op not in self._made or any(len(matrix) < rows for matrix in self._made[op].values()):
-            self._made[op] = {name: self._new(rows, length) for name, length in self.forms[op].lengths.items()}
-        return {name: matrix[:rows] for name, matrix in self._made[op].items()} if self.only_asked else self._made[op]
+            self._made[op] = {name: self._new(rows, length) for name, length in form.lengths.items()}
+        if not self.only_asked:
+            return Gathered(form, self._made[op])
+        matrices = {name: matrix[:rows] for name, matrix in self._made[op].items()}
+        return Gathered(form, matrices, owners=np.array(sorted(asked), np.intp))
+
+    def row(self, op: str, rank: int) -> Tensor:
+        assert not self.only_asked
+        return self._made[op][ROW][rank]
 
     def _new(self, rows: int, length: int) -> Tensor:
         if self.device.type == "cpu":
-            return padded_matrix(rows, length, self.dtype)
-        return torch.empty(rows, length, dtype=self.dtype, device=self.device)
+            return padded_matrix(rows, length, self.spec.dtype)
+        return torch.empty(rows, length, dtype=self.spec.dtype, device=self.device)

@@ -11,14 +11,15 @@ from torch import Tensor
 from quorumsgd.aggregators.kernels.plain import Indices
 from quorumsgd.aggregators.rows import Rows
 from quorumsgd.hardware.devices import copy_into
-from quorumsgd.messages import ROW, Failure, Form, Message, Scalar
+from quorumsgd.messages import ROW, Failure, Scalar
+from quorumsgd.task import Form, Result
 
 
 @dataclass
 class Gathered:
     form: Form
     matrices: Mapping[str, Tensor]  # for each tensor of a reply, reused by the next round
-    quorum: int
+    quorum: int = 0
     owners: Indices | None = None  # the rank of each row, in rising order, unless that is the row's number
     values: dict[int, Mapping[str, Scalar]] = field(default_factory=dict)  # of the valid replies
     failures: dict[int, Failure] = field(default_factory=dict)
@@ -41,7 +42,7 @@ class Gathered:
     def place_of(self, rank: int) -> int:
         return rank if self.owners is None else int(self.owners.searchsorted(rank))
 
-    def store(self, replies: Mapping[int, Message]) -> None:
+    def store(self, replies: Mapping[int, Result]) -> None:
         for name, matrix in self.matrices.items():
             rows = {self.place_of(rank): reply.tensors[name] for rank, reply in replies.items()}
             if len(rows) > 1 and all(row.device == matrix.device for row in rows.values()):

@@ -1,129 +1,92 @@
-"""One step as a training method sees it: ask the workers, aggregate their rows, and update the model."""
+"""One step: the method asks the workers, has their rows reduced and updates the model; then every part commits."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 from torch import Tensor
 
 from quorumsgd.aggregators.base import Aggregate
-from quorumsgd.aggregators.kernels.plain import Floats, Indices
+from quorumsgd.aggregators.kernels.plain import Floats
 from quorumsgd.aggregators.kernels.threads import kernel_threads
-from quorumsgd.attacks.campaign import Campaigns
+from quorumsgd.compute.learner import Learner
+from quorumsgd.compute.optimizer import FlatOptimizer
 from quorumsgd.hardware.devices import usable_cores
-from quorumsgd.messages import ROW, Tensors
+from quorumsgd.messages import ROW
 from quorumsgd.methods.base import Job, Method, Question, Replies
-from quorumsgd.ps.collect import Collector, Traffic
-from quorumsgd.ps.membership import Membership
+from quorumsgd.ps.collect import Collector
+from quorumsgd.ps.reduce import SegmentReducers
 from quorumsgd.ps.replies import Gathered
-from quorumsgd.ps.rule import ServersRule
-from quorumsgd.ps.state import ServerState
-from quorumsgd.ps.suspicion import evidence
+from quorumsgd.ps.state import MethodState
+from quorumsgd.ps.tallies import Tallies
 from quorumsgd.record.releases import Releases
+from quorumsgd.task import Committed, State
 
-Serve = Callable[[Tensors, int], Tensors]  # what a server sends in place of some tensors at a step
+# Says more of a step, given its record so far and the workers whose replies have counted.
+Annotation = Callable[[dict[str, float], Collection[int]], dict[str, float]]
 
 
-@dataclass(frozen=True)
-class Rounds:
-    """What every round works with."""
+@dataclass
+class Round:
+    """It is the `RoundContext` of the training method."""
 
     job: Job
     method: Method
-    state: ServerState
+    learner: Learner
+    optimizer: FlatOptimizer
+    method_state: MethodState
     collector: Collector
-    membership: Membership
-    rule: ServersRule
-    campaigns: Campaigns  # only for the record
-    serve: Serve  # only a Byzantine server alters anything
+    reducers: SegmentReducers
+    tallies: Tallies
+    parts: Sequence[Committed]
+    annotations: Sequence[Annotation]
     releases: Releases | None  # of a private method
+
+    def __post_init__(self) -> None:
+        self._gathered: dict[str, Gathered] = {}  # of the step under way, by op
+        self._seconds: dict[str, float] = defaultdict(float)
 
     def play(self, step: int) -> dict[str, float]:
         """Make one step, and return its record. What the server keeps moves on only if it succeeds."""
-        this, compression = Round(self), self.collector.compression
-        if compression:
-            compression.begin_round()
-        scalars = self.method.round(this, step)
-        self.state.method.tensors = this.state
-        for segment, tensors in this.rule_states.items():
-            self.state.rules[segment].tensors = dict(tensors)
-        for segment, (matrix, ranks) in this.smoothed.items():
-            self.state.momenta.keep(segment, matrix, ranks)
-        if compression:
-            compression.keep(this.counted)
-        record = {"step": step, **scalars, "lr": self.state.optimizer.rate(step), **this.facts()}
-        if self.job.config.round_f is not None:
-            record["attackers"] = attackers = self.campaigns.count_among(this.answered, step)
-            if attackers > record["f"]:
-                detail = f"{attackers} of the {record['replies']} rows are attackers', and the rule had f={record['f']}"
-                self.membership.event(step, None, "over_f", detail)
-        return record
-
-    def privacy(self, done: int) -> dict[str, Any]:
-        """Return what the summary says of privacy, for a run that ends after this step.
-
-        Steps that it had left count too. Whether it stops early or diverges depends on the workers' data, and the
-        accountant's bound is for a number of rounds that does not.
-        """
-        if self.releases is None:
-            return {}
-        released, left = self.releases.count, self.job.config.steps - done
-        return self.method.privacy(released + left) | {"released_models": released}
-
-
-class Round:
-    """The `RoundContext` of a training method."""
-
-    def __init__(self, rounds: Rounds) -> None:
-        self.job, self.learner, self.optimizer = rounds.job, rounds.state.learner, rounds.state.optimizer
-        self.state = dict(rounds.state.method.tensors)
-        self.rule_states: dict[str, Tensors] = {}  # by segment
-        self.smoothed: dict[str, tuple[Tensor, Indices]] = {}  # the momenta that the server has made, and whose
-        self._rounds, self._f = rounds, rounds.job.config.rule_f
-        self.counted: dict[str, set[int]] = {}  # the ranks with a valid reply, by op
-        self._seconds = dict.fromkeys(("compute", "transfer", "rule", "update"), 0.0)
-        self._traffic = rounds.collector.traffic = Traffic()
+        self._gathered, self._seconds = {}, defaultdict(float)
+        scalars = self.method.round(self, step)
+        counted = {op: gathered.values.keys() for op, gathered in self._gathered.items()}
+        for part in self.parts:
+            part.commit(counted)
+        return self._record(step, scalars, set().union(*counted.values()))
 
     @property
-    def answered(self) -> set[int]:
-        return {rank for ranks in self.counted.values() for rank in ranks}
+    def state(self) -> State:
+        return self.method_state.draft
+
+    @state.setter
+    def state(self, state: State) -> None:
+        self.method_state.draft = state
 
     def live(self) -> set[int]:
-        return self._rounds.collector.caller.connected()
+        return self.collector.roster.reachable()
 
     def ask(self, step: int, *questions: Question) -> list[Gathered]:
-        served = [replace(question, payload=self._rounds.serve(question.payload, step)) for question in questions]
         started = time.perf_counter()
-        groups = self._rounds.collector.collect(step, served)
+        groups = self.collector.collect(step, questions)
         waited = time.perf_counter() - started
-        computing = min(waited, max([0.0, *(gathered.median("seconds") for gathered in groups if gathered.values)]))
+        reported = [gathered.median("seconds") for gathered in groups if gathered.values]
+        computing = min(waited, max([0.0, *reported]))
         self._seconds["compute"] += computing
         self._seconds["transfer"] += waited - computing
-        for question, gathered in zip(questions, groups, strict=True):
-            self.counted[question.op] = set(gathered.values)
-            self._f = min(self._f, gathered.f + gathered.banned)
+        self._gathered |= {question.op: gathered for question, gathered in zip(questions, groups, strict=True)}
         return groups
 
     def aggregate(self, replies: Replies, step: int, segment: str = ROW, weights: Floats | None = None) -> Tensor:
         assert isinstance(replies, Gathered)
-        matrix, ranks = replies.matrix(segment), replies.ranks
         with self._timed("rule"), kernel_threads(len(usable_cores())):
-            if segment in self._rounds.state.momenta:
-                self._rounds.state.momenta.smooth(segment, matrix, ranks, replies.f)
-                self.smoothed[segment] = matrix, ranks
             if weights is None:
-                result = self._rounds.rule(replies, step, segment)
-                self.rule_states[segment] = result.state
+                result = self.reducers.reduce(replies, step, segment)
             else:
                 result = Aggregate(replies.rows(segment).weighted_sum(weights))
-            signs = evidence(matrix, replies.places, result).values()
-            self._rounds.membership.judge(dict(zip(ranks.tolist(), signs, strict=True)))
-            if result.flagged:
-                self._rounds.membership.flag(step, result.flagged)
-            if result.weights is not None:
-                self._rounds.membership.weigh(ranks, result.weights[replies.places])
+            self.tallies.judge(step, replies, segment, result)
         return result.vector
 
     def update(self, vector: Tensor, step: int) -> None:
@@ -131,13 +94,18 @@ class Round:
             self.optimizer.apply(vector, step)
 
     def count_release(self) -> None:
-        assert self._rounds.releases is not None, "the method must set is_private"
-        self._rounds.releases.add_one()
+        assert self.releases is not None, "the method must set is_private"
+        self.releases.add_one()
 
-    def facts(self) -> dict[str, float]:
-        seconds = {f"{part}_seconds": round(spent, 6) for part, spent in self._seconds.items()}
-        bans = {"banned": len(self._rounds.membership.banned)} if self.job.config.audit else {}
-        return {"replies": len(self.answered), "f": self._f, **bans, **seconds, **asdict(self._traffic)}
+    def _record(self, step: int, scalars: dict[str, float], answered: set[int]) -> dict[str, float]:
+        lowest_f = min(gathered.f + gathered.banned for gathered in self._gathered.values())
+        record = {"step": step, **scalars, "lr": self.optimizer.rate(step), "replies": len(answered), "f": lowest_f}
+        for part in ("compute", "transfer", "rule", "update"):
+            record[f"{part}_seconds"] = round(self._seconds[part], 6)
+        record |= self.collector.take_traffic()
+        for annotate in self.annotations:
+            record |= annotate(record, answered)
+        return record
 
     @contextmanager
     def _timed(self, part: str) -> Iterator[None]:

@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from quorumsgd.messages import EXPORT, Failure
-from quorumsgd.ps.membership import Membership, workers_text
+from quorumsgd.ps.events import workers_text
+from quorumsgd.ps.roster import Roster
 from quorumsgd.ps.state import ServerState
+from quorumsgd.ps.tallies import Tallies
 from quorumsgd.ps.totals import Totals
 from quorumsgd.ps.worker_states import WorkerStates
 from quorumsgd.record.best import Best
 from quorumsgd.record.checkpoint import Checkpoint, Draft
 from quorumsgd.record.evaluation import Recorder
 from quorumsgd.transport.base import StopRequest
-from quorumsgd.transport.caller import Caller
 
 log = logging.getLogger("quorumsgd")
 
@@ -23,12 +24,11 @@ log = logging.getLogger("quorumsgd")
 @dataclass
 class Saver:
     folder: Path
-    f: int
     provenance: dict[str, Any]  # what a resume compares its job with
     state: ServerState
     worker_states: WorkerStates
-    caller: Caller
-    membership: Membership
+    roster: Roster
+    tallies: Tallies
     recorder: Recorder
     stop: StopRequest
     best: Best | None
@@ -46,7 +46,7 @@ class Saver:
             self.state.load_state_dict(checkpoint.tensors("server"))
         if self.best is not None:
             self.best.go_back_to(checkpoint)
-        self.membership.load(checkpoint.state["roster"] if checkpoint else None)
+        self.tallies.load(checkpoint.state["roster"] if checkpoint else [])
         self.worker_states.start_from(self._last or 0, checkpoint)
 
     def save(self, totals: Totals) -> None:
@@ -62,7 +62,7 @@ class Saver:
                 return
             is_complete = self._judge(lacking, totals.done)
             draft.spares = set() if is_complete or self._last_complete is None else {self._last_complete}
-            facts = totals.facts() | {"roster": self.membership.export(), "complete": is_complete}
+            facts = totals.facts() | {"roster": self.tallies.export(), "complete": is_complete}
             if self.best is not None:
                 self.recorder.drain()
                 facts |= self.best.add_to(draft)
@@ -74,19 +74,19 @@ class Saver:
 
     def _add_workers(self, draft: Draft, step: int) -> dict[int, Failure]:
         """Return why the draft lacks the state of a worker that took part in the step, for each such worker."""
-        membership = self.membership
-        absent = {rank for rank, failure in membership.failing.items() if failure.kind != "rejected"}
-        ranks = (self.caller.connected() | membership.with_state) - absent  # one that is late must not hold it up
-        ranks -= membership.banned.keys() | self.caller.evicted
-        self.caller.free_for_saving(ranks)
-        lacking = self.worker_states.export(draft, step, ranks, membership.with_state)
-        membership.note_pace(step, EXPORT, self.caller.take_timings(), {})
+        roster, caller = self.roster, self.roster.caller
+        absent = {rank for rank, failure in roster.failing.items() if failure.kind != "rejected"}
+        ranks = (roster.reachable() | roster.with_state) - absent  # one that is late must not hold it up
+        ranks -= roster.barred()
+        caller.free_for_saving(ranks)
+        lacking = self.worker_states.export(draft, step, ranks, roster.with_state)
+        roster.events.timed(step, EXPORT, caller.take_timings(), {})
         return lacking
 
     def _signal_ended_them(self, lacking: Mapping[int, Failure]) -> bool:
         """Then an earlier checkpoint, or else the start, resumes exactly. Up to f may be gone by their own fault."""
         lost = {rank for rank, failure in lacking.items() if failure.kind == "lost"}
-        return self.stop.requested and len(lost - self.membership.gone) > self.f
+        return self.stop.requested and len(lost - self.roster.gone) > self.roster.options.f
 
     def _judge(self, lacking: Mapping[int, Failure], step: int) -> bool:
         """Return whether the checkpoint is complete.
@@ -96,8 +96,8 @@ class Saver:
         """
         for rank, failure in sorted(lacking.items()):
             text = f"the checkpoint of step {step} lacks the state of worker {rank}: {failure.detail}"
-            self.membership.warn(rank, text, topic="saving")
+            self.roster.events.warn_once(rank, text, topic="saving")
         newly_gone = {rank for rank, failure in lacking.items() if failure.kind != "rejected"} - self._have_lacked
         self._have_lacked |= lacking.keys()
-        self.membership.with_state -= lacking.keys()
-        return len(lacking) <= self.f and not newly_gone
+        self.roster.with_state -= lacking.keys()
+        return len(lacking) <= self.roster.options.f and not newly_gone

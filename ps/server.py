@@ -6,20 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from quorumsgd.config.schema import Resolved
 from quorumsgd.errors import Diverged, Halted, Interrupted
 from quorumsgd.messages import Tensors
-from quorumsgd.ps.collect import Collector
 from quorumsgd.ps.divergence import DivergenceCheck
-from quorumsgd.ps.membership import Membership
 from quorumsgd.ps.replicas.agreement import Ahead, Behind, Replicas
 from quorumsgd.ps.replicas.published_states import Progress
-from quorumsgd.ps.round import Rounds
+from quorumsgd.ps.round import Round
 from quorumsgd.ps.saving import Saver
-from quorumsgd.ps.state import ServerState
 from quorumsgd.ps.totals import Totals
-from quorumsgd.ps.worker_states import WorkerStates
-from quorumsgd.record.best import Best
 from quorumsgd.record.callbacks import Callback, Record
 from quorumsgd.record.checkpoint import Checkpoint, remove_later
 from quorumsgd.record.evaluation import Recorder
@@ -32,33 +26,40 @@ log = logging.getLogger("quorumsgd")
 SUSPICION_EVERY = 10  # steps in a line of suspicion.jsonl
 
 
+@dataclass(frozen=True)
+class ServerOptions:
+    steps: int
+    workers: int
+    rule_f: int
+    round_f: int | None
+    eval_every: int
+    checkpoint_every: int
+    early_stop: int | None
+
+
 @dataclass
 class Server:
-    config: Resolved
+    options: ServerOptions
     start: Start
-    state: ServerState
-    rounds: Rounds
-    collector: Collector
-    membership: Membership
-    worker_states: WorkerStates
+    round: Round
     saver: Saver
     recorder: Recorder
     callbacks: Callback
     divergence: DivergenceCheck
     replicas: Replicas | None
     stop: StopRequest
-    best: Best | None
-    notes: dict[str, Any]  # what the summary says besides how the run went
-    judge_model: Callable[[], dict[str, Any]] = dict  # more of that, about the model that was last evaluated
+    notes: Callable[[int], dict[str, Any]]  # what the summary says besides the scores, after so many steps
 
     def __post_init__(self) -> None:
-        self._totals = Totals(self.config)
+        self.state, self.best, self.worker_states = self.saver.state, self.saver.best, self.saver.worker_states
+        self.roster, self.tallies = self.saver.roster, self.saver.tallies
+        self._totals = Totals(self.options.rule_f, self.options.round_f)
         self._has_started = False
         self._initial_scores: dict[str, float] = {}
         # Where it may start. Step 0 is an option only until the second checkpoint, so that no liar can undo more.
         self._starts: dict[int, Checkpoint | None] = {each.step: each for each in self.start.checkpoints}
         self._initial: Tensors | None = None
-        if not self._starts or self.replicas and max(self._starts) <= self.config.checkpoint_every:
+        if not self._starts or self.replicas and max(self._starts) <= self.options.checkpoint_every:
             self._starts.setdefault(0, None)
             self._initial = self.state.state_dict() if self.replicas else None
 
@@ -97,7 +98,7 @@ class Server:
                 self._go_back(ahead.step)
 
     def _has_steps_left(self) -> bool:
-        return self._totals.done < self.config.steps and not (self.best and self.best.is_out_of_patience)
+        return self._totals.done < self.options.steps and not (self.best and self.best.is_out_of_patience)
 
     def _go_back(self, step: int) -> None:
         checkpoint = self._starts[step]
@@ -105,7 +106,7 @@ class Server:
             self.state.load_state_dict(self._initial)
         self.recorder.drain()
         self.saver.go_back_to(checkpoint)
-        self._totals, self._has_started = Totals.at(checkpoint, self.config), False
+        self._totals, self._has_started = Totals.at(checkpoint, self.options.rule_f, self.options.round_f), False
         if self.best is not None and checkpoint is not None:
             self.best.go_on_from(step, self.state.learner.snapshot, self.recorder.scores)
         self.callbacks.went_back(step)
@@ -121,33 +122,33 @@ class Server:
         if self.replicas is not None:
             self.replicas.await_common_start()
         if self._has_steps_left():
-            self.collector.await_workers(self._totals.done + 1)
+            self.round.collector.await_workers(self._totals.done + 1)
         self._totals.set_clock(seconds)
         self._announce_start()
 
     def _announce_start(self) -> None:
         self._has_started = True
-        self.callbacks.banned(sorted(self.membership.banned))
-        self.callbacks.started(self._totals.done, self.config.steps, self.config.workers)
+        self.callbacks.banned(sorted(self.roster.banned))
+        self.callbacks.started(self._totals.done, self.options.steps, self.options.workers)
 
     def _step(self) -> None:
         self.stop.check()
         step = self._totals.done + 1
-        record = self.rounds.play(step) | {"seconds": self._totals.seconds}
+        record = self.round.play(step) | {"seconds": self._totals.seconds}
         self.worker_states.stop_restoring()
         if self.replicas is not None:
             record |= self.replicas.finish_step(record) | {"seconds": self._totals.seconds}
         self._totals.add(record)
         if self._is_due(SUSPICION_EVERY, step):
-            self.callbacks.judged({"step": step, "suspicion": self.membership.take_recent_suspicion()})
-        self.callbacks.stepped(record, self.membership.suspects())
+            self.callbacks.judged({"step": step, "suspicion": self.tallies.take_recent_suspicion()})
+        self.callbacks.stepped(record, self.tallies.suspects())
         self._record(
-            record, evaluate=self._is_due(self.config.eval_every, step) or self.callbacks.wants_evaluation(step)
+            record, evaluate=self._is_due(self.options.eval_every, step) or self.callbacks.wants_evaluation(step)
         )
 
     def _catch_up(self, others: Behind) -> None:
         assert self.replicas is not None
-        step, config = others.records[-1]["step"], self.config
+        step, options = others.records[-1]["step"], self.options
         log.warning(
             f"server {self.replicas.rank} was at step {self._totals.done}, and takes the others' state of {step}."
         )
@@ -160,7 +161,7 @@ class Server:
             self.worker_states.start_from(step, None)  # a worker acts only on what enough servers ask of it
         if not self._has_started:
             self._announce_start()
-        unknown = {"loss": math.nan, "replies": 0, "f": config.rule_f, "drift": 0.0}
+        unknown = {"loss": math.nan, "replies": 0, "f": options.rule_f, "drift": 0.0}
         *missed, last = (unknown | record for record in others.records)
         for record in (*missed, last):
             record["seconds"] = max(record.get("seconds", 0), self._totals.last_seconds)
@@ -169,22 +170,22 @@ class Server:
         self._report_lowered_f([*missed, last])
         for record in missed:
             self.recorder.record(record)
-        self._record(last, evaluate=any(self._is_due(config.eval_every, record["step"]) for record in others.records))
+        self._record(last, evaluate=any(self._is_due(options.eval_every, record["step"]) for record in others.records))
 
     def _report_lowered_f(self, records: list[dict[str, Any]]) -> None:
-        if lowered := [record for record in records if record["f"] < self.config.rule_f]:
+        if lowered := [record for record in records if record["f"] < self.options.rule_f]:
             detail = f"the other servers ran {len(lowered)} of the steps that this one missed with a lower f"
-            self.membership.event(lowered[0]["step"], None, "lowered_f", detail)
+            self.roster.events.record(lowered[0]["step"], None, "lowered_f", detail)
 
     def _record(self, record: Record, evaluate: bool) -> None:
         self.recorder.record(record, self.state.learner.snapshot() if evaluate else None)
-        if evaluate and self.config.early_stop:
+        if evaluate and self.options.early_stop:
             self.recorder.drain()  # so that the step at which it stops does not depend on the evaluation's pace
-        if self._is_due(self.config.checkpoint_every, record["step"]) or not self._has_steps_left():
+        if self._is_due(self.options.checkpoint_every, record["step"]) or not self._has_steps_left():
             self.saver.save(self._totals)
 
     def _is_due(self, every: int, step: int) -> bool:
-        return step == self.config.steps or every > 0 and step % every == 0
+        return step == self.options.steps or every > 0 and step % every == 0
 
     def _finish(self, status: str) -> None:
         learner, done = self.state.learner, self._totals.done
@@ -192,7 +193,7 @@ class Server:
         if status == "finished" and (unknown := [name for name, score in scores.items() if not math.isfinite(score)]):
             log.warning(f"the score {unknown[0]} is {scores[unknown[0]]}. Check the held-out samples and their labels.")
         facts = {"status": status, "steps": done, "accuracy": None, **scores, "initial": self._initial_scores}
-        facts |= self._totals.facts() | self.rounds.privacy(done) | self.notes | self.judge_model()
+        facts |= self._totals.facts() | self.notes(done)
         if self.best is not None:
-            facts |= {"best": self.best.facts, "stopped_early": status == "finished" and done < self.config.steps}
-        self.callbacks.finished(write_results(self.start.folder, learner.model, facts, self.membership.summary()))
+            facts |= {"best": self.best.facts, "stopped_early": status == "finished" and done < self.options.steps}
+        self.callbacks.finished(write_results(self.start.folder, learner.model, facts, self.tallies.summary()))

@@ -1,48 +1,44 @@
 """All the tensors that a server carries from step to step, under the names that a checkpoint gives them."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from torch import Tensor
-
 from quorumsgd.compute.learner import Learner
-from quorumsgd.compute.optimizer import FlatOptimizer
-from quorumsgd.messages import ROW, Form, Stateful, Tensors, prefixed, section
-from quorumsgd.ps.estimates import Estimates
-from quorumsgd.ps.momenta import Momenta
+from quorumsgd.messages import Stateful, Tensors, prefixed, section
+from quorumsgd.task import Counted, State
 
 
 @dataclass
-class Kept:
-    """What a method or a rule has asked the server to keep."""
+class MethodState:
+    """What a method keeps on the server. A round works on the `draft`."""
 
-    tensors: dict[str, Tensor] = field(default_factory=dict)
+    draft: State = field(default_factory=dict)
+    _kept: State = field(default_factory=dict)
+
+    def commit(self, counted: Counted) -> None:
+        self._kept = dict(self.draft)
 
     def state_dict(self) -> Tensors:
-        return self.tensors
+        return self._kept
 
     def load_state_dict(self, state: Tensors) -> None:
-        self.tensors = {name: tensor.clone() for name, tensor in state.items()}
+        self._kept = {name: tensor.clone() for name, tensor in state.items()}
+        self.draft = dict(self._kept)
 
 
+@dataclass(frozen=True)
 class ServerState:
-    def __init__(
-        self, learner: Learner, optimizer: FlatOptimizer, forms: Iterable[Form], momenta: Momenta, estimates: Estimates
-    ) -> None:
-        self.learner, self.optimizer, self.method, self.momenta = learner, optimizer, Kept(), momenta
-        self.rules = {segment: Kept() for form in forms for segment in form.segments}
-        self._parts: dict[str, Stateful] = {"optimizer": optimizer, "method": self.method, "momenta": momenta}
-        self._parts["estimates"] = estimates
-        self._parts |= {"rule" if segment == ROW else f"rule-{segment}": kept for segment, kept in self.rules.items()}
+    learner: Learner
+    parts: Mapping[str, Stateful]
 
     def state_dict(self) -> Tensors:
-        """Return it on the CPU. Later steps do not change it. It is not pinned, since torch never frees such memory."""
+        """Return it on the CPU, and not through `move`: torch never frees pinned memory. Later steps leave it alone."""
         state = self.learner.snapshot()
-        for name, part in self._parts.items():
+        for name, part in self.parts.items():
             state |= prefixed(name, part.state_dict())
         return {name: tensor.cpu() for name, tensor in state.items()}
 
     def load_state_dict(self, state: Tensors) -> None:
         self.learner.load(state)
-        for name, part in self._parts.items():
+        for name, part in self.parts.items():
             part.load_state_dict(section(name, state))

@@ -5,14 +5,14 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from quorumsgd.config.schema import Config
 from quorumsgd.record.callbacks import Record
 from quorumsgd.record.checkpoint import Checkpoint
 
 
 @dataclass
 class Totals:
-    config: Config
+    rule_f: int
+    round_f: int | None
     done: int = 0
     loss: float | None = None
     lowest_f: float = math.inf
@@ -22,11 +22,11 @@ class Totals:
     _clock_zero: float = field(default_factory=time.monotonic)
 
     @classmethod
-    def at(cls, checkpoint: Checkpoint | None, config: Config) -> "Totals":
+    def at(cls, checkpoint: Checkpoint | None, rule_f: int, round_f: int | None) -> "Totals":
         if checkpoint is None:
-            return cls(config)
+            return cls(rule_f, round_f)
         state = checkpoint.state
-        totals = cls(config, checkpoint.step, state["loss"], state.get("lowest_f", config.rule_f))
+        totals = cls(rule_f, round_f, checkpoint.step, state["loss"], state.get("lowest_f", rule_f))
         totals.steps_below_f, totals.steps_over_f = state.get("steps_below_f", 0), state.get("steps_over_f", 0)
         totals.last_seconds = state["seconds"]
         totals.set_clock(state["seconds"])
@@ -43,13 +43,11 @@ class Totals:
     def add(self, record: Record) -> None:
         self.done, self.loss, self.last_seconds = record["step"], record["loss"], record["seconds"]
         self.lowest_f = min(self.lowest_f, record["f"])
-        self.steps_below_f += record["f"] < self.config.rule_f
+        self.steps_below_f += record["f"] < self.rule_f
         self.steps_over_f += record.get("attackers", 0) > record["f"]
 
     def facts(self) -> dict[str, Any]:
         """Return what a checkpoint and the summary say of it."""
-        lowered = {"lowest_f": min(self.config.rule_f, self.lowest_f), "steps_below_f": self.steps_below_f}
-        drawn = (
-            {} if self.config.round_f is None else {"round_f": self.config.round_f, "steps_over_f": self.steps_over_f}
-        )
+        lowered = {"lowest_f": min(self.rule_f, self.lowest_f), "steps_below_f": self.steps_below_f}
+        drawn = {} if self.round_f is None else {"round_f": self.round_f, "steps_over_f": self.steps_over_f}
         return {"loss": self.loss, "seconds": self.seconds, **lowered, **drawn}

@@ -6,7 +6,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from quorumsgd.config.schema import Config
 from quorumsgd.ps.launcher import Launcher
 from quorumsgd.ps.pace import TIMES_THE_MEDIAN
 from quorumsgd.ps.replies import Gathered
@@ -19,9 +18,16 @@ PATIENCES_TO_START, PATIENCES_TO_COMPUTE = 10, 100  # a process that hangs looks
 MOST_COMPUTATIONS, MOST_RETURNS = 2, 6
 
 
+@dataclass(frozen=True)
+class Timeouts:
+    deadline: float
+    patience: float
+    grace: float | None
+
+
 @dataclass
 class Waiting:
-    config: Config
+    timeouts: Timeouts
     caller: Caller
     launcher: Launcher
     stop: StopRequest
@@ -48,15 +54,15 @@ class Waiting:
         self._last_hope = self.caller.now()
 
     def is_out_of_patience(self) -> bool:
-        return self.caller.now() - self._last_hope > self.config.patience
+        return self.caller.now() - self._last_hope > self.timeouts.patience
 
     def starting(self) -> set[int]:
-        is_overdue = self.caller.now() - self._began > PATIENCES_TO_START * self.config.patience
+        is_overdue = self.caller.now() - self._began > PATIENCES_TO_START * self.timeouts.patience
         return set() if is_overdue else self.launcher.starting()
 
     def computing(self, gathered: Gathered) -> set[int]:
         """Return the workers that lack from these replies only because they need more time."""
-        if self.caller.now() - self._began > PATIENCES_TO_COMPUTE * self.config.patience:
+        if self.caller.now() - self._began > PATIENCES_TO_COMPUTE * self.timeouts.patience:
             return set()
         ranks = {rank for rank, failure in gathered.failures.items() if failure is COMPUTING}
         for rank in ranks:
@@ -73,10 +79,10 @@ class Waiting:
         lost = {rank for rank in lost if self._returns[rank] < MOST_RETURNS}
         if not lost:
             return False
-        end = self.caller.now() + self.config.deadline
+        end = self.caller.now() + self.timeouts.deadline
         while away := (lost & self.launcher.restartable()) - self.caller.connected():
             if away & self.starting():
-                end = self.caller.now() + self.config.deadline
+                end = self.caller.now() + self.timeouts.deadline
             if self.stop.requested or self.caller.now() > end:
                 self._returns.update(dict.fromkeys(away, MOST_RETURNS))
                 break
@@ -108,13 +114,13 @@ class Waiting:
         """Wait until it is worth asking again. Return False at once if it never will be."""
         if not gathered.failures or any(failure is not COMPUTING for failure in gathered.failures.values()):
             return self.caller.wait(RETRY_SECONDS)
-        end = self.caller.now() + min(self.config.deadline, self.config.patience)
+        end = self.caller.now() + min(self.timeouts.deadline, self.timeouts.patience)
         self._wait_until(lambda: not gathered.failures.keys() <= self.caller.computing(), end)
         return True
 
     @property
     def _times(self) -> float:
-        return self.config.grace or TIMES_THE_MEDIAN
+        return self.timeouts.grace or TIMES_THE_MEDIAN
 
     def _median_seconds(self, groups: Sequence[Gathered]) -> float:
         seconds = [self.timings[rank].seconds for each in groups for rank in each.values.keys() & self.timings.keys()]

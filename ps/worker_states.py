@@ -25,7 +25,7 @@ class WorkerStates:
         """Add these workers' states to the draft. Return why not, for those that are `expected` to have one."""
         failures = {}
         for turn in self._turns(ranks):
-            for rank, reply in self._caller.ask(dict.fromkeys(turn, Message(EXPORT, step)), lambda: False):
+            for rank, reply in self._caller.ask(dict.fromkeys(turn, Message(EXPORT, step))):
                 state = self._storable(reply, rank in expected)
                 if isinstance(state, Message) and not state.tensors:
                     draft.without_state.append(rank)
@@ -39,9 +39,9 @@ class WorkerStates:
         """Have `restore` set the workers back, since they may have outlived a server that had come further."""
         self._step, self._source, self._unrestored = step, checkpoint, set(range(self._workers))
 
-    def restore(self) -> None:
-        for turn in self._turns(self._unrestored and self._unrestored & self._caller.connected()):
-            for rank, reply in self._caller.ask({rank: self._request(rank) for rank in turn}, lambda: False):
+    def restore(self, reachable: set[int]) -> None:
+        for turn in self._turns(self._unrestored & reachable):
+            for rank, reply in self._caller.ask({rank: self._request(rank) for rank in turn}):
                 if isinstance(reply, Message):
                     self._unrestored.remove(rank)
 

@@ -1,8 +1,7 @@
 """What servers and workers say to each other, and what can come of a request."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Literal, Protocol
 
 import torch
@@ -47,31 +46,6 @@ class Message:
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
-
-
-@dataclass(frozen=True)
-class Form:
-    """What a reply to one op holds."""
-
-    segments: Mapping[str, int] = field(default_factory=dict)  # the row's parts; attacks and rules take each alone
-    smoothed: tuple[str, ...] = ()  # the segments that `worker_momentum` applies to
-    beside: Mapping[str, int] = field(default_factory=dict)  # the lengths of further tensors
-    numbers: tuple[str, ...] = ("loss",)
-    flaw: Callable[[Message], str | None] = lambda reply: None  # what else is wrong with a reply of the right shape
-
-    @cached_property
-    def length(self) -> int:
-        return sum(self.segments.values())
-
-    @cached_property
-    def lengths(self) -> dict[str, int]:
-        return ({ROW: self.length} if self.segments else {}) | dict(self.beside)
-
-    def split(self, rows: Tensor) -> dict[str, Tensor]:
-        """Return views of the segments of a row, or of a matrix of rows."""
-        if len(self.segments) == 1:
-            return dict.fromkeys(self.segments, rows)
-        return dict(zip(self.segments, rows.split(list(self.segments.values()), dim=-1), strict=True))
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quorumsgd.attacks.base import View, Workplace
+from quorumsgd.attacks.base import View
 from quorumsgd.attacks.campaign import Campaign
-from quorumsgd.compute.learner import Learner
-from quorumsgd.data.shard import Shard
 from quorumsgd.messages import Answer, Message, prefixed, section
-from quorumsgd.methods.base import State
+from quorumsgd.methods.base import Site
+from quorumsgd.task import State
 from quorumsgd.worker.stages import RowContext, joined
 
 
@@ -25,9 +24,7 @@ class AttackFailed(Exception):
 @dataclass(frozen=True)
 class Attacker:
     campaign: Campaign
-    rank: int
-    learner: Learner
-    clean_shard: Shard
+    site: Site  # with the unpoisoned shard
 
     def computing(self) -> AbstractContextManager[None]:
         """An attack on the data takes effect while the method computes."""
@@ -35,7 +32,7 @@ class Attacker:
 
     def forge(self, row: Tensor, state: State, context: RowContext) -> tuple[Tensor, State]:
         """The attack as a stage. One that needs the honest rows has its turn later, in `forge_informed`."""
-        if self.campaign.attack.knows_honest or context.request.step not in self.campaign.window:
+        if self.campaign.attack.knows_honest or context.task.step not in self.campaign.window:
             return row, state
         views = [self._view(own, segment, context) for segment, own in context.form.split(row).items()]
         return self._forged(views, state, context)
@@ -43,7 +40,7 @@ class Attacker:
     def forge_informed(self, rows: Tensor, relayed: Message, state: State, context: RowContext) -> tuple[Tensor, State]:
         """`rows` has the attackers' honest rows, and then the honest workers'."""
         ranks = relayed.tensors["ranks"].numpy()
-        place, allies = ranks.tolist().index(self.rank), int((ranks < self.campaign.ranks.stop).sum())
+        place, allies = ranks.tolist().index(self.site.rank), int((ranks < self.campaign.ranks.stop).sum())
         if allies == len(ranks):  # a small round may draw no honest worker, and then their own rows stand in
             others = np.setdiff1d(np.arange(self.campaign.setting.workers), ranks)[-allies:]
             rows, ranks = torch.cat([rows, rows[: len(others)]]), np.concatenate([ranks, others])
@@ -66,18 +63,24 @@ class Attacker:
 
     def _view(self, gradient: Tensor, segment: str, context: RowContext) -> View:
         """The state is that from before the step, so that a request that comes again does not move it twice."""
-        request = context.request
-        workplace = Workplace(self.learner, self.clean_shard, request.tensors)
-        state = section(_place_of_state(request.op, segment), context.earlier_state)
+        task, setting = context.task, self.campaign.setting
+        state = section(_place_of_state(task.op, segment), context.earlier_state)
         return View(
-            self.campaign.setting, self.rank, request.step, gradient, segment=segment, workplace=workplace, state=state
+            setting,
+            self.site.rank,
+            task.step,
+            gradient,
+            segment=segment,
+            site=self.site,
+            model=task.tensors,
+            state=state,
         )
 
     def _forged(self, views: list[View], state: State, context: RowContext) -> tuple[Tensor, State]:
         with _blamed():
             row = joined([self.campaign.attack.forge(view) for view in views])
         for view in views:
-            place = _place_of_state(context.request.op, view.segment)
+            place = _place_of_state(context.task.op, view.segment)
             others = {name: tensor for name, tensor in state.items() if not name.startswith(f"{place}.")}
             state = others | prefixed(place, view.state)
         return row, state

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from quorumsgd.compute.fleet import Block, Fleet
 from quorumsgd.hardware.devices import move
-from quorumsgd.methods.base import State
+from quorumsgd.task import State
 from quorumsgd.worker.stages import Momentum, RowContext, momentum_key
 
 
@@ -26,7 +26,7 @@ class FleetMomentum:
         block, form = self.fleet.latest, context.form
         if block is None or len(form.segments) > 1 or not form.smoothed or not self.alone.beta:
             return self.alone(row, state, context)
-        key = momentum_key(context.request.op, form.smoothed[0])
+        key = momentum_key(context.task.op, form.smoothed[0])
         if block is not self._smoothed:
             if row._base is not block.matrix or len(set(self.fleet.asked.values())) > 1:
                 return self.alone(row, state, context)

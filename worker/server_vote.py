@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from quorumsgd.config.consistency import copies_needed
-from quorumsgd.config.schema import Config
 from quorumsgd.messages import RESTORE, Message, Tensors, copy_held_by
 from quorumsgd.system.clock import Clock
 
@@ -14,9 +12,11 @@ class NoMajority(Exception):
 
 
 class ServerVote:
-    def __init__(self, config: Config, merge: Callable[[Sequence[Tensors]], Tensors], clock: Clock) -> None:
-        self._needed, self._faulty, self._merge = copies_needed(config), config.f_servers, merge
-        self._seconds = config.deadline / 2  # the other half is for computing
+    def __init__(
+        self, needed: int, faulty: int, deadline: float, merge: Callable[[Sequence[Tensors]], Tensors], clock: Clock
+    ) -> None:
+        self._needed, self._faulty, self._merge = needed, faulty, merge
+        self._seconds = deadline / 2  # the other half is for computing
         self._changed = clock.condition()
         self._present: set[int] = set()
         self._tardy: set[int] = set()  # they missed a vote, and are not waited for until they make one

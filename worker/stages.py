@@ -1,4 +1,4 @@
-"""What happens to a row between the method and the wire: momentum, attack and rounding, in that order."""
+"""What happens to a row between the method and the wire: momentum, and then any attack."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,14 +7,13 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from quorumsgd.config.schema import Resolved
 from quorumsgd.hardware.devices import move
-from quorumsgd.messages import ROW, Form, Message
-from quorumsgd.methods.base import State
+from quorumsgd.messages import ROW
+from quorumsgd.task import Form, State, Task
 
 
 class RowContext(NamedTuple):
-    request: Message
+    task: Task
     form: Form
     earlier_state: State  # the worker's, before this step
 
@@ -33,28 +32,15 @@ class Momentum:
     def __call__(self, row: Tensor, state: State, context: RowContext) -> tuple[Tensor, State]:
         segments, momenta = context.form.split(row), {}
         for name in context.form.smoothed if self.beta else ():
-            key = momentum_key(context.request.op, name)
+            key = momentum_key(context.task.op, name)
             momenta[key] = segments[name].mul_(1 - self.beta)
             if key in state:
                 momenta[key].add_(move(state[key], row.device), alpha=self.beta)
         return row, state | momenta
 
 
-def momentum_of(config: Resolved) -> Momentum:
-    return Momentum(0 if config.audit else config.worker_momentum)  # an auditing server keeps the momenta
-
-
 def momentum_key(op: str, segment: str) -> str:
     return f"momentum.{op}" + ("" if segment == ROW else f".{segment}")
-
-
-@dataclass(frozen=True)
-class ToWire:
-    bfloat16: bool
-    device: torch.device  # the CPU, unless the server is in this process
-
-    def __call__(self, row: Tensor, state: State, context: RowContext) -> tuple[Tensor, State]:
-        return move(row.bfloat16() if self.bfloat16 else row, self.device), state
 
 
 def joined(segments: Sequence[Tensor]) -> Tensor:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,14 +10,11 @@ import torch
 
 from quorumsgd.aggregators.chain import Chain
 from quorumsgd.aggregators.copies import merge_copies
-from quorumsgd.config.consistency import copies_needed
 from quorumsgd.config.plugin import Plugin
-from quorumsgd.config.schema import Config
 from quorumsgd.messages import Message, Tensors, copy_held_by, section
-from quorumsgd.ps.collect import NoQuorum
 from quorumsgd.ps.replicas.history import agreed_records
 from quorumsgd.ps.replicas.published_states import LEVEL, MODEL, STATE, STATUS, Progress, PublishedStates, model_of
-from quorumsgd.ps.round import Serve
+from quorumsgd.ps.stalls import NoQuorum
 from quorumsgd.ps.state import ServerState
 from quorumsgd.ps.waiting import RETRY_SECONDS
 from quorumsgd.record.callbacks import Record
@@ -46,15 +43,27 @@ class Ahead(Exception):
     step: int
 
 
+@dataclass(frozen=True)
+class ReplicaOptions:
+    steps: int
+    servers: int
+    f_servers: int
+    copies_needed: int
+    agree_every: int
+    deadline: float
+    patience: float
+    audit: object
+
+
 @dataclass
 class Replicas:
-    config: Config
+    options: ReplicaOptions
     rank: int
     caller: Caller  # to the other servers
     published: PublishedStates
     state: ServerState
     model_rule: Chain
-    serve: Serve
+    serve: Callable[[Tensors, int], Tensors]  # only a Byzantine server alters anything
     stop: StopRequest
 
     def __post_init__(self) -> None:
@@ -68,19 +77,19 @@ class Replicas:
 
     def await_common_start(self) -> None:
         """Return once enough servers stand at this one's step, or raise Behind or Ahead."""
-        config, step, started = self.config, self._progress.step, self.published.clock.now()
+        options, step, started = self.options, self._progress.step, self.published.clock.now()
         while True:
             others = self._realign()
             level = {self.rank} | {rank for rank, progress in others.items() if progress.step == step}
-            if step == config.steps:  # nothing is left to do, but another server may need this one's state
-                is_ready = len(level) == config.servers or self._all_have_had_time()
+            if step == options.steps:  # nothing is left to do, but another server may need this one's state
+                is_ready = len(level) == options.servers or self._all_have_had_time()
             else:
                 level |= self._set_out_early(others, step)
-                is_ready = len(level) >= copies_needed(config) and self._progress.is_settled
+                is_ready = len(level) >= options.copies_needed and self._progress.is_settled
             if is_ready:
                 return
             self.stop.check()
-            if self.published.clock.now() - started > config.patience:
+            if self.published.clock.now() - started > options.patience:
                 raise self._no_quorum(step + 1, level)
             self.published.pause(POLL_SECONDS)
 
@@ -94,7 +103,7 @@ class Replicas:
         self.published.history.recorded(record)
         own = self.publish(Progress(step))
         self._hold_for_those_catching_up(step)
-        if step % self.config.agree_every and step < self.config.steps:
+        if step % self.options.agree_every and step < self.options.steps:
             return {}
         common = self._agree(step, model_of(own))
         self.state.learner.load(common)
@@ -107,18 +116,18 @@ class Replicas:
 
     def _set_out_early(self, others: dict[int, Progress], step: int) -> set[int]:
         """Audited workers hold no vote, so a server may have gone on to the next merge, to wait there for this one."""
-        next_merge = step - step % self.config.agree_every + self.config.agree_every
+        next_merge = step - step % self.options.agree_every + self.options.agree_every
         early = {rank for rank, each in others.items() if each.is_under_way and step < each.step <= next_merge}
-        return early if self.config.audit else set()
+        return early if self.options.audit else set()
 
     def _agree(self, step: int, own: Tensors) -> Tensors:
-        needed, started = copies_needed(self.config), self.caller.now()
+        needed, started = self.options.copies_needed, self.caller.now()
         while len(copies := {self.rank: own} | self._fetch(Message(MODEL, step), needed - 1)) < needed:
             self._raise_if_behind(self._progress_of_others(), recorded=step - 1)
             self.stop.check()
-            if self.caller.now() - started > self.config.patience or not self.caller.wait(RETRY_SECONDS):
+            if self.caller.now() - started > self.options.patience or not self.caller.wait(RETRY_SECONDS):
                 raise self._no_quorum(step, copies)
-        return merge_copies([copies[rank] for rank in sorted(copies)], self.model_rule, self.config.f_servers)
+        return merge_copies([copies[rank] for rank in sorted(copies)], self.model_rule, self.options.f_servers)
 
     def _hold_for_those_catching_up(self, step: int) -> None:
         """Fetching a state can take longer than making a step, so a server that lags could otherwise never arrive."""
@@ -126,12 +135,12 @@ class Replicas:
         if held := {rank for rank in asked if self._not_held_until.get(rank, 0) <= self.caller.now()}:
             replies = self._ask(Message(LEVEL, step), len(held), held)
             for rank in held - {rank for rank, reply in replies.items() if reply.step >= step}:
-                self._not_held_until[rank] = self.caller.now() + DEADLINES_WITHOUT_HOLDING * self.config.deadline
+                self._not_held_until[rank] = self.caller.now() + DEADLINES_WITHOUT_HOLDING * self.options.deadline
 
     def _realign(self) -> dict[int, Progress]:
         others, own = self._progress_of_others(), self._progress
         self._raise_if_behind(others, recorded=own.step)
-        if not own.is_under_way and (len(others) == self.config.servers - 1 or self._all_have_had_time()):
+        if not own.is_under_way and (len(others) == self.options.servers - 1 or self._all_have_had_time()):
             if (common := self._common_step([own, *others.values()])) in own.earlier:
                 raise Ahead(common)
             self.published.progress = own._replace(is_settled=True)
@@ -140,19 +149,19 @@ class Replicas:
     def _common_step(self, reports: Sequence[Progress]) -> int:
         """Return the newest step that enough servers can start from, or else that enough can pass on to the rest."""
         holders = Counter(step for each in reports for step in {each.step, *each.earlier})
-        for least in (copies_needed(self.config), self.config.f_servers + 1):
+        for least in (self.options.copies_needed, self.options.f_servers + 1):
             if steps := [step for step, count in holders.items() if count >= least]:
                 return max(steps)
         return self._progress.step
 
     def _all_have_had_time(self) -> bool:
-        return self.published.clock.now() - self._started > self.config.deadline
+        return self.published.clock.now() - self._started > self.options.deadline
 
     def _raise_if_behind(self, others: dict[int, Progress], recorded: int) -> None:
         """Take the highest step that some honest server has reached and will not go back from."""
-        faulty, own = self.config.f_servers, self._progress
+        faulty, own = self.options.f_servers, self._progress
         steps = sorted((each.step for each in others.values() if each.is_settled), reverse=True)
-        if len(steps) <= faulty or not own.step < (step := steps[faulty]) <= self.config.steps:
+        if len(steps) <= faulty or not own.step < (step := steps[faulty]) <= self.options.steps:
             return
         copies = list(self._fetch(Message(STATE, step, values={"after": recorded}), 2 * faulty + 1).values())
         if (state := self._trusted([section("state", copy) for copy in copies])) is not None:
@@ -161,14 +170,14 @@ class Replicas:
 
     def _trusted(self, copies: Sequence[Tensors]) -> Tensors | None:
         """Return a state in which each number lies between honest servers' numbers, if these copies give one."""
-        faulty = self.config.f_servers
+        faulty = self.options.f_servers
         if len(copies) <= faulty:
             return None
         if (state := copy_held_by(copies, faulty + 1)) is not None:
             return state
         if (lacking := 2 * faulty + 1 - len(copies)) > 0:
             # The faulty may be silent while the others cannot go on without this one. Its own old state is honest too.
-            if self.config.servers <= 3 * faulty or (layout := _layout_held_by(copies, faulty + 1)) is None:
+            if self.options.servers <= 3 * faulty or (layout := _layout_held_by(copies, faulty + 1)) is None:
                 return None
             log.warning(
                 f"only {len(copies)} servers gave their state, and they differ, so this one's joins the median."
@@ -177,7 +186,7 @@ class Replicas:
         return merge_copies(copies, Chain.build([Plugin("median")], faulty), faulty)
 
     def _progress_of_others(self) -> dict[int, Progress]:
-        replies = self._ask(Message(STATUS, 0), 2 * self.config.f_servers + 1)
+        replies = self._ask(Message(STATUS, 0), 2 * self.options.f_servers + 1)
         return {rank: Progress.told_by(reply) for rank, reply in replies.items()}
 
     def _fetch(self, request: Message, wanted: int) -> dict[int, Tensors]:
@@ -191,16 +200,16 @@ class Replicas:
             if isinstance(outcome, Message) and outcome.op == request.op:
                 replies[rank] = outcome
         self.caller.take_timings()
-        is_last_step = request.step >= self.config.steps  # after which they leave in any order
+        is_last_step = request.step >= self.options.steps  # after which they leave in any order
         for change in self.caller.take_changes():
             if not isinstance(change, Joined) and not is_last_step:
                 log.warning(f"server {change.peer} was {'lost: ' if isinstance(change, Left) else ''}{change.detail}.")
         return replies
 
     def _no_quorum(self, step: int, present: Collection[int]) -> NoQuorum:
-        missing = ", ".join(str(rank) for rank in range(self.config.servers) if rank not in present)
+        missing = ", ".join(str(rank) for rank in range(self.options.servers) if rank not in present)
         return NoQuorum(
-            f"no quorum of servers at step {step}: {copies_needed(self.config)} are needed, and servers {missing} are "
+            f"no quorum of servers at step {step}: {self.options.copies_needed} are needed, and servers {missing} are "
             "absent or at another step.\nStart them all, with --resume. If they only need longer, raise patience."
         )
 

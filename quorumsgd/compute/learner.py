@@ -19,8 +19,9 @@ from quorumsgd.data.samples import Batch
 from quorumsgd.errors import RunError
 from quorumsgd.hardware.devices import all_finite, move
 from quorumsgd.hardware.plugin_devices import host_tensors_follow
-from quorumsgd.messages import ROW, Message, Tensors
+from quorumsgd.messages import ROW, Tensors
 from quorumsgd.streams import global_stream
+from quorumsgd.task import Result
 
 FLOAT16_LOSS_SCALES = (1024.0, 32.0, 1.0)  # tried in turn until the gradient is finite, so that no state is needed
 
@@ -31,9 +32,9 @@ class Gradient(NamedTuple):
     buffers: Tensors
     finite: bool | None = None  # whether the row is, if that is known without another look
 
-    def reply(self, request: Message, buffers: bool = True) -> Message:
+    def result(self, buffers: bool = True) -> Result:
         tensors = {ROW: self.row, **(self.buffers if buffers else {})}
-        return Message(request.op, request.step, tensors, {"loss": self.loss, "finite": self.finite})
+        return Result(tensors, {"loss": self.loss, "finite": self.finite})
 
 
 @dataclass(frozen=True)

@@ -41,11 +41,6 @@ def settle(config: Config) -> Resolved:
     return resolved
 
 
-def copies_needed(config: Config) -> int:
-    """How many servers' copies of a model a merge needs."""
-    return max(config.servers - config.f_servers, 2 * config.f_servers + 1)
-
-
 def _check_early_stop(config: Config) -> None:
     if config.early_stop is None:
         return

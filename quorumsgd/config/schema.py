@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from enum import Enum
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -30,6 +30,7 @@ from quorumsgd.registry.options import invalid
 
 FORMAT = 2  # raise it when a default changes, and note the old one in record/migrations.py
 MOST_WORKERS = 10_000
+Options = TypeVar("Options")
 
 
 class KeyTrait(Enum):
@@ -289,6 +290,15 @@ class Config(BaseModel):
     @property
     def rule_f(self) -> int:
         return self.f if self.round_f is None else self.round_f
+
+    @property
+    def copies_needed(self) -> int:
+        """How many servers' copies of a model a merge needs."""
+        return max(self.servers - self.f_servers, 2 * self.f_servers + 1)
+
+    def options(self, kind: type[Options]) -> Options:
+        """Return the options of one part: a dataclass whose fields are named after keys or properties."""
+        return kind(**{name: getattr(self, name) for name in kind.__annotations__})
 
     @property
     def allows_tf32(self) -> bool:

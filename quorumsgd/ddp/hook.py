@@ -18,18 +18,17 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from quorumsgd.aggregators.api import chain_of, whole_number
-from quorumsgd.aggregators.base import Aggregate, Context
+from quorumsgd.aggregators.base import Aggregate
 from quorumsgd.aggregators.chain import Chain, TooManyUnusable
 from quorumsgd.aggregators.kernels.plain import Indices
+from quorumsgd.aggregators.reducer import Reducer
 from quorumsgd.aggregators.rows import Rows
 from quorumsgd.aggregators.stamp import check_stamp, stamp
 from quorumsgd.ddp.exchange import Exchange
 from quorumsgd.errors import InputError
 from quorumsgd.messages import prefixed, section
-from quorumsgd.ps.membership import FEWEST_ROUNDS, Tally
 from quorumsgd.ps.suspicion import REJECTED, evidence
-from quorumsgd.record.summary import SUSPECT
-from quorumsgd.streams import derive_seed
+from quorumsgd.ps.tallies import Tally
 
 log = logging.getLogger("quorumsgd")
 
@@ -41,8 +40,8 @@ class HookState:
 
     def __init__(self, model: nn.Module, exchange: Exchange, chain: Chain, f: int, seed: int) -> None:
         self._model = weakref.ref(model)
-        self._exchange, self._chain, self._f, self._seed = exchange, chain, f, seed
-        self._rule_state: Mapping[str, Tensor] = {}
+        self._exchange, self._chain, self._f = exchange, chain, f
+        self._reducer = Reducer(chain, seed)
         self._tallies = [Tally() for _ in range(exchange.n)]
         self._steps = 0
         self._waiting: list[tuple[GradBucket, Future[Tensor]]] = []
@@ -62,7 +61,7 @@ class HookState:
     def suspects(self) -> list[int]:
         """By their ranks in the whole job."""
         tallies = zip(self._exchange.global_ranks, self._tallies, strict=True)
-        return [rank for rank, each in tallies if each.judged >= FEWEST_ROUNDS and each.suspicion > SUSPECT]
+        return [rank for rank, each in tallies if each.is_suspect]
 
     def state_dict(self) -> dict[str, Tensor]:
         """Return tensors alone, so that safetensors and `torch.load` take it. It calls no other rank."""
@@ -72,7 +71,7 @@ class HookState:
             "judged": torch.tensor([tally.judged for tally in self._tallies]),
             "signs": torch.tensor([tally.signs for tally in self._tallies], dtype=torch.float64),
         }
-        return state | prefixed("rule", {name: each.to("cpu", copy=True) for name, each in self._rule_state.items()})
+        return state | prefixed("rule", self._reducer.state_dict())
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         check_stamp(state, FORMAT, self._owner(), "ddp_hook", {"steps", "judged", "signs"})
@@ -81,7 +80,7 @@ class HookState:
             Tally(judged=judged, signs=signs)
             for judged, signs in zip(state["judged"].tolist(), state["signs"].tolist(), strict=True)
         ]
-        self._rule_state = {name: each.to("cpu", copy=True) for name, each in section("rule", state).items()}
+        self._reducer.load_state_dict(section("rule", state))
 
     def _owner(self) -> str:
         exchange = self._exchange
@@ -115,7 +114,7 @@ class HookState:
             self.weights = None
             self._warn("too many", f"too many ranks have non-finite gradients for f={self._f}, so the result is NaN.")
             return torch.full_like(matrix[0], math.nan)  # as in plain DDP, so that a GradScaler skips the step
-        self._rule_state = result.state
+        self._reducer.commit(result)
         self.weights = None if result.weights is None else torch.from_numpy(result.weights)
         assert result.rows is not None
         signs = evidence(
@@ -145,9 +144,9 @@ class HookState:
         f = self._chain.highest_f(len(live), most) or 0
         if f < self._f:
             self._warn(f"f={f}", f"only {len(live)} ranks have batches left, so f is lowered to {f}.")
-        context = Context(derive_seed(self._seed, "rule", 0, self._steps), self._rule_state, slices=self._exchange)
+        context = replace(self._reducer.context(self._steps), slices=self._exchange)
         with suppress(TooManyUnusable):
-            result = self._chain(matrix, f, context, live)
+            result = self._reducer.reduce(matrix, f, context, live)
             if result.rows is not None and len(live) - len(result.rows) <= f:
                 return result
         return None

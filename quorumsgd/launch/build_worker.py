@@ -11,14 +11,15 @@ from quorumsgd.aggregators.copies import merge_copies
 from quorumsgd.data.loaders import Loaders, default_loaders
 from quorumsgd.data.shard import Shard
 from quorumsgd.hardware.devices import choose_device, usable_cores
+from quorumsgd.link.ef21 import Ef21Service
 from quorumsgd.methods.base import Site
 from quorumsgd.plan.prepare import Plan
 from quorumsgd.system.clock import Clock
 from quorumsgd.transport.base import Service
 from quorumsgd.worker.attacker import Attacker
-from quorumsgd.worker.compression import CompressingWorker
+from quorumsgd.worker.executor import MethodExecutor
 from quorumsgd.worker.server_vote import ServerVote
-from quorumsgd.worker.stages import RowStage
+from quorumsgd.worker.stages import Momentum, RowStage
 from quorumsgd.worker.worker import Worker
 
 CPU = torch.device("cpu")
@@ -47,12 +48,31 @@ def build_worker(
     plan: Plan, site: Site, clock: Clock, reply_device: torch.device = CPU, momentum: RowStage | None = None
 ) -> Worker:
     config, campaign = plan.config, plan.campaigns.of(site.rank)
-    attacker = Attacker(campaign, site.rank, site.learner, site.shard.clean or site.shard) if campaign else None
-    merge = partial(merge_copies, chain=plan.model_chain, f=config.f_servers)
+    attacker = vote = None
+    if campaign is not None:
+        attacker = Attacker(campaign, replace(site, shard=site.shard.clean or site.shard))
     # An audited worker keeps no momentum for a false model to spoil, and owes each server a reply to that server's own.
-    vote = ServerVote(config, merge, clock) if config.servers > 1 and not config.audit else None
-    return Worker(plan.method, site, attacker, vote, reply_device, shared_momentum=momentum)
+    if config.servers > 1 and not config.audit:
+        merge = partial(merge_copies, chain=plan.model_chain, f=config.f_servers)
+        vote = ServerVote(config.copies_needed, config.f_servers, config.deadline, merge, clock)
+    return Worker(
+        site.rank,
+        plan.spec,
+        MethodExecutor(plan.method, {site.rank: site}.__getitem__),
+        momentum or momentum_of(plan),
+        plan.plain_link,
+        site.learner.device,
+        config.threads,
+        config.audit is not None,
+        attacker,
+        vote,
+        reply_device,
+    )
+
+
+def momentum_of(plan: Plan) -> Momentum:
+    return Momentum(0 if plan.config.audit else plan.config.worker_momentum)  # an auditing server keeps the momenta
 
 
 def as_service(plan: Plan, worker: Worker) -> Service:
-    return CompressingWorker(worker, plan.codec) if plan.codec else worker
+    return Ef21Service(worker, plan.spec, plan.codec, worker.reply_device) if plan.codec else worker

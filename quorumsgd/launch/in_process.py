@@ -8,7 +8,7 @@ import torch
 
 from quorumsgd.hardware.devices import choose_device, torch_threads
 from quorumsgd.hardware.gpus import torch_settings
-from quorumsgd.launch.build_server import Wiring, new_published_states, run_server
+from quorumsgd.launch.build_server import ServerSetup, new_published_states
 from quorumsgd.launch.build_worker import open_shard
 from quorumsgd.launch.simulated_workers import SimulatedWorkers
 from quorumsgd.plan.prepare import Plan
@@ -26,21 +26,23 @@ def run_in_process(plan: Plan, starts: dict[int, Start], stop: StopRequest, disp
         stack.enter_context(torch_settings(config.deterministic, config.allows_tf32))
         stack.enter_context(torch_threads(config.threads))
         workers = SimulatedWorkers(plan, shards, device)
-        transports = {rank: InProcessTransport(rank, workers.services, workers.expect) for rank in starts}
-        wirings = {rank: Wiring(device, stop, Callback() if rank else display, transports[rank]) for rank in starts}
+        setups = {}
+        for rank, start in starts.items():
+            transport = InProcessTransport(rank, workers.services, workers.expect)
+            setups[rank] = ServerSetup(plan, rank, start, device, stop, Callback() if rank else display, transport)
         if config.servers == 1:
-            run_server(plan, 0, starts[0], wirings[0])
+            setups[0].run()
         else:
-            _run_servers(plan, starts, wirings, stop)
+            _run_servers(plan, starts, setups, stop)
 
 
-def _run_servers(plan: Plan, starts: dict[int, Start], wirings: dict[int, Wiring], stop: StopRequest) -> None:
+def _run_servers(plan: Plan, starts: dict[int, Start], setups: dict[int, ServerSetup], stop: StopRequest) -> None:
     """Servers wait for each other, so each has a thread."""
     published = {rank: new_published_states(plan, start, Clock()) for rank, start in starts.items()}
 
     def run(rank: int) -> None:
         others = InProcessTransport(rank, {other: published[other] for other in starts if other != rank})
-        run_server(plan, rank, starts[rank], replace(wirings[rank], servers=others, published=published[rank]))
+        replace(setups[rank], servers=others, published=published[rank]).run()
 
     with ThreadPoolExecutor(len(starts), initializer=torch.set_num_threads, initargs=(plan.config.threads,)) as pool:
         servers = [pool.submit(run, rank) for rank in starts]

@@ -15,7 +15,7 @@ RULE_ROWS_FOR_A_WORKER, RULE_ROWS, RULE_BYTES = 16, 64, 1 << 26  # a rule's stat
 
 class Limits:
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._forms, self._itemsize = plan, plan.method.forms(plan.job), plan.learner.dtype.itemsize
+        self._plan, self._forms, self._itemsize = plan, plan.spec.forms, plan.learner.dtype.itemsize
         self._row_numbers = sum(form.length for form in self._forms.values())
         self._segments = sum(len(form.segments) for form in self._forms.values())
         self.by_role = {"worker": self.of_a_workers_reply, "server": self.of_a_servers_reply}

@@ -4,6 +4,7 @@ import importlib
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from quorumsgd.config.schema import A_WEEK, Config
 from quorumsgd.errors import InputError, Restartable, RunError
 from quorumsgd.hardware.devices import choose_device
 from quorumsgd.hardware.gpus import torch_settings
-from quorumsgd.launch.build_server import Wiring, new_published_states, run_server
+from quorumsgd.launch.build_server import ServerSetup, new_published_states
 from quorumsgd.launch.build_worker import as_service, build_worker, open_shard
 from quorumsgd.launch.endpoint import Endpoint
 from quorumsgd.launch.environment import hide_unused_gpus
@@ -64,17 +65,9 @@ def serve_as_server(
     published = new_published_states(plan, start, Clock()) if config.servers > 1 else None
     transports = _connections(config).connect_server(plan, endpoint, start, published and ServerTracker(me, published))
     device = choose_device(config.device, me.rank)
-    wiring = Wiring(
-        device,
-        stop,
-        display,
-        transports["worker"],
-        transports.get("server"),
-        published,
-        launcher=launcher or Launcher(),
-    )
+    setup = ServerSetup(plan, me.rank, start, device, stop, display, transports["worker"], transports.get("server"))
     with _computing(config):
-        run_server(plan, me.rank, start, wiring)
+        replace(setup, published=published, launcher=launcher or Launcher()).run()
 
 
 def check_still_wanted(config: Config, me: Peer, tracker: ServerTracker) -> None:

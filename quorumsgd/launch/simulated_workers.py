@@ -8,25 +8,25 @@ import torch
 from quorumsgd.compute.fleet import Fleet
 from quorumsgd.data.shard import Shard
 from quorumsgd.hardware.devices import choose_device
-from quorumsgd.launch.build_worker import as_service, build_worker
+from quorumsgd.launch.build_worker import as_service, build_worker, momentum_of
 from quorumsgd.messages import Message
-from quorumsgd.methods.base import Site, State
+from quorumsgd.methods.base import Site
 from quorumsgd.plan.prepare import Plan
 from quorumsgd.plan.trial import has_own_model_or_loss, learner_on
 from quorumsgd.system.clock import Clock
+from quorumsgd.task import State
 from quorumsgd.worker.fleet_momentum import FleetMomentum
-from quorumsgd.worker.stages import momentum_of
 from quorumsgd.worker.worker import Worker
 
 
 class SimulatedWorkers:
     def __init__(self, plan: Plan, shards: list[Shard], servers_device: torch.device) -> None:
         config, self._workers = plan.config, list[Worker]()
-        self._ops, self._has_one_server = plan.method.forms(plan.job).keys(), config.servers == 1
+        self._ops, self._has_one_server = plan.spec.forms.keys(), config.servers == 1
         self._step, self._asked = 0, set[int]()
         shared = cache(partial(learner_on, plan))  # a worker loads the model for each request, so one a device serves
         fleet = Fleet(shared(servers_device), shards, not has_own_model_or_loss(config)) if config.batched else None
-        momentum = FleetMomentum(momentum_of(config), fleet, self._states) if fleet else None
+        momentum = FleetMomentum(momentum_of(plan), fleet, self._states) if fleet else None
         for rank, shard in enumerate(shards):
             site = Site(
                 plan.job, rank, fleet.learner if fleet else shared(choose_device(config.device, rank)), shard, fleet

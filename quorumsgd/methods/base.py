@@ -22,11 +22,11 @@ from quorumsgd.config.schema import Config, Resolved
 from quorumsgd.data.samples import Batch, Data
 from quorumsgd.data.shard import Shard
 from quorumsgd.errors import InputError
-from quorumsgd.messages import ROW, Form, Message, Scalar, Tensors
+from quorumsgd.messages import ROW, Scalar, Tensors
 from quorumsgd.models.gan import Gan
 from quorumsgd.streams import numpy_stream
+from quorumsgd.task import Form, Result, State, Task
 
-State = dict[str, Tensor]  # part of the checkpoint; replace its tensors, and never change them in place
 Fraction = Annotated[float, Field(gt=0, le=1)]
 
 
@@ -133,29 +133,29 @@ class Site:
         row, loss = self.learner.gradient(batches, self.shard.dropout_seed(number), self.shard.log_prior)
         return Gradient(row, loss, self.learner.buffers())
 
-    def local_change(self, request: Message, numbers: range, proximal: float) -> Gradient:
-        """Step a new optimizer on these draws, from the request's model. The row is that model less the last one.
+    def local_change(self, task: Task, numbers: range, proximal: float) -> Gradient:
+        """Step a new optimizer on these draws, from the task's model. The row is that model less the last one.
 
         `proximal` times the way back to the start is added to each gradient.
         """
         if self.fleet is not None:
-            optimizer_for = partial(self.optimizer, request=request)
-            return self.fleet.local_change(self.rank, request.tensors, numbers, proximal, optimizer_for)
+            optimizer_for = partial(self.optimizer, task=task)
+            return self.fleet.local_change(self.rank, task.tensors, numbers, proximal, optimizer_for)
         learner, loss = self.learner, 0.0
-        learner.load(request.tensors)
-        start, optimizer = flat(learner.parameters, learner.dtype), self.optimizer(learner, request)
+        learner.load(task.tensors)
+        start, optimizer = flat(learner.parameters, learner.dtype), self.optimizer(learner, task)
         for number in numbers:
             gradient = self.gradient({}, number)
             if proximal:
                 gradient.row.add_(flat(learner.parameters, learner.dtype).sub_(start), alpha=proximal)
-            optimizer.apply(gradient.row, request.step)
+            optimizer.apply(gradient.row, task.step)
             loss += gradient.loss / len(numbers)
         return Gradient(start.sub_(flat(learner.parameters, learner.dtype)), loss, learner.buffers())
 
-    def optimizer(self, learner: Learner, request: Message, state: Tensors | None = None) -> FlatOptimizer:
+    def optimizer(self, learner: Learner, task: Task, state: Tensors | None = None) -> FlatOptimizer:
         """Build the configured optimizer, at the rate that the server has scheduled."""
         optimizer = FlatOptimizer(
-            learner.model, self.job.optimizer, Schedule(lambda _: float(request.values["lr_factor"] or 0))
+            learner.model, self.job.optimizer, Schedule(lambda _: float(task.values["lr_factor"] or 0))
         )
         if state:
             optimizer.load_state_dict(state)
@@ -168,7 +168,7 @@ class Method(ABC):
     defaults: ClassVar[Mapping[str, Any]] = {}  # for config keys, in place of the usual ones
     needs: ClassVar[Mapping[str, tuple[Any, str]]] = {}  # the only value that a config key may have, and why
     single_server: ClassVar[str | None] = None  # why several servers cannot run it
-    # Why a server cannot audit it. It can if `handle` keeps no state, and follows from the request and the shard.
+    # Why a server cannot audit it. It can if `handle` keeps no state, and follows from the task and the shard.
     unauditable: ClassVar[str | None] = "a reply may depend on what the worker has kept from earlier steps"
     incompressible: ClassVar[str | None] = None  # why a row is no use as an estimate of the next
     workers_optimize: ClassVar[bool] = False  # whether the workers step `optimizer` themselves
@@ -183,7 +183,7 @@ class Method(ABC):
         """Make one update on the server, changing nothing before the last `ask`. Return `loss` and other scalars."""
 
     @abstractmethod
-    def handle(self, site: Site, request: Message, state: State) -> Message:
+    def handle(self, site: Site, task: Task, state: State) -> Result:
         """Answer on a worker, in the op's form. The row has the sign of a gradient."""
 
     def forms(self, job: Job) -> dict[str, Form]:

@@ -9,11 +9,12 @@ from torch import Tensor
 from quorumsgd.compute.batched import example_gradients
 from quorumsgd.errors import InputError, cause
 from quorumsgd.hardware.devices import move
-from quorumsgd.messages import ROW, Form, Message
-from quorumsgd.methods.base import Job, Question, RoundContext, Site, State
+from quorumsgd.messages import ROW
+from quorumsgd.methods.base import Job, Question, RoundContext, Site
 from quorumsgd.methods.d_rr import DistributedReshuffling, common_length
 from quorumsgd.registry import METHODS
 from quorumsgd.streams import torch_stream
+from quorumsgd.task import Form, Result, State, Task
 
 log = logging.getLogger("quorumsgd")
 
@@ -70,15 +71,15 @@ class CoordinatedGradientBalancing(DistributedReshuffling):
         context.state = balanced(state, start, config.batch, differences)
         return {"loss": replies.median("loss")}
 
-    def handle(self, site: Site, request: Message, state: State) -> Message:
-        site.learner.load(request.tensors)
-        batch = site.shard.fetch(site.shard.indices[request.tensors["places"].numpy()], request.step - 1)
+    def handle(self, site: Site, task: Task, state: State) -> Result:
+        site.learner.load(task.tensors)
+        batch = site.shard.fetch(site.shard.indices[task.tensors["places"].numpy()], task.step - 1)
         try:
-            rows, loss = example_gradients(site.learner, batch, site.shard.dropout_seed(request.step))
+            rows, loss = example_gradients(site.learner, batch, site.shard.dropout_seed(task.step))
         except RuntimeError as error:
             raise InputError(f"cd_grab runs the model under torch.func.vmap, which gave {cause(error)}") from error
         row = torch.cat([rows.mean(dim=0), (rows[::2] - rows[1::2]).view(-1)])
-        return Message(request.op, request.step, {ROW: row}, {"loss": loss})
+        return Result({ROW: row}, {"loss": loss})
 
     def _first_state(self, job: Job) -> State:
         ranks, length = range(job.config.workers), common_length(job)

@@ -9,10 +9,11 @@ from quorumsgd.compute.learner import Gradient, flat
 from quorumsgd.compute.optimizer import FlatOptimizer, OptimizerFactory, Schedule, resolve_optimizer
 from quorumsgd.config.plugin import Plugin, read_plugin
 from quorumsgd.errors import InputError
-from quorumsgd.messages import CUT_SHORT, ROW, Form, Message, Tensors, prefixed, section
-from quorumsgd.methods.base import Job, Method, Question, RoundContext, Site, State
+from quorumsgd.messages import CUT_SHORT, ROW, Tensors, prefixed, section
+from quorumsgd.methods.base import Job, Method, Question, RoundContext, Site
 from quorumsgd.registry import METHODS
 from quorumsgd.registry.options import Count, Positive
+from quorumsgd.task import Form, Result, State, Task
 
 
 @METHODS.register("diloco")
@@ -54,10 +55,10 @@ class DiLoCo(Method):
         context.learner.load(replies.median_tensors())
         return {"loss": replies.median("loss")}
 
-    def handle(self, site: Site, request: Message, state: State) -> Message:
+    def handle(self, site: Site, task: Task, state: State) -> Result:
         """A worker stops before a step that would take it past the time allowed, and sends what it has."""
-        learner, allowed, started = site.learner, request.values.get("seconds"), time.monotonic()
-        learner.load(request.tensors)
+        learner, allowed, started = site.learner, task.values.get("seconds"), time.monotonic()
+        learner.load(task.tensors)
         start = flat(learner.parameters, learner.dtype)
         optimizer = FlatOptimizer(learner.model, self._inner(site.job)[1], Schedule(lambda _: 1.0))
         optimizer.load_state_dict(section("inner", state))
@@ -65,18 +66,18 @@ class DiLoCo(Method):
         for done in range(self.local_steps):
             if done and isinstance(allowed, float) and (time.monotonic() - started) * (done + 1) / done > allowed:
                 break
-            gradient = site.gradient({}, (request.step - 1) * self.local_steps + done + 1)
-            optimizer.apply(gradient.row, request.step)
+            gradient = site.gradient({}, (task.step - 1) * self.local_steps + done + 1)
+            optimizer.apply(gradient.row, task.step)
             losses.append(gradient.loss)
         state |= prefixed("inner", optimizer.state_dict())
         change = start.sub_(flat(learner.parameters, learner.dtype))
-        reply = Gradient(change, sum(losses) / len(losses), learner.buffers()).reply(request)
+        result = Gradient(change, sum(losses) / len(losses), learner.buffers()).result()
         if len(losses) < self.local_steps:
-            return replace(reply, values={**reply.values, CUT_SHORT: len(losses)})
-        return reply
+            return result._replace(values={**result.values, CUT_SHORT: len(losses)})
+        return result
 
     def root(self, trusted: Site, model: Tensors, step: int) -> Tensor:
-        return self.handle(trusted, Message("train", step, model), {}).tensors[ROW]
+        return self.handle(trusted, Task("train", step, trusted.rank, model), {}).tensors[ROW]
 
     def _inner(self, job: Job) -> tuple[Plugin, OptimizerFactory]:
         given = read_plugin(self.inner, "optimizer", "auto")

@@ -13,12 +13,13 @@ from quorumsgd.compute.privacy import epsilon
 from quorumsgd.compute.secret_draws import secret_normal, secret_uniform
 from quorumsgd.errors import Infeasible, InputError, RunError
 from quorumsgd.hardware.devices import move
-from quorumsgd.messages import ROW, Form, Message
-from quorumsgd.methods.base import Job, Question, RoundContext, Site, State
+from quorumsgd.messages import ROW
+from quorumsgd.methods.base import Job, Question, RoundContext, Site
 from quorumsgd.methods.local_sgd import LocalSgd
 from quorumsgd.registry import METHODS
 from quorumsgd.registry.options import NonNegative, Positive
 from quorumsgd.streams import numpy_stream
+from quorumsgd.task import Form, Result, State, Task
 
 USE_CONSTANTS = "Freeze that layer, or use one without running statistics, such as GroupNorm in place of BatchNorm."
 
@@ -73,11 +74,11 @@ class DpFedAvg(LocalSgd):
         self._descend(context, total.div_(self.fraction * job.config.workers).to(learner.dtype), step)
         return {"loss": loss}
 
-    def handle(self, site: Site, request: Message, state: State) -> Message:
-        reply = super().handle(site, request, state)
-        if "buffers" in reply.tensors:
-            _check_unchanged(site, request.tensors["buffers"], reply.tensors["buffers"])
-        return replace(reply, tensors={ROW: reply.tensors[ROW]})
+    def handle(self, site: Site, task: Task, state: State) -> Result:
+        result = super().handle(site, task, state)
+        if "buffers" in result.tensors:
+            _check_unchanged(site, task.tensors["buffers"], result.tensors["buffers"])
+        return result._replace(tensors={ROW: result.tensors[ROW]})
 
     def privacy(self, rounds: int) -> dict[str, Any]:
         spent = epsilon(self.fraction, self.noise, rounds, self.delta) if self.secret else None

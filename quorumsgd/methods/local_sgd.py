@@ -7,10 +7,11 @@ from torch import Tensor, nn
 from quorumsgd.compute.optimizer import FlatOptimizer, OptimizerFactory, Schedule, resolve_optimizer
 from quorumsgd.config.plugin import Plugin, read_plugin
 from quorumsgd.errors import InputError
-from quorumsgd.messages import ROW, Form, Message, Tensors
-from quorumsgd.methods.base import Fraction, Job, Method, Question, RoundContext, Site, State, share_of
+from quorumsgd.messages import ROW, Tensors
+from quorumsgd.methods.base import Fraction, Job, Method, Question, RoundContext, Site, share_of
 from quorumsgd.registry import METHODS
 from quorumsgd.registry.options import Count, NonNegative, Positive
+from quorumsgd.task import Form, Result, State, Task
 
 
 @METHODS.register("local_sgd", "fedavg")
@@ -70,12 +71,12 @@ class LocalSgd(Method):
         context.learner.load(replies.median_tensors())
         return {"loss": replies.median("loss")}
 
-    def handle(self, site: Site, request: Message, state: State) -> Message:
-        numbers = range((request.step - 1) * self.local_steps + 1, request.step * self.local_steps + 1)
-        return site.local_change(request, numbers, self.proximal).reply(request)
+    def handle(self, site: Site, task: Task, state: State) -> Result:
+        numbers = range((task.step - 1) * self.local_steps + 1, task.step * self.local_steps + 1)
+        return site.local_change(task, numbers, self.proximal).result()
 
     def root(self, trusted: Site, model: Tensors, step: int) -> Tensor:
-        return self.handle(trusted, Message("train", step, model, trusted.job.rate(step)), {}).tensors[ROW]
+        return self.handle(trusted, Task("train", step, trusted.rank, model, trusted.job.rate(step)), {}).tensors[ROW]
 
     def _descend(self, context: RoundContext, change: Tensor, step: int) -> None:
         if self.server_optimizer is None:

@@ -2,11 +2,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from quorumsgd.messages import ROW, Form, Message
-from quorumsgd.methods.base import Job, Question, RoundContext, Site, State
+from quorumsgd.messages import ROW
+from quorumsgd.methods.base import Job, Question, RoundContext, Site
 from quorumsgd.methods.sgd import Sgd
 from quorumsgd.registry import METHODS
 from quorumsgd.registry.options import NonNegative
+from quorumsgd.task import Form, Result, State, Task
 
 
 @METHODS.register("sam")
@@ -28,8 +29,8 @@ class Sam(Sgd):
         context.learner.load(ascent.median_tensors())
         return {"loss": ascent.median("loss")}
 
-    def handle(self, site: Site, request: Message, state: State) -> Message:
-        return site.gradient(request.tensors, request.step).reply(request, buffers=request.op == "ascent")
+    def handle(self, site: Site, task: Task, state: State) -> Result:
+        return site.gradient(task.tensors, task.step).result(buffers=task.op == "ascent")
 
 
 def perturbed(point: Tensor, gradient: Tensor, rho: float) -> Tensor:

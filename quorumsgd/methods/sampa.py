@@ -2,11 +2,12 @@ from dataclasses import dataclass
 
 import torch
 
-from quorumsgd.messages import Form, Message, Tensors
-from quorumsgd.methods.base import Job, Method, Question, Replies, RoundContext, Site, State
+from quorumsgd.messages import Tensors
+from quorumsgd.methods.base import Job, Method, Question, Replies, RoundContext, Site
 from quorumsgd.methods.sam import perturbed
 from quorumsgd.registry import METHODS
 from quorumsgd.registry.options import NonNegative, Share
+from quorumsgd.task import Form, Result, State, Task
 
 PERTURBED, AHEAD = "perturbed", "ahead"
 
@@ -49,17 +50,15 @@ class Sampa(Method):
         context.learner.load(at_ahead.median_tensors())
         return {"loss": at_ahead.median("loss")}
 
-    def handle(self, site: Site, request: Message, state: State) -> Message:
+    def handle(self, site: Site, task: Task, state: State) -> Result:
         """The perturbed point meets the batch of the step before, which gave its direction."""
-        if request.op == PERTURBED:
-            return site.gradient(request.tensors, request.step - 1).reply(request, buffers=False)
-        if request.op == AHEAD:
-            return site.gradient(request.tensors, request.step).reply(request)
-        uphill = {**request.tensors, "parameters": request.tensors["parameters.perturbed"]}
-        first, second = site.gradient(uphill, request.step - 1), site.gradient(request.tensors, request.step)
-        return second._replace(row=torch.cat([first.row, second.row]), finite=first.finite and second.finite).reply(
-            request
-        )
+        if task.op == PERTURBED:
+            return site.gradient(task.tensors, task.step - 1).result(buffers=False)
+        if task.op == AHEAD:
+            return site.gradient(task.tensors, task.step).result()
+        uphill = {**task.tensors, "parameters": task.tensors["parameters.perturbed"]}
+        first, second = site.gradient(uphill, task.step - 1), site.gradient(task.tensors, task.step)
+        return second._replace(row=torch.cat([first.row, second.row]), finite=first.finite and second.finite).result()
 
     def _ask(self, context: RoundContext, step: int, uphill: Tensors, ahead: Tensors) -> tuple[Replies, Replies]:
         if not self.pairs:

@@ -1,9 +1,9 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from quorumsgd.messages import Message
-from quorumsgd.methods.base import Method, Question, RoundContext, Site, State
+from quorumsgd.methods.base import Method, Question, RoundContext, Site
 from quorumsgd.registry import METHODS
+from quorumsgd.task import Result, State, Task
 
 
 @METHODS.register("sgd")
@@ -23,5 +23,5 @@ class Sgd(Method):
         context.learner.load(replies.median_tensors())
         return {"loss": replies.median("loss")}
 
-    def handle(self, site: Site, request: Message, state: State) -> Message:
-        return site.gradient(request.tensors, request.step).reply(request)
+    def handle(self, site: Site, task: Task, state: State) -> Result:
+        return site.gradient(task.tensors, task.step).result()

@@ -4,14 +4,14 @@ import importlib.util
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, is_dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from quorumsgd.aggregators.chain import Chain
 from quorumsgd.attacks.campaign import Campaigns
-from quorumsgd.compression.base import Codec
 from quorumsgd.compute.learner import Learner
 from quorumsgd.compute.model_facts import ModelFacts
 from quorumsgd.compute.optimizer import resolve_optimizer
@@ -25,6 +25,8 @@ from quorumsgd.data.stream import Stream, StreamShard
 from quorumsgd.errors import Infeasible, InputError
 from quorumsgd.hardware.devices import choose_device, torch_threads
 from quorumsgd.hardware.gpus import counting_safely
+from quorumsgd.link.codecs.base import Codec
+from quorumsgd.link.plain import PlainLink
 from quorumsgd.methods.base import Job, Method
 from quorumsgd.plan.attacks import campaigns_of, check_labels_are_used, choose_attack, choose_attacks, resolved_attack
 from quorumsgd.plan.auditing import check_auditable, check_repeatable
@@ -44,6 +46,7 @@ from quorumsgd.plan.transport import with_usable_transport
 from quorumsgd.record.best import Goal
 from quorumsgd.record.migrations import with_defaults_of_its_format
 from quorumsgd.registry import CALLBACKS, METRICS, REGISTRY_OF_KEY, Registry
+from quorumsgd.task import Spec
 from quorumsgd.transport.tensorpipe.agent import check_torch
 
 log = logging.getLogger("quorumsgd")
@@ -84,6 +87,14 @@ class Plan:
     @property
     def learner(self) -> Learner:
         return self.job.initial
+
+    @cached_property
+    def spec(self) -> Spec:
+        return Spec(self.config.workers, self.config.seed, self.method.forms(self.job), self.learner.dtype)
+
+    @cached_property
+    def plain_link(self) -> PlainLink:
+        return PlainLink(self.spec, torch.bfloat16 if self.config.wire == "bfloat16" else self.spec.dtype)
 
     def shard(self, rank: int) -> Shard:
         number, private = rank // self.method.ranks_per_shard, self.data.private

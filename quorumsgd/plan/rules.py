@@ -4,7 +4,6 @@ import logging
 
 from quorumsgd.aggregators.chain import Chain
 from quorumsgd.compute.model_facts import ModelFacts, layers_of
-from quorumsgd.config.consistency import copies_needed
 from quorumsgd.config.schema import Config, Resolved
 from quorumsgd.data.samples import Indices, unaugmented
 from quorumsgd.errors import Infeasible, InputError
@@ -85,7 +84,7 @@ def model_chain(config: Config) -> Chain:
             f"model_rule {chain.name} needs state, trusted data or the model's layout, and a merge has none. "
             "Use median."
         )
-    copies, least = copies_needed(config), chain.min_rows(config.f_servers)
+    copies, least = config.copies_needed, chain.min_rows(config.f_servers)
     if config.servers > 1:
         if copies < least:
             raise InputError(

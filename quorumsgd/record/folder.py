@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from quorumsgd.config.consistency import copies_needed
 from quorumsgd.config.load import config_yaml, load_config
 from quorumsgd.config.schema import Config
 from quorumsgd.errors import InputError
@@ -41,7 +40,7 @@ def claim(
             stack.enter_context(locked(folder, wait=2 if resume else 0))
             _check_contents(folder, resume)
         saved = {rank: sound_checkpoints(folder / "checkpoint") for rank, folder in folders.items()}
-        usable = usable_checkpoints(saved, copies_needed(config), config.f_servers)
+        usable = usable_checkpoints(saved, config.copies_needed, config.f_servers)
         if resume:
             for rank, folder in folders.items():
                 check_same_job(folder, next(iter(usable[rank]), None))

@@ -18,6 +18,10 @@ class Start(NamedTuple):
     checkpoints: list[Checkpoint]  # it starts from the first, and may go back to a later one for other servers' sake
     bans: Mapping[int, int]  # the step at which each rank was banned
 
+    @property
+    def step(self) -> int:
+        return max((checkpoint.step for checkpoint in self.checkpoints), default=0)
+
 
 def usable_checkpoints(saved: Mapping[int, list[Checkpoint]], copies: int, faulty: int) -> dict[int, list[Checkpoint]]:
     """Keep each server's checkpoints up to the newest step that enough of them have saved, and saved completely.

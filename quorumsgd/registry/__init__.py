@@ -22,7 +22,7 @@ LOSSES = Registry("loss", "quorumsgd.models", supplied=("outputs", "targets"), t
 DATASETS = Registry("data set", "quorumsgd.data", supplied=("rank", "regression", "servers_test"), takes_objects=True)
 SPLITS = Registry("split", "quorumsgd.data", supplied=("count", "labels", "workers", "rng"))
 METHODS = Registry("method", "quorumsgd.methods", "quorumsgd.methods.gan")
-CODECS = Registry("codec", "quorumsgd.compression")
+CODECS = Registry("codec", "quorumsgd.link.codecs")
 SCHEDULES = Registry("schedule", "quorumsgd.compute", supplied=("done", "total", "optimizer"))
 METRICS = Registry("metric", "quorumsgd.compute", supplied=("outputs", "targets", "scoring"), takes_objects=True)
 CALLBACKS = Registry("callback", "quorumsgd.record.mlflow", supplied=("folder", "config"), takes_objects=True)

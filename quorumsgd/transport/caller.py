@@ -11,7 +11,6 @@ from quorumsgd.messages import BUSY, POLL, SOONEST_BUSY, Failure, Message, Outco
 from quorumsgd.transport.base import Change, Joined, Left, Reply, StopRequest, Transport
 
 LOST = Failure("lost", "not connected")
-EVICTED = Failure("lost", "evicted, until `quorumsgd admit`")
 LATE = Failure("late", "no reply within the deadline")
 COMPUTING = Failure("late", "still computing")
 PAST_GRACE = Failure("late", "no reply within the grace after the quorum")
@@ -19,8 +18,6 @@ PAST_GRACE = Failure("late", "no reply within the grace after the quorum")
 STOP_GRACE = 2.0  # seconds that a round in flight may still take after a signal
 POLL_SECONDS = 0.2  # a signal cannot wake a waiting thread
 DEADLINES_BEFORE_REDIAL = 3  # a connection can die without either end being told
-
-Ask = Callable[[Mapping[int, Message], Callable[[], bool]], Iterator[tuple[int, Outcome]]]  # as `Caller.ask`
 
 
 class Timing(NamedTuple):
@@ -53,9 +50,10 @@ class Caller:
         self._timings: list[Timing] = []
         self.last_errors: dict[int, Failure] = {}  # that each peer has reported, in time or too late
         self.asked_at: dict[int, float] = {}  # when each peer was last sent a request
-        self.evicted: set[int] = set()  # they stay connected, so that they wait, but are sent nothing
 
-    def ask(self, requests: Mapping[int, Message], enough: Callable[[], bool]) -> Iterator[tuple[int, Outcome]]:
+    def ask(
+        self, requests: Mapping[int, Message], enough: Callable[[], bool] = lambda: False
+    ) -> Iterator[tuple[int, Outcome]]:
         """Yield one outcome for each peer, as it comes, by the deadline.
 
         Once `enough()` is true, a peer whose last reply was late is not waited for, and the others only for the grace.
@@ -85,11 +83,14 @@ class Caller:
 
     def connected(self) -> set[int]:
         self._catch_up()
-        return self._lines.keys() - self.evicted
+        return set(self._lines)
 
     def idle_connections(self) -> dict[int, int]:
         """Return the peers that a request would go out to now, each with a number that only its connection has."""
         return {peer: self._joins[peer] for peer in self.connected() if self._lines[peer].op is None}
+
+    def bytes_to_send(self, requests: Mapping[int, Message]) -> int:
+        return sum(requests[peer].nbytes for peer in requests.keys() & self.idle_connections().keys())
 
     def computing(self) -> set[int]:
         """Return the peers that have said, within the last deadline, that their reply is on its way."""
@@ -130,9 +131,7 @@ class Caller:
         """Return why not, for those that could not be sent."""
         unsent = {}
         for peer, request in requests.items():
-            if peer in self.evicted:
-                unsent[peer] = EVICTED
-            elif (line := self._lines.get(peer)) is None:
+            if (line := self._lines.get(peer)) is None:
                 unsent[peer] = LOST
             elif line.op is not None:
                 unsent[peer] = self._why_late(line)

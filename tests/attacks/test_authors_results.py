@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from quorumsgd.attacks.base import View, Workplace
+from quorumsgd.attacks.base import View
 from quorumsgd.attacks.dba import Dba
 from quorumsgd.attacks.poisonedfl import PoisonedFL
 from quorumsgd.config.load import load_config
@@ -37,9 +37,8 @@ def test_dba_sets_the_authors_pixels(plan):
 
 def forged(plan, attack, step, point, state):
     setting = plan.campaigns.of(0).setting
-    workplace = Workplace(plan.learner, None, {"parameters": point})
     return attack.forge(
-        View(replace(setting, seed=0), 0, step, torch.ones_like(point), workplace=workplace, state=state)
+        View(replace(setting, seed=0), 0, step, torch.ones_like(point), model={"parameters": point}, state=state)
     )
 
 

@@ -8,11 +8,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quorumsgd.compression.int4 import Int4
-from quorumsgd.compression.int8 import Int8
-from quorumsgd.compression.integers import Integers
-from quorumsgd.compression.sign import Sign
-from quorumsgd.compression.top_k import TopK
+from quorumsgd.link.codecs.int4 import Int4
+from quorumsgd.link.codecs.int8 import Int8
+from quorumsgd.link.codecs.integers import Integers
+from quorumsgd.link.codecs.sign import Sign
+from quorumsgd.link.codecs.top_k import TopK
 
 CODECS = [Int8(), Int4(), Sign(), TopK(share=0.25)]
 every_codec = pytest.mark.parametrize("codec", CODECS, ids=repr)

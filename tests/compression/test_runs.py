@@ -11,8 +11,8 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from quorumsgd import QuorumError, run
 from quorumsgd.config.load import load_config
+from quorumsgd.link.ef21 import Ef21Service
 from quorumsgd.plan.prepare import prepare
-from quorumsgd.worker.compression import CompressingWorker
 from tests.commands import events, metrics
 from tests.methods.test_on_the_runtime import JOBS as METHODS
 from tests.runs.jobs import undisturbed
@@ -110,10 +110,10 @@ def test_a_false_code_is_rejected_and_leaves_both_estimates_as_they_were(tmp_pat
             return change(reply) if (self.worker.rank, request.step, request.op) == (2, 3, "grad") else reply
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(CompressingWorker, "handle", handle)
+            patch.setattr(Ef21Service, "handle", handle)
             return run(JOB | {"compress": codec, "f": 1, "rule": "median", "steps": 6}, out)
 
-    honestly = CompressingWorker.handle
+    honestly = Ef21Service.handle
     lied = run_with(
         lambda reply: replace(reply, tensors=reply.tensors | {part: falsify(reply.tensors[part])}), tmp_path
     )

@@ -12,8 +12,9 @@ from quorumsgd.aggregators.chain import Chain
 from quorumsgd.attacks.base import Setting, View
 from quorumsgd.config.plugin import Plugin
 from quorumsgd.data.digits import digits
-from quorumsgd.messages import ROW, Form, Message
+from quorumsgd.messages import ROW, Message
 from quorumsgd.ps.replies import Gathered
+from quorumsgd.task import Form, Result
 from quorumsgd.transport.frames import encode
 from tests.attacks.test_vectors import attack
 
@@ -60,7 +61,7 @@ def test_without_batching_only_the_batches_cross(stand_in, keys):
 def test_rows_cross_the_wire_through_pinned_memory(stand_in):
     gathered = Gathered(Form({ROW: 1000}), {ROW: torch.zeros(2, 1000, device="cuda")}, quorum=1)
     with stand_in.counting() as counts:
-        gathered.store({1: Message("grad", 1, {ROW: torch.ones(1000)})})
+        gathered.store({1: Result({ROW: torch.ones(1000)})})
         assert (counts.to_device, counts.waits) == (4000, 0)
         (sent,) = encode(Message("grad", 2, {"parameters": gathered.matrices[ROW][1]})).tensors
     assert (counts.to_host, counts.pageable) == (4000, 0) and sent.tolist() == [1] * 1000

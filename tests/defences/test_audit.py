@@ -8,7 +8,7 @@ import torch
 
 from quorumsgd import run
 from quorumsgd.errors import InputError, RunError
-from quorumsgd.ps import audit
+from quorumsgd.ps.verify import audit
 from tests.commands import events, metrics, reach, summary
 from tests.runs.jobs import ENDLESS, cluster, start_server, start_workers
 

@@ -2,7 +2,6 @@
 
 import itertools
 import random
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -17,12 +16,14 @@ from quorumsgd import Config, run
 from quorumsgd.compute.portable_dropout import PortableDropout, use_portable_dropout
 from quorumsgd.config.load import load_config
 from quorumsgd.errors import InputError, RunError
-from quorumsgd.messages import ROW, Message
+from quorumsgd.messages import ROW
 from quorumsgd.methods.base import Site
 from quorumsgd.plan.auditing import random_hardware
 from quorumsgd.plan.prepare import prepare
-from quorumsgd.ps.recompute import Recomputer
+from quorumsgd.ps.verify.recompute import Recomputer
 from quorumsgd.streams import global_stream
+from quorumsgd.task import Task
+from quorumsgd.worker.executor import MethodExecutor
 from tests.runs.jobs import cluster, start_server, start_workers
 
 JOB = {"workers": 3, "f": 1, "steps": 15, "audit": 3, "transport": "inprocess", "checkpoint_every": 0}
@@ -31,29 +32,30 @@ JOB = {"workers": 3, "f": 1, "steps": 15, "audit": 3, "transport": "inprocess", 
 def recomputer(**keys):
     plan = prepare(Config(**JOB | keys))
     learner = plan.learner.copy(torch.device("cpu"))
-    return plan, Recomputer(plan.method, lambda rank: Site(plan.job, rank, learner, plan.shard(rank)), 0.01)
+    executor = MethodExecutor(plan.method, lambda rank: Site(plan.job, rank, learner, plan.shard(rank)))
+    return plan, Recomputer(executor, learner, plan.plain_link, 0.01)
 
 
 def test_a_relu_that_the_last_bit_tips_is_no_lie_but_a_lie_of_that_size_elsewhere_is():
     plan, server = recomputer(model={"name": "mlp", "hidden": 4}, batch=4)
     layer = next(module for module in plan.learner.model.modules() if isinstance(module, nn.Linear))
-    clear = Message("grad", 1, plan.learner.snapshot())
+    clear = Task("grad", 1, 0, plan.learner.snapshot())
     with torch.no_grad():
         layer.bias[0] -= layer(plan.shard(0).batch(0).inputs.flatten(1))[0, 0] + 1e-6  # just off for the first sample
-        request = Message("grad", 1, plan.learner.snapshot())
+        task = Task("grad", 1, 0, plan.learner.snapshot())
         layer.bias[0] += 2e-6  # and on hardware that rounds otherwise, just on
-    tipped, own = server.reply(0, replace(request, tensors=plan.learner.snapshot())), server.reply(0, request)
+    tipped, own = server.result(task._replace(tensors=plan.learner.snapshot())), server.result(task)
     gap = tipped[ROW] - own[ROW]
     assert gap.norm() > 0.05 * own[ROW].norm()
-    assert server.mismatch(0, request, tipped, own) is None
-    own = server.reply(0, clear)
-    assert server.mismatch(0, clear, {ROW: own[ROW] + gap}, own)
+    assert server.mismatch(task, tipped, own) is None
+    own = server.result(clear)
+    assert server.mismatch(clear, {ROW: own[ROW] + gap}, own)
 
 
 def test_a_gradient_that_has_all_but_vanished_may_differ_wholly():
     plan, server = recomputer()
-    request, tiny = Message("grad", 1, plan.learner.snapshot()), torch.full([plan.learner.size], 1e-10)
-    assert server.mismatch(0, request, {ROW: tiny * 0}, {ROW: tiny}) is None
+    task, tiny = Task("grad", 1, 0, plan.learner.snapshot()), torch.full([plan.learner.size], 1e-10)
+    assert server.mismatch(task, {ROW: tiny * 0}, {ROW: tiny}) is None
 
 
 def small_convnet(classes):
@@ -69,8 +71,8 @@ def test_hardware_that_autocasts_other_layers_is_no_liar(precision, method):
     (plan, server), (_, worker) = recomputer(**keys, precision=precision), recomputer(**keys)
     for step in range(1, 30):
         model = plan.learner.snapshot()
-        request = Message("any", step, model | {"parameters": model["parameters"].bfloat16()}, {"lr_factor": 1.0})
-        assert server.mismatch(0, request, worker.reply(0, request), server.reply(0, request)) is None
+        task = Task("any", step, 0, model | {"parameters": model["parameters"].bfloat16()}, {"lr_factor": 1.0})
+        assert server.mismatch(task, worker.result(task), server.result(task)) is None
 
 
 def test_a_server_with_other_threads_bans_nobody(commands, tmp_path):

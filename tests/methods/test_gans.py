@@ -11,12 +11,12 @@ from torch import nn
 
 from quorumsgd import run
 from quorumsgd.config.load import load_config
-from quorumsgd.messages import Message
 from quorumsgd.methods.gan.adversarial import real_images
 from quorumsgd.methods.gan.class_balance import Ledger, flaw_in_counts, kl_weights
 from quorumsgd.methods.gan.sample_quality import frechet_distance
 from quorumsgd.plan.prepare import prepare
 from quorumsgd.streams import derive_seed, torch_stream
+from quorumsgd.task import Result
 from tests.runs.test_training import JOB, trained
 
 COUNTS = np.array([[50.0, 50], [100, 0], [0, 100]])
@@ -55,8 +55,8 @@ def test_kl_weights_and_balanced_picks():
 
 @pytest.mark.parametrize("counts", [[-1, 5], [0, 0], [0.5, 1], [1e30, 1]])
 def test_impossible_counts_are_a_flaw(counts):
-    assert flaw_in_counts(Message("counts", 1, {"counts": torch.tensor(counts).float()}))
-    assert flaw_in_counts(Message("counts", 1, {"counts": torch.tensor([0.0, 3])})) is None
+    assert flaw_in_counts(Result({"counts": torch.tensor(counts).float()}))
+    assert flaw_in_counts(Result({"counts": torch.tensor([0.0, 3])})) is None
 
 
 class Own(nn.Module):

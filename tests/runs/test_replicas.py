@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from quorumsgd import Config, run
+from quorumsgd import run
 from quorumsgd.aggregators.chain import Chain
 from quorumsgd.aggregators.copies import merge_copies
 from quorumsgd.attacks import server_attacks
@@ -41,7 +41,7 @@ def test_drop_zeroes_three_tenths():
 
 
 def test_one_server_cannot_make_a_worker_act_however_often_it_asks():
-    vote, started = ServerVote(Config(servers=4, f_servers=1, deadline=0.4), min, Clock()), threading.Barrier(3)
+    vote, started = ServerVote(3, 1, 0.4, min, Clock()), threading.Barrier(3)
 
     def ask(server):
         started.wait()

@@ -6,16 +6,16 @@ from unittest.mock import patch
 
 import torch
 
-from quorumsgd.messages import ROW, Message
-from quorumsgd.ps.compression import Compression
-from quorumsgd.worker.compression import CompressingWorker
+from quorumsgd.link.ef21 import Ef21Link, Ef21Service
+from quorumsgd.messages import ROW
+from quorumsgd.task import Result
 
 
 @contextmanager
 def noting_disagreements():
     """Yield a list that gains each reply whose worker had another model than its server, or meant another row."""
     disagreements, meant = [], defaultdict(list)
-    encoded, decoded = CompressingWorker._encoded, Compression._decoded
+    encoded, decoded = Ef21Service._encoded, Ef21Link._decoded
 
     def on_the_worker(self, mirror, reply, version):
         reply = encoded(self, mirror, reply, version)
@@ -26,14 +26,14 @@ def noting_disagreements():
 
     def on_the_server(self, op, rank, reply):
         outcome, channel = decoded(self, op, rank, reply), self._channels[op]
-        for sent, row, model in meant[rank, channel.version] if isinstance(outcome, Message) else ():
+        for sent, row, model in meant[rank, channel.version] if isinstance(outcome, Result) else ():
             is_unaltered = all(each.equal(reply.tensors[name]) for name, each in sent.items()) and row.isfinite().all()
             if is_unaltered and not (row.equal(outcome.tensors[ROW]) and model.equal(channel.model["parameters"])):
-                disagreements.append((rank, reply.step))
+                disagreements.append((rank, channel.version))
         return outcome
 
     with (
-        patch.object(CompressingWorker, "_encoded", on_the_worker),
-        patch.object(Compression, "_decoded", on_the_server),
+        patch.object(Ef21Service, "_encoded", on_the_worker),
+        patch.object(Ef21Link, "_decoded", on_the_server),
     ):
         yield disagreements

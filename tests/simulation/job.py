@@ -17,12 +17,12 @@ from quorumsgd.config import load
 from quorumsgd.data.samples import Batch
 from quorumsgd.errors import QuorumError
 from quorumsgd.hardware.devices import torch_threads
-from quorumsgd.launch.build_server import Wiring, new_published_states, run_server
+from quorumsgd.launch.build_server import ServerSetup, new_published_states
 from quorumsgd.launch.build_worker import as_service, build_worker
 from quorumsgd.messages import BUSY, POLL, Delayed, Message, error_reply
 from quorumsgd.methods.base import Site
 from quorumsgd.plan.same_job import check_same_job
-from quorumsgd.ps import audit
+from quorumsgd.ps.verify import audit
 from quorumsgd.record.callbacks import Callback
 from quorumsgd.record.checkpoint import sound_checkpoints
 from quorumsgd.record.folder import claim
@@ -313,14 +313,15 @@ class SimulatedJob:
 
         try:
             with claim(self.out, config, [rank], True, partial(check_same_job, plan)) as starts:
-                wiring = Wiring(CPU, life.stop, Callback(), dial("worker", config.workers), background=_AtOnce)
+                workers = dial("worker", config.workers)
+                setup = ServerSetup(plan, rank, starts[rank], CPU, life.stop, Callback(), workers, background=_AtOnce)
                 if config.servers > 1:
                     published = new_published_states(plan, starts[rank], self.scheduler)
                     self.network.listening[process.name] = process, _Faulty(self, process, published, lambda _: 0)
-                    wiring = replace(wiring, servers=dial("server", config.servers), published=published)
+                    setup = replace(setup, servers=dial("server", config.servers), published=published)
                 else:
                     self._note_resume(starts[rank])
-                run_server(plan, rank, starts[rank], wiring)
+                setup.run()
             life.ending = "finished"
         except QuorumError as error:
             life.ending = str(error)

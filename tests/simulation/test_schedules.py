@@ -5,13 +5,12 @@ from dataclasses import replace
 
 import pytest
 
-from quorumsgd.compression.protocol import ROW_VERSION
+from quorumsgd.link.ef21 import ROW_VERSION, Ef21Service
 from quorumsgd.ps import saving
-from quorumsgd.ps.membership import Membership
+from quorumsgd.ps.events import EventLog
 from quorumsgd.record.checkpoint import Checkpoint
 from quorumsgd.transport import caller
 from quorumsgd.worker import worker
-from quorumsgd.worker.compression import CompressingWorker
 from tests.commands import events, metrics, summary
 from tests.simulation.invariants import check, story
 from tests.simulation.schedule import Fault, Schedule, draw
@@ -61,7 +60,7 @@ def has(*kinds):
     [
         (worker, "all_finite", lambda row: True, has("nan batch"), "keeps a NaN"),
         (Checkpoint, "is_complete", True, lambda schedule: not schedule.is_tolerable, "resumed from step"),
-        (Membership, "event", lambda *_: None, has("crash"), "lowered without an event"),
+        (EventLog, "record", lambda *_: None, has("crash"), "lowered without an event"),
         (caller, "DEADLINES_BEFORE_REDIAL", math.inf, has("dropped connection"), "did not finish"),
         (
             saving.Saver,
@@ -81,14 +80,14 @@ def test_putting_a_fault_back_breaks_an_invariant(monkeypatch, owner, name, faul
 
 
 def test_a_worker_that_takes_each_of_its_replies_for_counted_breaks_an_invariant(monkeypatch):
-    def trusting(self, mirror, request, form):
+    def trusting(self, mirror, request):
         values = request.values | ({ROW_VERSION: mirror.offered[0]} if mirror.offered else {})
-        follow(self, mirror, replace(request, values=values), form)
+        follow(self, mirror, replace(request, values=values))
 
     late = Schedule({"workers": 4, "f": 1, "compress": "int4"}, [Fault("delay", "worker-1", 3, seconds=1.1, steps=1)])
     check(late)
-    follow = CompressingWorker._follow_row
-    monkeypatch.setattr(CompressingWorker, "_follow_row", trusting)
+    follow = Ef21Service._follow_row
+    monkeypatch.setattr(Ef21Service, "_follow_row", trusting)
     with pytest.raises(AssertionError, match="the estimates differ"):
         check(late)
 

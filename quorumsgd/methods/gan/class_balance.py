@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from quorumsgd.aggregators.kernels.plain import Floats, Indices
-from quorumsgd.messages import Message, Tensors
+from quorumsgd.messages import Tensors
+from quorumsgd.task import Result
 
 
 @dataclass
@@ -47,8 +48,8 @@ def kl_weights(counts: Floats, ranks: Indices, sign: int) -> Floats:
     return np.asarray(weights / weights.sum())
 
 
-def flaw_in_counts(reply: Message) -> str | None:
-    counts = reply.tensors["counts"]
+def flaw_in_counts(result: Result) -> str | None:
+    counts = result.tensors["counts"]
     if counts.min() < 0 or not counts.any() or counts.frac().any() or counts.max() > 1e12:
         return "its class counts are not whole numbers from 0 to 1e12, or are all zero"
     return None

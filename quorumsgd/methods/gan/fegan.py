@@ -7,13 +7,14 @@ import torch
 from quorumsgd.aggregators.kernels.plain import Floats
 from quorumsgd.compute.learner import flat
 from quorumsgd.errors import InputError
-from quorumsgd.messages import ROW, Form, Message, prefixed, section
-from quorumsgd.methods.base import Fraction, Job, Question, RoundContext, Site, State, share_of
+from quorumsgd.messages import ROW, prefixed, section
+from quorumsgd.methods.base import Fraction, Job, Question, RoundContext, Site, share_of
 from quorumsgd.methods.gan.adversarial import Adversarial, descend, gan_of, halves, real_batch
 from quorumsgd.methods.gan.class_balance import Ledger, flaw_in_counts, kl_weights
 from quorumsgd.registry import METHODS
 from quorumsgd.registry.options import Count, Share
 from quorumsgd.streams import global_stream, numpy_stream
+from quorumsgd.task import Form, Result, State, Task
 
 NETWORKS = ("generator", "discriminator")
 
@@ -72,13 +73,13 @@ class FederatedGan(Adversarial):
         context.state = ledger.as_state() if self._needs_counts else {}
         return {name: replies.median(name) for name in ("loss", "discriminator_loss")}
 
-    def handle(self, site: Site, request: Message, state: State) -> Message:
-        if request.op == "train":
-            return self._train(site, request, state)
+    def handle(self, site: Site, task: Task, state: State) -> Result:
+        if task.op == "train":
+            return self._train(site, task, state)
         labels = site.shard.samples.labels
         assert labels is not None
         counts = np.bincount(labels[site.shard.indices], minlength=site.job.data.classes or 0)
-        return Message(request.op, request.step, {"counts": torch.from_numpy(counts).to(site.learner.dtype)})
+        return Result({"counts": torch.from_numpy(counts).to(site.learner.dtype)})
 
     @property
     def _needs_counts(self) -> bool:
@@ -104,12 +105,12 @@ class FederatedGan(Adversarial):
         is_weak = site.rank in drawn[: round(self.weak_fraction * config.workers)]
         return max(1, self.local_steps // 2) if is_weak else self.local_steps
 
-    def _train(self, site: Site, request: Message, state: State) -> Message:
-        learner, step, config = site.learner, request.step, site.job.config
-        learner.load(request.tensors)
+    def _train(self, site: Site, task: Task, state: State) -> Result:
+        learner, step, config = site.learner, task.step, site.job.config
+        learner.load(task.tensors)
         gan, networks, start = gan_of(learner).train(), halves(learner), flat(learner.parameters, learner.dtype)
         optimizers = [
-            site.optimizer(half, request, section(name, state)) for name, half in zip(NETWORKS, networks, strict=True)
+            site.optimizer(half, task, section(name, state)) for name, half in zip(NETWORKS, networks, strict=True)
         ]
         steps, losses = self._steps_of(site), np.zeros(2)
         with global_stream(site.shard.dropout_seed(step), learner.device), torch.enable_grad():
@@ -120,4 +121,4 @@ class FederatedGan(Adversarial):
         for name, optimizer in zip(NETWORKS, optimizers, strict=True):
             state |= prefixed(name, optimizer.state_dict())
         tensors = {ROW: start.sub_(flat(learner.parameters, learner.dtype)), **learner.buffers()}
-        return Message(request.op, step, tensors, {"loss": float(losses[0]), "discriminator_loss": float(losses[1])})
+        return Result(tensors, {"loss": float(losses[0]), "discriminator_loss": float(losses[1])})

@@ -5,12 +5,13 @@ import numpy as np
 import torch
 
 from quorumsgd.errors import InputError
-from quorumsgd.messages import ROW, Form, Message, prefixed, section
-from quorumsgd.methods.base import Job, Question, RoundContext, Site, State
+from quorumsgd.messages import ROW, prefixed, section
+from quorumsgd.methods.base import Job, Question, RoundContext, Site
 from quorumsgd.methods.gan.adversarial import Adversarial, descend, flat_gradient, gan_of, halves, real_batch
 from quorumsgd.registry import METHODS
 from quorumsgd.registry.options import Index
 from quorumsgd.streams import derive_seed, global_stream, numpy_stream, torch_stream
+from quorumsgd.task import Form, Result, State, Task
 
 
 @METHODS.register("md_gan")
@@ -59,23 +60,21 @@ class MultiDiscriminatorGan(Adversarial):
         context.update(torch.nn.functional.pad(gradient, (0, discriminator.size)), step)
         return {name: replies.median(name) for name in ("loss", "discriminator_loss")}
 
-    def handle(self, site: Site, request: Message, state: State) -> Message:
-        if request.op == "judge":
-            return self._judge(site, request, state)
-        if request.op == "collect":
-            return Message(request.op, request.step, _own_discriminator(site, state))
+    def handle(self, site: Site, task: Task, state: State) -> Result:
+        if task.op == "judge":
+            return self._judge(site, task, state)
+        if task.op == "collect":
+            return Result(_own_discriminator(site, state))
         for name in prefixed("optimizer", section("optimizer", state)):
             del state[name]
-        state |= prefixed("discriminator", request.tensors)
-        return Message(request.op, request.step)
+        state |= prefixed("discriminator", task.tensors)
+        return Result()
 
-    def _judge(self, site: Site, request: Message, state: State) -> Message:
-        gan, discriminator, step = gan_of(site.learner).train(), halves(site.learner)[1], request.step
+    def _judge(self, site: Site, task: Task, state: State) -> Result:
+        gan, discriminator, step = gan_of(site.learner).train(), halves(site.learner)[1], task.step
         discriminator.load(_own_discriminator(site, state))
-        optimizer = site.optimizer(discriminator, request, section("optimizer", state))
-        to_learn, to_judge = (
-            site.learner.on_device(request.tensors[name]).clone() for name in ("to_learn", "to_judge")
-        )
+        optimizer = site.optimizer(discriminator, task, section("optimizer", state))
+        to_learn, to_judge = (site.learner.on_device(task.tensors[name]).clone() for name in ("to_learn", "to_judge"))
         own_loss = 0.0
         with global_stream(site.shard.dropout_seed(step), site.learner.device), torch.enable_grad():
             for number in range((step - 1) * self.disc_steps, step * self.disc_steps):
@@ -84,9 +83,7 @@ class MultiDiscriminatorGan(Adversarial):
             loss = gan.generator_loss(to_judge.requires_grad_())
             (gradient,) = torch.autograd.grad(loss, to_judge)
         state |= prefixed("discriminator", discriminator.snapshot()) | prefixed("optimizer", optimizer.state_dict())
-        return Message(
-            request.op, step, {ROW: gradient.flatten()}, {"loss": loss.item(), "discriminator_loss": own_loss}
-        )
+        return Result({ROW: gradient.flatten()}, {"loss": loss.item(), "discriminator_loss": own_loss})
 
     def _swap(self, context: RoundContext, step: int) -> None:
         """Pass the discriminators round one seeded cycle, so that none stays in place."""

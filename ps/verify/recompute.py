@@ -1,16 +1,18 @@
 """Repeats a worker's computation on the server, and tells a false reply from one that was only rounded otherwise."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from quorumsgd.compute.learner import Learner
 from quorumsgd.errors import Halted
 from quorumsgd.hardware.devices import move
 from quorumsgd.hardware.gpus import use_device
-from quorumsgd.messages import ROW, Message, Tensors, is_model
-from quorumsgd.methods.base import Method, Site
+from quorumsgd.link.plain import PlainLink
+from quorumsgd.messages import ROW, Tensors, is_model
+from quorumsgd.task import Executor, Task
 
 # How far each parameter is moved, as a share of itself, to see what rounding can do. Each is several times the
 # rounding error of a layer in that precision.
@@ -22,20 +24,18 @@ UNREPEATABLE = 0.1  # of a reply's length: more than a GPU's order of summing ch
 
 @dataclass(frozen=True)
 class Recomputer:
-    method: Method
-    site_of: Callable[[int], Site]  # an honest worker of this rank, on a learner of the server's
+    executor: Executor  # of every shard
+    learner: Learner  # on which that computes
+    link: PlainLink
     tolerance: float
 
-    def reply(self, rank: int, request: Message) -> Tensors:
-        """Return the tensors of the honest reply, as they would arrive."""
-        site = self.site_of(rank)
-        use_device(site.learner.device)  # it runs on a thread of its own
-        tensors = dict(self.method.handle(site, request, {}).tensors)
-        if site.job.config.wire == "bfloat16":
-            tensors[ROW] = tensors[ROW].bfloat16().to(site.learner.dtype)
-        return tensors
+    def result(self, task: Task) -> Tensors:
+        """Return the tensors of the honest result, as they would arrive."""
+        use_device(self.learner.device)  # it runs on a thread of its own
+        tensors = self.executor.run(task, {})[0].tensors
+        return {**tensors, ROW: self.link.encode_row(tensors[ROW], self.learner.device).to(self.learner.dtype)}
 
-    def mismatch(self, rank: int, request: Message, claimed: Tensors, honest: Tensors) -> str | None:
+    def mismatch(self, task: Task, claimed: Tensors, honest: Tensors) -> str | None:
         """Say how a reply differs from the honest one, unless rounding explains it.
 
         No fixed tolerance would do: the last bit can tip a ReLU or a maximum, which changes a small model's gradient
@@ -47,44 +47,44 @@ class Recomputer:
         excess = {name: beyond for name, beyond in excess.items() if beyond > 0}
         if not excess:
             return None
-        for explained in self._explained_by_rounding(rank, request, honest):
+        for explained in self._explained_by_rounding(task, honest):
             excess = {name: beyond for name, beyond in excess.items() if beyond > explained[name]}
             if not excess:
                 return None
         name = next(iter(excess))
         return f"its {name} and the server's own lie {gaps[name]:.3g} apart, at a length of {lengths[name]:.3g}"
 
-    def _explained_by_rounding(self, rank: int, request: Message, honest: Tensors) -> Iterator[dict[str, float]]:
-        site = self.site_of(rank)
-        learner = site.learner
+    def _explained_by_rounding(self, task: Task, honest: Tensors) -> Iterator[dict[str, float]]:
+        learner = self.learner
         is_narrow = any(parameter.dtype == torch.bfloat16 for parameter in learner.model.parameters())
-        jitter = JITTER["bfloat16" if is_narrow else site.job.config.precision]
+        jitter = JITTER["bfloat16" if is_narrow else learner.precision]
         models = {
             name: move(tensor, learner.device).to(learner.dtype)
-            for name, tensor in request.tensors.items()
+            for name, tensor in task.tensors.items()
             if is_model(name)
         }
         # A gradient that has all but vanished is nothing but rounding, and so small a difference cannot move the model.
         yield dict.fromkeys(honest, torch.finfo(torch.float32).eps * max(_lengths(models).values()))
-        yield {name: JITTER_MARGIN * change for name, change in self._repeat(rank, request, honest).items()}
-        generator = torch.Generator(learner.device).manual_seed(request.step)
+        yield {name: JITTER_MARGIN * change for name, change in self._repeat(task, honest).items()}
+        generator = torch.Generator(learner.device).manual_seed(task.step)
         for _ in range(JITTER_DRAWS):
             noise = torch.randn(learner.size, generator=generator, device=learner.device, dtype=learner.dtype)
             for signed in (jitter, -jitter):  # one of the two is on the far side of a kink that lies close by
                 moved = {name: model.addcmul(model, noise, value=signed) for name, model in models.items()}
-                jittered = replace(request, tensors={**request.tensors, **moved})
-                changes = _distances(reply := self.reply(rank, jittered), honest)
+                jittered = task._replace(tensors={**task.tensors, **moved})
+                reply = self.result(jittered)
+                changes = _distances(reply, honest)
                 if self._is_large(changes, honest):
-                    self._repeat(rank, jittered, reply)
+                    self._repeat(jittered, reply)
                 yield {name: JITTER_MARGIN * change for name, change in changes.items()}
 
-    def _repeat(self, rank: int, request: Message, earlier: Tensors) -> dict[str, float]:
+    def _repeat(self, task: Task, earlier: Tensors) -> dict[str, float]:
         """Return how far a second computation lies from the first. Chance in it would pass for rounding, or a lie."""
-        changes = _distances(self.reply(rank, request), earlier)
+        changes = _distances(self.result(task), earlier)
         if self._is_large(changes, earlier):
             raise Halted(
-                f"at step {request.step}, the server computed the reply of worker {rank} twice and got two results, so "
-                "it cannot audit this job.\nMake the data, the model and the loss draw only from the seeded "
+                f"at step {task.step}, the server computed the reply of worker {task.shard} twice and got two results, "
+                "so it cannot audit this job.\nMake the data, the model and the loss draw only from the seeded "
                 "generators and keep state only in buffers, then add --resume. Or start a run without audit."
             )
         return changes

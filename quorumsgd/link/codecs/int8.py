@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from quorumsgd.compression.integers import Integers
+from quorumsgd.link.codecs.integers import Integers
 from quorumsgd.registry import CODECS
 
 

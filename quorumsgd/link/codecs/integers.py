@@ -8,9 +8,9 @@ from torch import Tensor
 
 from quorumsgd.aggregators.kernels import compiler
 from quorumsgd.aggregators.kernels.emitter import FRAME_SLOTS
-from quorumsgd.compression import programs
-from quorumsgd.compression.blockwise import BLOCK, Blockwise
-from quorumsgd.compression.programs import LEAST_SCALE
+from quorumsgd.link.codecs import programs
+from quorumsgd.link.codecs.blockwise import BLOCK, Blockwise
+from quorumsgd.link.codecs.programs import LEAST_SCALE
 
 
 class Integers(Blockwise):

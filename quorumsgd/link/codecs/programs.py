@@ -5,7 +5,7 @@ from typing import Any
 from llvmlite import ir
 
 from quorumsgd.aggregators.kernels.emitter import FLOATS, I32, Emitter, Value
-from quorumsgd.compression.blockwise import BLOCK
+from quorumsgd.link.codecs.blockwise import BLOCK
 
 I8, I16, F32 = ir.IntType(8), ir.IntType(16), FLOATS[4]
 LEAST_SCALE = 2.0**-100  # its reciprocal is finite, and its multiples are no denormals

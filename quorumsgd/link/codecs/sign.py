@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from quorumsgd.compression.blockwise import Blockwise
+from quorumsgd.link.codecs.blockwise import Blockwise
 from quorumsgd.registry import CODECS
 
 

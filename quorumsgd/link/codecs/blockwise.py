@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from quorumsgd.compression.base import Codec, Layout
 from quorumsgd.hardware.devices import move
+from quorumsgd.link.codecs.base import Codec, Layout
 from quorumsgd.messages import Tensors
 
 BLOCK = 64

@@ -6,8 +6,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from quorumsgd.compression.base import Codec, Layout
 from quorumsgd.hardware.devices import move
+from quorumsgd.link.codecs.base import Codec, Layout
 from quorumsgd.messages import Tensors
 from quorumsgd.registry import CODECS
 

@@ -1,0 +1,138 @@
+"""Statistics of each worker: what it sent, how long it took, and how suspect it is. They change no update."""
+
+from collections.abc import Iterable, Mapping
+from copy import deepcopy
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from quorumsgd.aggregators.base import Aggregate
+from quorumsgd.messages import CUT_SHORT
+from quorumsgd.ps.events import EventLog
+from quorumsgd.ps.pace import add_time, median_time
+from quorumsgd.ps.replies import Gathered
+from quorumsgd.ps.suspicion import REJECTED, SIGNS, evidence
+from quorumsgd.record.summary import SUSPECT
+from quorumsgd.transport.caller import COMPUTING, Timing
+
+FEWEST_ROUNDS = 20  # nobody is named as a suspect on less evidence than this
+
+
+@dataclass
+class Tally:
+    replies: int = 0
+    rejected: int = 0
+    late: int = 0
+    missed: int = 0  # steps at which it was asked, and was late or away
+    afresh: int = 0  # how often it has come back without its state
+    cut_short: int = 0  # replies with fewer local steps than were asked for
+    judged: int = 0  # rounds that gave evidence for or against it
+    signs: list[float] = field(default_factory=lambda: [0.0] * len(SIGNS))  # summed over those rounds
+    weighed: int = 0  # rounds in which the rule has said what weight it gave this worker
+    weight: float = 0.0  # the sum of those, where an even share counts 1
+    reply_times: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def suspicion(self) -> float:
+        return min(1.0, max(0.0, *self.signs) / self.judged) if self.judged else 0.0
+
+    @property
+    def is_suspect(self) -> bool:
+        return self.judged >= FEWEST_ROUNDS and self.suspicion > SUSPECT
+
+    @property
+    def mean_weight(self) -> float | None:
+        rounds = self.weighed + self.rejected  # a rejected reply has had no weight
+        return self.weight / rounds if rounds else None
+
+    def judge(self, signs: list[float]) -> None:
+        self.judged += 1
+        self.signs = [total + sign for total, sign in zip(self.signs, signs, strict=True)]
+
+
+class Tallies:
+    def __init__(self, workers: int, events: EventLog, banned: Mapping[int, int]) -> None:
+        """`banned` is the roster's own, and so stays current."""
+        self._events, self._banned = events, banned
+        self._tallies = [Tally() for _ in range(workers)]
+        self._recent = [Tally() for _ in range(workers)]
+        self._last_missed: dict[int, int] = {}  # a step may ask twice
+
+    def count(self, step: int, gathered: Gathered, timings: Iterable[Timing]) -> None:
+        """Count the attempt that reached a quorum."""
+        self._events.is_training = True
+        for rank, values in gathered.values.items():
+            tally = self._tallies[rank]
+            if values.get("afresh") and (step > 1 or tally.replies):  # a step may ask twice
+                tally.afresh += 1
+                warning = f"worker {rank} came without its state, which starts afresh at step {step}."
+                self._events.warn_once(rank, warning)
+            if type(values.get(CUT_SHORT)) is int:
+                tally.cut_short += 1
+                why = f"it had time for only {values[CUT_SHORT]} of its local steps"
+                self._events.record(step, rank, "slow", why)
+                warning = f"worker {rank} is slow at step {step}: {why}. Raise deadline for more."
+                self._events.warn_once(rank, warning, "local steps")
+            tally.replies += 1
+        for rank, failure in gathered.failures.items():
+            self._tallies[rank].rejected += failure.kind == "rejected"
+            self._tallies[rank].late += failure.kind == "late"
+            if failure.kind == "rejected":
+                self._add_evidence(rank, REJECTED)
+            elif self._last_missed.get(rank) != step:
+                self._last_missed[rank] = step
+                self._tallies[rank].missed += 1
+            if failure is COMPUTING:
+                self._events.warn_of_lateness(step, rank, failure)
+        for rank, _, seconds in timings:
+            if not seconds and rank in gathered.values:  # in one process, the caller's clock stands still
+                seconds = float(gathered.values[rank]["seconds"] or 0)
+            if seconds:
+                add_time(self._tallies[rank].reply_times, seconds)
+
+    def judge(self, step: int, replies: Gathered, segment: str, result: Aggregate) -> None:
+        """Compare each row with what the rule has made of them all."""
+        ranks, places = replies.ranks.tolist(), replies.places
+        for rank, signs in zip(ranks, evidence(replies.matrix(segment), places, result).values(), strict=True):
+            self._add_evidence(rank, signs)
+        if result.flagged:
+            self._events.flagged(step, result.flagged)
+        if result.weights is not None and result.weights[places].mean() > 0:
+            shares = result.weights[places] / result.weights[places].mean()
+            for rank, share in zip(ranks, shares.tolist(), strict=True):
+                self._tallies[rank].weighed += 1
+                self._tallies[rank].weight += share
+
+    def take_recent_suspicion(self) -> list[float | None]:
+        """Return each worker's suspicion over the rounds since the last call, or None if they gave no evidence."""
+        recent, self._recent = self._recent, [Tally() for _ in self._recent]
+        return [round(tally.suspicion, 3) if tally.judged else None for tally in recent]
+
+    def suspects(self) -> dict[int, float]:
+        tallies = enumerate(self._tallies)
+        return {rank: tally.suspicion for rank, tally in tallies if tally.is_suspect and rank not in self._banned}
+
+    def summary(self) -> list[dict[str, Any]]:
+        has_weights = any(tally.weighed for tally in self._tallies)
+        return [
+            {
+                "rank": rank,
+                **{name: getattr(tally, name) for name in ("replies", "rejected", "late", "suspicion")},
+                "seconds": median_time(tally.reply_times),
+                "banned": self._banned.get(rank),
+                "weight": tally.mean_weight if has_weights else None,
+                **{name: getattr(tally, name) for name in ("cut_short", "missed", "afresh")},
+            }
+            for rank, tally in enumerate(self._tallies)
+        ]
+
+    def export(self) -> list[dict[str, Any]]:
+        return [asdict(tally) for tally in self._tallies]
+
+    def load(self, tallies: list[dict[str, Any]]) -> None:
+        self._last_missed.clear()
+        known = [Tally(**deepcopy(tally)) for tally in tallies]
+        self._tallies = known + [Tally() for _ in self._tallies[len(known) :]]  # a resume may add workers
+
+    def _add_evidence(self, rank: int, signs: list[float]) -> None:
+        self._tallies[rank].judge(signs)
+        self._recent[rank].judge(signs)

@@ -1,0 +1,1 @@
+"""How tasks and results are encoded between a server and its workers."""

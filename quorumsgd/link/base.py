@@ -1,0 +1,54 @@
+"""What the server's end of a link is."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Protocol
+
+import torch
+
+from quorumsgd.errors import shown
+from quorumsgd.messages import Failure, Message, Outcome
+from quorumsgd.task import Committed, Result, Task
+
+Tasks = Mapping[int, Task]  # by the rank that computes each
+Replies = Iterable[tuple[int, Outcome]]  # with their senders, as they come
+Results = Iterator[tuple[int, Result | Failure]]
+
+
+class Link(Committed, Protocol):
+    @property
+    def row_dtype(self) -> torch.dtype:
+        """Of the rows that `receive` yields."""
+
+    def send(self, tasks: Tasks, whole: Collection[int] = ()) -> tuple[dict[int, Message], Tasks]:
+        """Return the requests, and the tasks as the workers will decode them. `whole` are to reply without a code."""
+
+    def receive(self, tasks: Tasks, replies: Replies) -> Results:
+        """Decode the replies to these tasks."""
+
+    def as_if_sent(self, rank: int, task: Task, result: Result) -> Result | Failure:
+        """Return what would arrive if a worker that was asked for a whole row had encoded this one."""
+
+    def reply_bytes(self, op: str) -> int:
+        """Return the size in which a valid reply travels."""
+
+
+def as_requests(tasks: Tasks) -> dict[int, Message]:
+    """Workers with the same task get the very same message, which a transport then prepares once."""
+    shared: dict[tuple[str, int], Message] = {}
+    requests = {}
+    for rank, task in tasks.items():
+        key = task.op, id(task.tensors)
+        if key not in shared:
+            shared[key] = Message(task.op, task.step, task.tensors, task.values)
+        requests[rank] = shared[key]
+    return requests
+
+
+def as_result(task: Task, reply: Outcome) -> Result | Failure:
+    if isinstance(reply, Failure):
+        return reply
+    if reply.op != task.op:
+        return Failure("rejected", f"it answers {shown(reply.op)}, not {task.op!r}", proven=True)
+    if reply.step != task.step:
+        return Failure("rejected", f"wrong step: it is for step {reply.step}, not {task.step}", proven=True)
+    return Result(reply.tensors, reply.values)
