@@ -20,7 +20,7 @@ import yaml
 from benchmarks.local_run import ENDLESS, LocalRun, Tail, example, paces
 from benchmarks.table import Table
 from quorumsgd.launch.environment import ENVIRONMENT
-from quorumsgd.system.forking import die_with
+from quorumsgd.system.processes import die_with
 
 STEPS, WORKERS, F, DEADLINE = 2000, 15, 3, 1.0
 STEPS_BETWEEN_FAULTS = 20

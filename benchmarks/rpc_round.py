@@ -13,7 +13,7 @@ import threading
 import time
 
 from quorumsgd.launch.environment import ENVIRONMENT
-from quorumsgd.system.forking import die_with, exit_now
+from quorumsgd.system.processes import die_with, exit_now
 
 os.environ.update(ENVIRONMENT, GLOO_SOCKET_IFNAME="lo")
 

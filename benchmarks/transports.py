@@ -13,7 +13,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 
 from quorumsgd.launch.environment import ENVIRONMENT
-from quorumsgd.system.forking import die_with
+from quorumsgd.system.processes import die_with
 
 os.environ.update(ENVIRONMENT)
 

@@ -19,7 +19,7 @@ import psutil
 from quorumsgd.config.cluster import Peer
 from quorumsgd.errors import Diverged, Interrupted, Restartable
 from quorumsgd.system.files import write_text
-from quorumsgd.system.forking import die_with, how_it_ended
+from quorumsgd.system.processes import die_with, how_it_ended
 
 STATE, LOG = "state.json", "log.txt"
 MOST_QUICK_DEATHS = 10

@@ -16,7 +16,7 @@ from quorumsgd.errors import Interrupted, cause
 from quorumsgd.launch.local import prepare_local, run_plan
 from quorumsgd.plan.prepare import Plan
 from quorumsgd.record.callbacks import Callback
-from quorumsgd.system.forking import how_it_ended
+from quorumsgd.system.processes import how_it_ended
 
 log = logging.getLogger("quorumsgd")
 

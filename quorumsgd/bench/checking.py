@@ -23,7 +23,7 @@ from quorumsgd.launch.local import prepare_local
 from quorumsgd.plan.data import DataCache
 from quorumsgd.plan.memo import OF_THE_ROUND, Memo
 from quorumsgd.plan.prepare import check_names
-from quorumsgd.system.forking import die_with
+from quorumsgd.system.processes import die_with
 
 log = logging.getLogger("quorumsgd")
 

@@ -23,7 +23,7 @@ from quorumsgd.launch.environment import hide_unused_gpus
 from quorumsgd.plan.data import DataCache
 from quorumsgd.plan.prepare import Plan, prepare
 from quorumsgd.registry.table import forget_user_files
-from quorumsgd.system.forking import die_with, exit_now, how_it_ended
+from quorumsgd.system.processes import die_with, exit_now, how_it_ended
 from quorumsgd.transport.base import StopRequest
 
 SAVE_SECONDS = 30  # that a cell has for its checkpoint after a signal

@@ -26,7 +26,7 @@ from quorumsgd.data.samples import Batch, Images, Samples, is_plain
 from quorumsgd.data.shard import Shard
 from quorumsgd.errors import InputError, QuorumError, Restartable, RunError, cause
 from quorumsgd.system.clock import Clock
-from quorumsgd.system.forking import die_with
+from quorumsgd.system.processes import die_with
 
 BATCHES_AHEAD = 2  # for each loader
 MOST_BY_DEFAULT = 4

@@ -10,7 +10,7 @@ import torch
 
 from quorumsgd.errors import InputError, cause
 from quorumsgd.hardware.fp32_precision import FULL_PRECISION, fp32_precision_kept
-from quorumsgd.system.forking import in_child
+from quorumsgd.system.processes import in_child
 
 # What CUDA and its libraries say when the process's context may be beyond repair. Lack of memory is not that.
 _FATAL = re.compile(r"CUDA (driver )?error: (?!out of memory|CUBLAS_STATUS_ALLOC_FAILED)|_STATUS_EXECUTION_FAILED")

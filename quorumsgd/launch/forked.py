@@ -29,7 +29,7 @@ from quorumsgd.record.callbacks import Callback
 from quorumsgd.record.folder import PROCESSES
 from quorumsgd.record.resume import Start
 from quorumsgd.system.files import strict_json, write_text
-from quorumsgd.system.forking import die_with, exit_now, how_it_ended, share_objects_with_children
+from quorumsgd.system.processes import die_with, exit_now, how_it_ended, share_objects_with_children
 from quorumsgd.transport import sockets
 from quorumsgd.transport.base import StopRequest
 from quorumsgd.transport.certificates import Certificate

@@ -23,7 +23,7 @@ from quorumsgd.errors import InputError, QuorumError, RunError, cause, error_wit
 from quorumsgd.launch.environment import ENVIRONMENT
 from quorumsgd.registry import REGISTRIES, normalise
 from quorumsgd.registry.table import LIVE_OBJECTS
-from quorumsgd.system.forking import die_with, exit_now
+from quorumsgd.system.processes import die_with, exit_now
 
 log = logging.getLogger("quorumsgd")
 

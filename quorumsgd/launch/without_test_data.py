@@ -19,7 +19,7 @@ from quorumsgd.launch.cluster import credentials_of, meet, open_port
 from quorumsgd.launch.endpoint import Endpoint, peers_of
 from quorumsgd.launch.process import check_still_wanted
 from quorumsgd.plan.prepare import Plan, prepare
-from quorumsgd.system.forking import in_child
+from quorumsgd.system.processes import in_child
 from quorumsgd.transport.credentials import Credentials
 from quorumsgd.transport.frames import Refused
 from quorumsgd.transport.server_tracker import ServerTracker

@@ -7,7 +7,7 @@ import torch
 
 from quorumsgd.config.cluster import Address, Peer
 from quorumsgd.messages import Message
-from quorumsgd.system.forking import exit_now
+from quorumsgd.system.processes import exit_now
 from quorumsgd.transport.base import StopRequest
 from quorumsgd.transport.caller import Caller
 from quorumsgd.transport.credentials import Credentials

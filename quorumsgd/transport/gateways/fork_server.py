@@ -12,7 +12,7 @@ import psutil
 import torch
 
 from quorumsgd.errors import RunError
-from quorumsgd.system.forking import die_with, exit_now, flush_output, share_objects_with_children
+from quorumsgd.system.processes import die_with, exit_now, flush_output, share_objects_with_children
 from quorumsgd.transport.gateways.channel import Channel, Note
 
 Gateway = Callable[[Channel, Note], object]  # runs until the server hangs up
