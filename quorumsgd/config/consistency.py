@@ -48,10 +48,6 @@ def _check_early_stop(config: Config) -> None:
         raise InputError("early_stop needs a score to watch. Set keep_best, for example to validation_loss.")
     if not config.eval_every:
         raise InputError("early_stop counts evaluations, and eval_every is 0. Set that to a number of steps.")
-    if config.servers > 1:
-        raise InputError(
-            "with early_stop, several servers could stop at different steps. Remove it, or set servers to 1."
-        )
 
 
 def _check_servers(config: Config) -> None:
