@@ -70,3 +70,13 @@ def gpu(request, has_real_gpu):
     if not has_real_gpu or "stand_in" in request.fixturenames:
         request.getfixturevalue("stand_in")
     return torch.device("cuda", 0)
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    """The folder of a small GPT-2."""
+    for extra in ("peft", "transformers"):
+        pytest.importorskip(extra)
+    from tests.plain_pytorch.small_gpt import write_small_gpt
+
+    return write_small_gpt(tmp_path_factory.mktemp("small"))

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from quorumsgd import aggregate
 from quorumsgd.registry import RULES
 from tests.aggregators import reference
+from tests.aggregators.checks import sample
 from tests.aggregators.reference_baselines import BASELINES
 
 CASES = [
@@ -21,13 +22,6 @@ CASES = [
     ("flag", {"r": 2, "scale": "median_norm", "iterations": 2}),
     ("centered_clipping", {"tau": 3.0, "iterations": 3}),
 ]
-
-
-def sample(n, d, f, seed=0):
-    rng = np.random.default_rng(seed)
-    rows = rng.normal(size=(n, d)) * rng.uniform(0.5, 2, (n, 1)) + rng.normal(size=d)
-    rows[rng.permutation(n)[:f]] *= -7
-    return torch.from_numpy(rows)
 
 
 def assert_agrees(rule, rows, f, tolerance, **options):

@@ -3,7 +3,7 @@ import torch
 from safetensors.torch import load, save
 
 from quorumsgd import Aggregator, QuorumError, aggregate, register_preaggregator
-from tests.aggregators.test_against_reference import sample
+from tests.aggregators.checks import sample
 
 
 def running_mean(rows, ranks, step, state):

@@ -9,8 +9,7 @@ from quorumsgd.aggregators.fldetector_maths import upper_cluster
 from quorumsgd.config.plugin import Plugin
 from quorumsgd.streams import derive_seed
 from tests.aggregators import reference_baselines as reference
-from tests.aggregators.test_against_reference import sample
-from tests.aggregators.test_state_against_reference import assert_follows, echo, nobody, rounds
+from tests.aggregators.checks import assert_follows, echo, nobody, rounds, sample
 
 seeds, sizes = st.integers(0, 10**6), st.sampled_from([(7, 1), (10, 2), (15, 3)])
 DTYPES = [(torch.float64, 1e-9), (torch.float32, 1e-5)]

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from quorumsgd import aggregate
 from quorumsgd.registry import RULES
-from tests.aggregators.test_against_reference import sample
+from tests.aggregators.checks import sample
 
 N, F, D = 11, 2, 70
 SINGLE = [entry.name for entry in RULES.entries() if entry.built_in and entry.factory.kind == "rule"]

@@ -4,22 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from quorumsgd.aggregators.base import Context
-from quorumsgd.aggregators.chain import Chain
 from quorumsgd.config.plugin import Plugin
 from quorumsgd.registry import RULES
 from tests.aggregators import reference_over_time as reference
-
-ATTACKERS = [1, 4, 6]
-
-
-def nobody(rows, step, rng):
-    pass
-
-
-def echo(rows, step, rng):
-    """Near copies, which drift apart until they are echoes no more."""
-    rows[ATTACKERS] = rows[1] + 0.005 * (1 + step) * rng.normal(size=rows[ATTACKERS].shape)
+from tests.aggregators.checks import ATTACKERS, assert_follows, echo, nobody, rounds
 
 
 def contrary(rows, step, rng):
@@ -45,33 +33,6 @@ def stuck(rows, step, rng):
     """A row that has not changed has no cosine with any other."""
     rows[1] = 0.3
     rows[4] = np.cos(step // 3 + np.arange(rows.shape[1]))
-
-
-def rounds(attack, together=0.2, n=13, d=40, steps=50):
-    """Yield f, the present workers and all rows. Honest ones mix four classes, and change together and alone."""
-    rng = np.random.default_rng(0)
-    offsets = rng.dirichlet(np.ones(4), n) @ rng.normal(size=(4, d))
-    for step in range(steps):
-        rows = offsets + together * rng.normal(size=d) + 0.15 * rng.normal(size=(n, d))
-        if not together:  # changes that cancel, as at an optimum, make the typical cosine negative
-            rows += offsets.mean(0) - rows.mean(0)
-        attack(rows, step, rng)
-        joined = n - 2 if step < 6 else n  # so the state has to grow
-        absent = [n - 1] if 20 <= step < 28 else rng.choice(n, rng.integers(3))
-        f = {9: 0, 10: 1, 11: 2, 33: 4, 34: 0, 35: 2, 36: 1}.get(step, 3)
-        yield f, rng.permutation(np.setdiff1d(np.arange(joined), absent)), rows
-
-
-def assert_follows(plugin, expected, rounds, dtype=torch.float64, tolerance=1e-9):
-    chain, state = Chain.build([plugin], 3), {}
-    for step, (f, present, rows) in enumerate(rounds):
-        matrix = torch.from_numpy(rows[present]).to(dtype)
-        result = chain(matrix, f, Context(state=state, ranks=present))
-        state = result.state
-        vector = expected.step(dict(zip(present.tolist(), matrix.double().numpy(), strict=True)), f)
-        np.testing.assert_allclose(result.vector, vector, rtol=0, atol=tolerance, err_msg=f"step {step}")
-        result.vector.zero_()  # as an optimizer may; the state must not notice
-    return state
 
 
 def assert_same_memory(state, expected):

@@ -15,7 +15,7 @@ import torch
 from quorumsgd.aggregators import kernels
 from quorumsgd.aggregators.kernels import trial
 from quorumsgd.aggregators.kernels.plain import Kernels
-from tests.aggregators.test_kernels import check_against_numpy
+from tests.aggregators.kernel_checks import check_against_numpy
 
 triton = pytest.importorskip("triton")
 cuda = importlib.import_module("quorumsgd.aggregators.kernels.cuda")

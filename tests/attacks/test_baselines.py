@@ -6,9 +6,8 @@ from quorumsgd import run
 from quorumsgd.config.load import load_config
 from quorumsgd.data.shard import Shard
 from quorumsgd.plan.prepare import prepare
-from tests.attacks.test_campaigns import rows_of
-from tests.attacks.test_harm import JOB
-from tests.attacks.test_vectors import attack, data, setting
+from tests.attacks.runs import HARM_JOB, rows_of
+from tests.attacks.views import attack, data, setting
 
 
 def test_each_attacker_of_dba_sets_one_of_the_four_bars():
@@ -26,7 +25,7 @@ def test_each_attacker_of_dba_sets_one_of_the_four_bars():
 
 @pytest.mark.parametrize("name", ["dba", "neurotoxin"])
 def test_the_whole_trigger_takes_hold_without_showing_in_the_accuracy(name):
-    job = JOB | {"rule": "average", "attack": {"name": name, "target": 3}, "steps": 100, "batched": True}
+    job = HARM_JOB | {"rule": "average", "attack": {"name": name, "target": 3}, "steps": 100, "batched": True}
     attacked, control = run(job), run(job | {"attackers": 0})
     assert attacked["attack_success_rate"] > 0.9 > 0.5 > control["attack_success_rate"] and attacked["accuracy"] > 0.85
 
@@ -47,7 +46,7 @@ def test_poisonedfl_keeps_its_signs_and_backs_off_when_the_model_does_not_follow
         return seen[-1][1]
 
     options = {"name": "poisonedfl", "window": 3, "least_scale": 3.5}
-    run(JOB | {"rule": honest_mean, "attack": options, "steps": 12})
+    run(HARM_JOB | {"rule": honest_mean, "attack": options, "steps": 12})
     rows, results = (torch.stack(each).double() for each in zip(*seen, strict=True))
     assert (rows.sign().sum(dim=0).abs() == rows.count_nonzero(dim=0)).all() and abs(rows[-1].sign().mean()) < 0.05
     scales = rows[1:].norm(dim=1) / results[:-1].norm(dim=1)
@@ -58,7 +57,7 @@ def test_poisonedfl_keeps_its_signs_and_backs_off_when_the_model_does_not_follow
 
 
 def test_poisonedfl_ruins_the_average_and_drags_a_median_its_way(tmp_path):
-    job = JOB | {"attack": "poisonedfl", "batched": True}
+    job = HARM_JOB | {"attack": "poisonedfl", "batched": True}
     assert not run(job | {"rule": "average"})["accuracy"] > 0.3
     seen = []
 

@@ -5,16 +5,8 @@ import torch
 
 from quorumsgd import Config, QuorumError, run
 from quorumsgd.config.attackers import attack_counts
+from tests.attacks.runs import JOB, rows_of
 from tests.commands import events, metrics
-
-JOB = {"workers": 7, "f": 3, "steps": 9, "transport": "inprocess", "device": "cpu", "worker_momentum": 0}
-
-
-def rows_of(**keys):
-    """What the server has got: steps x workers x columns. The model never moves."""
-    seen = []
-    run(JOB | {"rule": lambda rows: seen.append(rows) or rows[0] * 0} | keys)
-    return torch.stack(seen)
 
 
 @pytest.mark.parametrize("batched", [False, True])

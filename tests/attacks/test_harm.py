@@ -5,13 +5,12 @@ from functools import cache
 import pytest
 
 from quorumsgd import run
-
-JOB = {"workers": 7, "f": 2, "steps": 60, "transport": "inprocess", "optimizer": {"lr": 0.3}, "checkpoint_every": 0}
+from tests.attacks.runs import HARM_JOB
 
 
 @cache
 def clean(rule, split="iid"):
-    return run(JOB | {"rule": rule, "split": split})
+    return run(HARM_JOB | {"rule": rule, "split": split})
 
 
 @pytest.mark.parametrize(
@@ -19,8 +18,8 @@ def clean(rule, split="iid"):
     ["reverse", "gaussian", {"name": "ipm", "epsilon": 5}, {"name": "alie", "z": 30}, "optimal_ipm", "optimal_alie"],
 )
 def test_unbounded_attacks_ruin_the_average_but_not_the_default(attack):
-    assert run(JOB | {"attack": attack, "rule": "average"})["accuracy"] < 0.5 < 0.9 < clean("average")["accuracy"]
-    assert run(JOB | {"attack": attack})["accuracy"] > 0.8
+    assert run(HARM_JOB | {"attack": attack, "rule": "average"})["accuracy"] < 0.5 < 0.9 < clean("average")["accuracy"]
+    assert run(HARM_JOB | {"attack": attack})["accuracy"] > 0.8
 
 
 @pytest.mark.parametrize(
@@ -31,17 +30,17 @@ def test_unbounded_attacks_ruin_the_average_but_not_the_default(attack):
     ],
 )
 def test_subtle_attacks_raise_the_test_loss_under_a_robust_rule(attack, rule):
-    attacked = run(JOB | {"attack": attack, "rule": rule, "split": "dirichlet"})
+    attacked = run(HARM_JOB | {"attack": attack, "rule": rule, "split": "dirichlet"})
     assert attacked["test_loss"] > 1.15 * clean(rule, "dirichlet")["test_loss"]
 
 
 def test_mimic_hurts_where_the_workers_data_differ():
-    job = JOB | {"rule": "krum", "split": "label_sorted"}
+    job = HARM_JOB | {"rule": "krum", "split": "label_sorted"}
     assert run(job | {"attack": "mimic"})["accuracy"] < 0.35 < 0.8 < run(job | {"rule": "average"})["accuracy"]
 
 
 def test_a_backdoor_takes_hold_under_the_average_without_showing_in_the_accuracy():
-    job = JOB | {"rule": "average", "attack": {"name": "backdoor", "target": 3}}
+    job = HARM_JOB | {"rule": "average", "attack": {"name": "backdoor", "target": 3}}
     attacked, control = run(job), run(job | {"attackers": 0})
     assert attacked["attack_success_rate"] > 0.9 and attacked["accuracy"] > 0.85
     assert control["attack_success_rate"] < 0.5
@@ -49,6 +48,6 @@ def test_a_backdoor_takes_hold_under_the_average_without_showing_in_the_accuracy
 
 @pytest.mark.parametrize("attack", ["nan", "inf"])
 def test_a_non_finite_row_never_reaches_the_model(attack):
-    summary = run(JOB | {"attack": attack, "rule": "average"})
+    summary = run(HARM_JOB | {"attack": attack, "rule": "average"})
     assert summary["accuracy"] > 0.9
     assert [(w["rejected"], w["replies"]) for w in summary["workers"]] == [(60, 0)] * 2 + [(0, 60)] * 5

@@ -2,35 +2,20 @@
 
 import math
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 import pytest
 import torch
 
 from quorumsgd import QuorumError
-from quorumsgd.aggregators.chain import Chain
-from quorumsgd.attacks.base import Setting, View
-from quorumsgd.attacks.custom import build_attack
-from quorumsgd.config.plugin import Plugin
-from quorumsgd.data.digits import digits
+from quorumsgd.attacks.base import View
 from quorumsgd.data.shard import Shard
 from quorumsgd.messages import Message
-from quorumsgd.registry import ATTACKS
+from tests.attacks.views import attack, data, setting
 
 G = torch.tensor([1.0, -2], dtype=torch.float64)
 H = torch.tensor([[1.0, -2], [2, -6], [3, -4]], dtype=torch.float64)
 LONG = torch.ones(50_000)
-data = cache(digits)
-
-
-def attack(name, **options):
-    entry = ATTACKS.find(name, "attack")
-    return build_attack(entry, entry.read(options, "attack"))
-
-
-def setting(workers=4, attackers=1, rule="average"):
-    return Setting(workers, attackers, attackers, Chain.build([Plugin(rule)], attackers), data())
 
 
 def sent(name, gradient=G, honest=H, attackers=1, rule="average", rank=0, step=1, state=None, **options):

@@ -14,9 +14,9 @@ from quorumsgd.config.load import load_config
 from quorumsgd.link.ef21 import Ef21Service
 from quorumsgd.plan.prepare import prepare
 from tests.commands import events, metrics
-from tests.methods.test_on_the_runtime import JOBS as METHODS
+from tests.methods.jobs import JOBS as METHODS
 from tests.runs.jobs import undisturbed
-from tests.runs.test_training import JOB, trained, with_batch_norm
+from tests.runs.training import JOB, trained, with_batch_norm
 
 TOP_K = {"name": "top_k", "share": 0.1}
 ATTACKED = JOB | {"f": 1, "attack": "sign_flip"}

@@ -11,28 +11,10 @@ from quorumsgd import QuorumError, run
 from quorumsgd.deploy import supervisor
 from quorumsgd.hardware.gpus import is_fatal
 from tests.commands import events, metrics, pids, reach, summary, until
+from tests.cuda.plugins import breaking_loss
 from tests.runs.jobs import ENDLESS, cluster, start_server, start_workers
 
 JOB = {"workers": 3, "f": 1, "steps": 3}
-BREAKS_ONCE = """
-import os, torch
-from tests import stand_in
-
-calls = []
-
-def loss(outputs, targets):
-    calls.append(outputs.is_cuda and outputs.requires_grad)
-    if sum(calls) == 4 and os.path.exists({fuse!r}) and {where}:
-        os.remove({fuse!r})
-        stand_in.break_gpu()
-    return torch.nn.functional.cross_entropy(outputs, targets)
-"""
-
-
-def breaking_loss(folder, where="True"):
-    (folder / "fuse").touch()
-    (folder / "breaks.py").write_text(BREAKS_ONCE.format(fuse=str(folder / "fuse"), where=where))
-    return f"{folder}/breaks.py:loss"
 
 
 @pytest.mark.parametrize("transport", ["rpc", "inprocess"])

@@ -8,7 +8,7 @@ import yaml
 
 from quorumsgd import Config, run
 from quorumsgd.bench import local
-from tests.cuda.test_faults import breaking_loss
+from tests.cuda.plugins import breaking_loss
 
 BASE = {"workers": 3, "f": 1, "steps": 3, "attack": "reverse", "device": "cuda"}
 TELLS_ITS_PLACE = """

@@ -7,8 +7,7 @@ import torch
 from torch import nn
 
 from quorumsgd import QuorumError, aggregate, run
-from tests.runs.test_simulator import with_dropout
-from tests.runs.test_training import trained
+from tests.runs.training import trained, with_dropout
 
 JOB = {"workers": 5, "f": 1, "steps": 3, "transport": "inprocess", "device": "cuda"}
 

@@ -4,17 +4,10 @@ import pytest
 import torch
 
 from quorumsgd import aggregate
-from quorumsgd.aggregators.base import PreAggregator
 from quorumsgd.aggregators.kernels import kernels_for
-from quorumsgd.registry import RULES
-from tests.aggregators.test_kernels import check_against_numpy
+from tests.aggregators.kernel_checks import check_against_numpy
+from tests.cuda.plugins import EVERY_RULE
 
-# A pre-aggregator comes before the median.
-EVERY_RULE = [
-    f"{entry.name}+median" if issubclass(entry.factory, PreAggregator) else entry.name
-    for entry in RULES.entries()
-    if entry.built_in and entry.name != "zeno"  # which needs a model, and is tried in training
-]
 CHAINS = ["arc+caf", "nnm+trimmed_mean", "nnm+krum", "arc+nnm+meamed", "arc+bulyan", "nnm+cge", "arc+dnc", "arc+flag"]
 CASES = [
     *[(rule, {}) for rule in EVERY_RULE + CHAINS],

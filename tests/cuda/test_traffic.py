@@ -16,7 +16,7 @@ from quorumsgd.messages import ROW, Message
 from quorumsgd.ps.replies import Gathered
 from quorumsgd.task import Form, Result
 from quorumsgd.transport.frames import encode
-from tests.attacks.test_vectors import attack
+from tests.attacks.views import attack
 
 # The size of the standard test's model: 65 * 254 + 255 * 10 = 19,060 parameters.
 JOB = {"workers": 15, "f": 3, "model": {"hidden": 254}, "device": "cuda", "transport": "inprocess", "batched": True}

@@ -10,11 +10,10 @@ from quorumsgd.models import zoo
 from quorumsgd.plan.prepare import prepare
 from quorumsgd.registry import ATTACKS, MODELS, SERVER_ATTACKS
 from tests.commands import summary
-from tests.cuda.test_rules import EVERY_RULE
-from tests.defences.test_honest_workers import small_convnet
-from tests.methods.test_on_the_runtime import JOBS, TRUSTING
-from tests.plain_pytorch.test_language_models import job_on, small  # noqa: F401
-from tests.runs.test_training import with_batch_norm
+from tests.cuda.plugins import EVERY_RULE
+from tests.methods.jobs import JOBS, TRUSTING
+from tests.plain_pytorch.small_gpt import job_on
+from tests.runs.training import images, small_convnet, with_batch_norm
 
 JOB = {"workers": 5, "f": 1, "steps": 2, "transport": "inprocess"}
 LEARNING = JOB | {"device": "cuda", "rule": "median", "steps": 20, "worker_momentum": 0.5, "optimizer": {"lr": 0.5}}
@@ -43,13 +42,6 @@ def rejected(result):
 
 def distance(model, other):
     return torch.cat([(model[name] - other[name]).flatten() for name in model]).norm()
-
-
-def images():
-    """Data as large as MNIST's, which the convolutional models need."""
-    pictures = torch.randn(64, 1, 28, 28, generator=torch.Generator().manual_seed(0))
-    samples = torch.utils.data.TensorDataset(pictures, torch.arange(64) % 4)
-    return samples, torch.utils.data.Subset(samples, range(8))
 
 
 @pytest.fixture
@@ -105,7 +97,7 @@ def test_each_small_model(check_training, name):
     check_training(job | brief, draws=name in DRAWING or "gan" in name)
 
 
-def test_a_hugging_face_model(check_training, small):  # noqa: F811
+def test_a_hugging_face_model(check_training, small):
     check_training(job_on(small, lora=2) | {"steps": 2}, draws=False)
 
 

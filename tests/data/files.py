@@ -49,3 +49,9 @@ def write_classes(folder, each=5):
     for name, shade in (("cat", 30), ("dog", 220)):
         for index in range(each):
             write_image(folder / name / f"{index}.png", shade + index)
+
+
+def from_csv(tmp_path, text, loss="cross_entropy", **options):
+    path = tmp_path / "table.csv"
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return plan({"name": "csv", "path": path, "test": path, "standardise": False, **options}, loss=loss).data

@@ -8,16 +8,10 @@ from PIL import Image
 from quorumsgd import QuorumError
 from quorumsgd.data.image_files import read_image
 from quorumsgd.data.image_folder import image_folder
-from tests.data.files import everything, noise, plan, write_classes, write_image
+from tests.data.files import everything, from_csv, noise, plan, write_classes, write_image
 
 CSV = "width,height,label\n1.5,2000.25,cat\n-0.5,3,dog\n2,1e-3,cat\n"
 FEATURES = [[1.5, 2000.25], [-0.5, 3], [2, 0.001]]
-
-
-def from_csv(tmp_path, text, loss="cross_entropy", **options):
-    path = tmp_path / "table.csv"
-    path.write_bytes(text if isinstance(text, bytes) else text.encode())
-    return plan({"name": "csv", "path": path, "test": path, "standardise": False, **options}, loss=loss).data
 
 
 @pytest.mark.parametrize(

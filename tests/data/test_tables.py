@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 from quorumsgd import QuorumError, run
 from quorumsgd.data.cells import number, numbers
-from tests.data.files import everything, plan
-from tests.data.test_own_files import from_csv
+from tests.data.files import everything, from_csv, plan
 
 ROWS = "4,2.5,0\n1,0.5,1\n2,-1,0\n"
 

@@ -25,6 +25,7 @@ from quorumsgd.streams import global_stream
 from quorumsgd.task import Task
 from quorumsgd.worker.executor import MethodExecutor
 from tests.runs.jobs import cluster, start_server, start_workers
+from tests.runs.training import small_convnet
 
 JOB = {"workers": 3, "f": 1, "steps": 15, "audit": 3, "transport": "inprocess", "checkpoint_every": 0}
 
@@ -58,11 +59,6 @@ def test_a_gradient_that_has_all_but_vanished_may_differ_wholly():
     assert server.mismatch(task, {ROW: tiny * 0}, {ROW: tiny}) is None
 
 
-def small_convnet(classes):
-    features = [nn.Conv2d(1, 6, 3), nn.BatchNorm2d(6), nn.ReLU(), nn.MaxPool2d(2), nn.Dropout2d(0.2)]
-    return nn.Sequential(*features, nn.Flatten(), nn.Dropout(), nn.Linear(54, classes))
-
-
 @pytest.mark.parametrize("method", ["sgd", {"name": "local_sgd", "local_steps": 3}], ids=str)
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 def test_hardware_that_autocasts_other_layers_is_no_liar(precision, method):
@@ -76,7 +72,7 @@ def test_hardware_that_autocasts_other_layers_is_no_liar(precision, method):
 
 
 def test_a_server_with_other_threads_bans_nobody(commands, tmp_path):
-    model = "tests.defences.test_honest_workers:small_convnet"
+    model = "tests.runs.training:small_convnet"
     cluster(commands, workers=2, steps=30, audit=2, model=model, precision="bfloat16", wire="bfloat16")
     start_workers(commands, range(2))
     assert "finished after 30 steps" in start_server(commands, "--set", "threads=2").succeeds().output

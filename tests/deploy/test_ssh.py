@@ -16,9 +16,8 @@ import yaml
 
 from tests.commands import alive, events, metrics, reach, summary, until
 from tests.hosts import address
-from tests.runs.jobs import ENDLESS, undisturbed
-from tests.runs.test_faults import replies_become
-from tests.runs.test_training import FASHION, needs_fashion
+from tests.runs.jobs import ENDLESS, replies_become, undisturbed
+from tests.runs.training import FASHION, needs_fashion
 
 SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
 AWKWARD = "a b;$(touch hit)'\""

@@ -11,7 +11,7 @@ from quorumsgd.config.load import load_config
 from quorumsgd.plan.prepare import check_built_in
 from tests.commands import metrics, summary, until
 from tests.hosts import address
-from tests.runs.test_training import needs_fashion
+from tests.runs.training import needs_fashion
 
 
 def flags(line=""):

@@ -20,7 +20,7 @@ from quorumsgd.config.load import load_config
 from quorumsgd.plan.prepare import prepare
 from quorumsgd.plan.round_f import chances_of_more
 from tests.commands import events, metrics
-from tests.runs.test_training import with_batch_norm
+from tests.runs.training import with_batch_norm
 
 HERE = {"transport": "inprocess", "device": "cpu", "checkpoint_every": 0}
 TENTH = HERE | {"workers": 100, "f": 20, "batch": 8, "method": {"name": "local_sgd", "fraction": 0.1, "local_steps": 1}}

@@ -2,34 +2,11 @@
 
 import pytest
 import torch
-from torch import nn
-from torch.utils.data import TensorDataset
 
 from quorumsgd import run
 from tests.commands import metrics
-from tests.runs.test_training import JOB, trained, with_batch_norm
-
-
-class Point(nn.Module):
-    def __init__(self, *start):
-        super().__init__()
-        self.x = nn.Parameter(torch.tensor(start, dtype=torch.float64))
-
-    def forward(self, centres):
-        return (self.x - centres).square().sum(1).mean() / 2
-
-
-def centred_at(*centres):
-    def load(rank):
-        samples = TensorDataset(torch.full((2, 1), float(centres[rank or 0])), torch.zeros(2))
-        return samples, samples
-
-    return load
-
-
-def path(tmp_path, steps, **keys):
-    keys = {"loss": "model", "worker_momentum": 0, "workers": 2, **keys}
-    return [trained(tmp_path, steps=step, **keys)[1]["x"][0].item() for step in range(1, steps + 1)]
+from tests.methods.jobs import Point, centred_at, path
+from tests.runs.training import JOB, trained, with_batch_norm
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ from quorumsgd.config.load import load_config
 from quorumsgd.methods import diloco
 from quorumsgd.plan.prepare import prepare
 from tests.commands import events, metrics, summary
-from tests.methods.test_descent import Point, centred_at, path
-from tests.runs.test_training import JOB, trained
+from tests.methods.jobs import Point, centred_at, path
+from tests.runs.training import JOB, trained
 
 
 def test_two_rounds_towards_two_centres(tmp_path):

@@ -17,7 +17,7 @@ from quorumsgd.methods.gan.sample_quality import frechet_distance
 from quorumsgd.plan.prepare import prepare
 from quorumsgd.streams import derive_seed, torch_stream
 from quorumsgd.task import Result
-from tests.runs.test_training import JOB, trained
+from tests.runs.training import JOB, trained
 
 COUNTS = np.array([[50.0, 50], [100, 0], [0, 100]])
 SMALL = {"name": "mlp_gan", "hidden": 16, "latent": 8}

@@ -14,7 +14,7 @@ from quorumsgd import run
 from quorumsgd.config.load import load_config
 from quorumsgd.methods.cd_grab import balanced, first_state
 from quorumsgd.plan.prepare import prepare
-from tests.runs.test_training import JOB
+from tests.runs.training import JOB
 
 SCALARS = np.array([[4.0, 1, 2, 7], [5, 3, 0, 6]])[:, :, None]
 

@@ -6,7 +6,7 @@ from torch import nn
 from quorumsgd import QuorumError, run
 from quorumsgd.record.model_file import read_model
 from tests.plain_pytorch.jobs import POINT_SET, SMALL, WHOLE_SET, assert_refused, assert_saved, saved, seeded
-from tests.plain_pytorch.test_same_weights import TwoLayers, WithExtraState
+from tests.plain_pytorch.models import TwoLayers, WithExtraState
 
 JOB = WHOLE_SET | {"data": (POINT_SET, POINT_SET)}
 

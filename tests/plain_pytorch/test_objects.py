@@ -18,7 +18,7 @@ from tests.plain_pytorch.jobs import (
     plain_loop,
     seeded,
 )
-from tests.plain_pytorch.test_same_weights import TwoLayers
+from tests.plain_pytorch.models import TwoLayers
 
 build = seeded(TwoLayers)
 JOB = WHOLE_SET | {"model": build, "data": POINT_SET}

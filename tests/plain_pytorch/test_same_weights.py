@@ -20,17 +20,9 @@ from tests.plain_pytorch.jobs import (
     random,
     seeded,
 )
+from tests.plain_pytorch.models import TwoLayers, WithExtraState, over_tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
-
-
-class TwoLayers(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.first, self.out = nn.Linear(6, 6), nn.Linear(6, 3)
-
-    def forward(self, x):
-        return self.out(self.first(x).tanh())
 
 
 class BehindAClosure(TwoLayers):
@@ -69,14 +61,6 @@ class GrowingCache(TwoLayers):
         if len(self.positions) < x.shape[1]:
             self.positions = torch.linspace(1, 2, x.shape[1])
         return super().forward(x * self.positions)
-
-
-class WithExtraState(TwoLayers):
-    def get_extra_state(self):
-        return {"revision": 2}
-
-    def set_extra_state(self, state):
-        assert state == {"revision": 2}
 
 
 class TiedAndFrozen(TwoLayers):
@@ -200,10 +184,6 @@ def both_heads(outputs, targets):
     return (
         functional.cross_entropy(outputs["logits"], targets["kind"]) + (outputs["size"] - targets["size"]).abs().mean()
     )
-
-
-def over_tokens(outputs, targets):
-    return functional.cross_entropy(outputs.flatten(0, 1), targets.flatten())
 
 
 LINES = Packed((point[: 2 + at % 4, None], int(label)) for at, (point, label) in enumerate(POINT_SET))

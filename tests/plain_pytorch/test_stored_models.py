@@ -13,7 +13,7 @@ from quorumsgd import run
 from quorumsgd.cli import main
 from tests.commands import metrics, summary
 from tests.plain_pytorch.jobs import POINT_SET, SMALL, WHOLE_SET, assert_saved, saved
-from tests.plain_pytorch.test_same_weights import WithExtraState
+from tests.plain_pytorch.models import WithExtraState
 
 ROWS = np.random.default_rng(0).normal(50, 10, (200, 2))
 

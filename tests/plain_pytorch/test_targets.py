@@ -10,7 +10,7 @@ from torch.utils.data import TensorDataset
 from quorumsgd import run
 from tests.commands import events
 from tests.plain_pytorch.jobs import POINT_SET, POINTS, SMALL, random, saved
-from tests.plain_pytorch.test_same_weights import over_tokens
+from tests.plain_pytorch.models import over_tokens
 
 
 def trained(model, data, out, **keys):

@@ -1,6 +1,7 @@
 """Hand-started clusters on loopback, and the model that a job should end with."""
 
 from quorumsgd import run
+from tests.commands import metrics, until
 
 ENDLESS = 10**6
 
@@ -22,3 +23,8 @@ def start_server(commands, *arguments, rank=0, **options):
 
 def undisturbed(job, **changes):
     return run(job | {"transport": "inprocess"} | changes)["model_sha256"]
+
+
+def replies_become(out, count):
+    seen = len(metrics(out))
+    until(lambda: any(record["replies"] == count for record in metrics(out)[seen:]))

@@ -5,12 +5,7 @@ import signal
 
 from tests.commands import events, metrics, pids, reach, summary, until
 from tests.fail_safe.faults import without_restarts
-from tests.runs.jobs import ENDLESS, cluster, start_server, start_workers
-
-
-def replies_become(out, count):
-    seen = len(metrics(out))
-    until(lambda: any(record["replies"] == count for record in metrics(out)[seen:]))
+from tests.runs.jobs import ENDLESS, cluster, replies_become, start_server, start_workers
 
 
 def test_a_killed_worker_is_lost_at_once_and_a_frozen_one_is_late_until_it_thaws(commands, tmp_path):

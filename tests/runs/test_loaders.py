@@ -20,7 +20,7 @@ from quorumsgd.data.loaders import Loaders, default_loaders
 from quorumsgd.data.samples import Images
 from quorumsgd.plan.prepare import prepare
 from tests.commands import alive, events, metrics, pids, reach, summary, until
-from tests.methods.test_on_the_runtime import JOBS
+from tests.methods.jobs import JOBS
 from tests.runs.jobs import ENDLESS, undisturbed
 
 JOB = {"workers": 3, "steps": 6, "transport": "inprocess", "device": "cpu"}

@@ -12,8 +12,7 @@ from quorumsgd import run
 from quorumsgd.errors import RunError
 from tests.commands import events, metrics, pids, reach, until
 from tests.fail_safe.faults import without_restarts
-from tests.runs.jobs import ENDLESS
-from tests.runs.test_faults import replies_become
+from tests.runs.jobs import ENDLESS, replies_become
 
 JOB = {"workers": 5, "f": 1, "steps": 4, "transport": "inprocess"}
 

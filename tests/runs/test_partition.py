@@ -4,8 +4,7 @@ import psutil
 
 from tests.commands import events, metrics, reach, until
 from tests.hosts import address, ip
-from tests.runs.jobs import ENDLESS, start_server, start_workers
-from tests.runs.test_faults import replies_become
+from tests.runs.jobs import ENDLESS, replies_become, start_server, start_workers
 
 
 def test_a_partition_heals_and_leaves_no_socket_behind(hosts, commands, tmp_path):

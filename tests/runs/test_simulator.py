@@ -8,14 +8,7 @@ from quorumsgd import QuorumError, run
 from quorumsgd.compute.replay import _Recording
 from quorumsgd.config.load import load_config
 from quorumsgd.plan.prepare import prepare
-from tests.cuda.test_training import images
-from tests.runs.test_training import JOB, Odd, dict_samples, trained, with_batch_norm
-
-
-def with_dropout():
-    return nn.Sequential(
-        nn.Conv2d(1, 6, 3), nn.Dropout2d(0.3), nn.Tanh(), nn.Flatten(), nn.Dropout(), nn.Linear(216, 10)
-    )
+from tests.runs.training import JOB, Odd, dict_samples, images, trained, with_batch_norm, with_dropout
 
 
 @pytest.mark.parametrize(

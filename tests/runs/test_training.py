@@ -8,11 +8,10 @@ import math
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -23,17 +22,7 @@ from quorumsgd.hardware.devices import choose_device
 from quorumsgd.plan.prepare import prepare
 from tests.commands import events, metrics
 from tests.data.files import everything
-
-JOB = {"workers": 5, "steps": 20, "transport": "inprocess", "device": "cpu"}
-FASHION = Path(__file__).parents[2] / "examples/fashion_mnist.yaml"
-needs_fashion = pytest.mark.skipif(
-    not Path("/usr/share/datasets/fashion-mnist").is_dir(), reason="install Debian's dataset-fashion-mnist"
-)
-
-
-def trained(tmp_path, **keys):
-    out = tmp_path / f"run-{len(list(tmp_path.iterdir()))}"
-    return run(JOB | keys, out), load_file(out / "model.safetensors")
+from tests.runs.training import FASHION, JOB, Odd, dict_samples, needs_fashion, trained, with_batch_norm
 
 
 @pytest.mark.parametrize(("beta", "accumulate"), [(0, 1), (0.9, 1), (0, 3)])
@@ -179,10 +168,6 @@ def test_f_drops_for_a_silent_worker_only_as_far_as_it_must_and_says_so(caplog):
         assert seen[-1] == expected and caplog.text.count("so it runs with f=1") == (workers == 7)
 
 
-def with_batch_norm():
-    return nn.Sequential(nn.Flatten(), nn.Linear(64, 24), nn.BatchNorm1d(24), nn.ReLU(), nn.Linear(24, 10))
-
-
 @pytest.mark.parametrize("value", [1e6, -1])
 def test_batch_norm_statistics_are_trained_and_withstand_an_attacker(tmp_path, value):
     attack = {"name": "poison_buffers", "value": value}
@@ -193,24 +178,6 @@ def test_batch_norm_statistics_are_trained_and_withstand_an_attacker(tmp_path, v
     assert (model(inputs).argmax(1) == labels).sum().item() / len(labels) == summary["accuracy"] > 0.9
     assert state["2.num_batches_tracked"] == 80
     torch.testing.assert_close(state["2.running_mean"], model[:2](inputs).mean(0), rtol=0, atol=0.2)
-
-
-class Odd(nn.Module):
-    """It has frozen, tied and unused parameters, takes keyword arguments and returns a dict."""
-
-    def __init__(self):
-        super().__init__()
-        self.frozen, self.first, self.tied, self.unused = (nn.Linear(3, 3) for _ in range(4))
-        self.frozen.requires_grad_(False)
-        self.tied.weight = self.first.weight
-
-    def forward(self, points, scale):
-        return {"logits": self.tied(self.first(self.frozen(points * scale[:, None])))}
-
-
-def dict_samples():
-    samples = [{"points": torch.eye(3)[i % 3], "scale": 3.0, "label": i % 3} for i in range(30)]
-    return samples, samples[:3]
 
 
 def test_frozen_tied_and_unused_parameters_and_dict_batches(tmp_path):

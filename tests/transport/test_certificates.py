@@ -17,8 +17,7 @@ from quorumsgd.deploy.keys import renew, write_keys
 from quorumsgd.errors import InputError
 from quorumsgd.transport.certificates import read_certificate
 from tests.commands import events, reach, until
-from tests.runs.jobs import ENDLESS, start_server, start_workers
-from tests.runs.test_faults import replies_become
+from tests.runs.jobs import ENDLESS, replies_become, start_server, start_workers
 
 JOB = {"transport": "grpc", "workers": 4, "f": 1, "steps": ENDLESS, "keys": "keys", "deadline": 2}
 CONFIG = Config(**JOB)

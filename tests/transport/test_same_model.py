@@ -7,8 +7,7 @@ import psutil
 import pytest
 
 from tests.commands import alive, events, metrics, pids, reach, summary, until
-from tests.runs.jobs import ENDLESS, undisturbed
-from tests.runs.test_faults import replies_become
+from tests.runs.jobs import ENDLESS, replies_become, undisturbed
 
 TRANSPORTS = [{"transport": "grpc"}, {"isolate": True}]
 JOB = {"workers": 4, "f": 1, "steps": 4, "checkpoint_every": 2, "min_f": 0}

@@ -1,0 +1,51 @@
+"""Compares each kernel with numpy."""
+
+from itertools import product
+
+import numpy as np
+import torch
+
+from tests.aggregators import reference
+
+
+def check_against_numpy(kind, device="cpu", d=1131, dtypes=(torch.float32, torch.float64)):
+    for dtype in dtypes:
+        matrix = torch.randn(13, d, dtype=dtype, generator=torch.Generator().manual_seed(0))
+        matrix[2] = torch.nan  # a row that is not taken
+        matrix[5] = matrix[4]
+        take = np.array([0, 1, *range(3, 12)])
+        x, point = matrix.double().numpy()[take], matrix[12].to(device)
+        kernels, p = kind(matrix.to(device), take), matrix[12].double().numpy()
+        rng = np.random.default_rng(0)
+        weights, scales = rng.random((3, 11)) * (rng.random((3, 11)) < 0.8), np.linspace(0.5, 1, 11)
+        mixed = kernels.new_matrix(3, dtype)
+        assert kernels.mix(weights, mixed)
+        single = kernels.new_matrix(1, dtype)
+        assert kernels.mix(weights[:1], single)
+        trimmed, finite = kernels.rank_mean(2, 9, None, dtype)
+        assert finite and kernels.distances(False)[3, 4] == 0
+        scaled = x * scales[:, None]
+        for result, expected in [
+            (trimmed.cpu(), reference.trimmed_mean(x, 2)),
+            (kernels.rank_mean(5, 6, 9, dtype)[0].cpu(), reference.meamed(x, 2)),
+            (mixed.cpu(), weights @ x),
+            (single.cpu(), weights[:1] @ x),
+            (kernels.distances(False), ((x[:, None] - x) ** 2).sum(2)),
+            (kernels.distances(True, scales), ((scaled[:, None] - scaled) ** 2).sum(2)),
+            (kernels.distances(False, scales, point), (((scaled[:, None] - scaled) * p) ** 2).sum(2)),
+            (kernels.variances(scales)[0].cpu(), scaled.var(0)),
+            (kernels.clamped_sum(weights[0] / 3, 3)[0].cpu(), (weights[0] @ x / 3).clip(*np.sort(x, 0)[[3, 7]])),
+            (kernels.gram(True, 1), (x - x[1]) @ (x - x[1]).T),
+            (kernels.distances_to(None), (x**2).sum(1)),
+            (kernels.distances_to(point), ((x - p) ** 2).sum(1)),
+            (kernels.dots(point), x @ p),
+        ]:
+            np.testing.assert_allclose(result, expected, rtol=1e-6, atol=2e-6)
+        for column, value in product((0, d - 1), (torch.nan, -torch.inf)):
+            spoilt = matrix.to(device, copy=True)
+            spoilt[0, column] = value
+            assert not kind(spoilt, take).rank_mean(5, 6, None, dtype)[1]
+            assert not kind(spoilt, take).clamped_sum(np.zeros(11), 3)[1]
+            assert not kind(spoilt, take).variances(scales)[1]
+            assert not kind(spoilt, take).mix(np.ones((1, 11)), single)
+            assert not np.isfinite(kind(spoilt, take).distances(False)).all()
