@@ -85,8 +85,6 @@ def _check_cluster(config: Config) -> None:
     if cluster.master is not None:
         if cluster.servers or cluster.workers:
             raise InputError("cluster has both master and lists of addresses. Keep one or the other.")
-        if is_grpc and config.servers > 1:
-            raise InputError("with transport grpc workers dial each server. Replace cluster.master by cluster.servers.")
         return
     # A list of workers does no harm under grpc, and `deploy ssh` takes its hosts from it.
     lone_server = config.servers == 1 and not is_grpc

@@ -19,7 +19,7 @@ from quorumsgd.hardware.devices import choose_device, torch_threads
 from quorumsgd.methods.base import Job, Method
 from quorumsgd.plan.model_trial import are_close
 from quorumsgd.streams import global_stream, user_stream
-from quorumsgd.system.forking import in_child
+from quorumsgd.system.processes import in_child
 
 TRIED_SAMPLES = 32  # enough to meet an augmentation that changes only some
 RANDOM_HARDWARE = "the hardware, on which the model's random draws depend and which audit must therefore share,"

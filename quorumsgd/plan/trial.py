@@ -12,7 +12,7 @@ from quorumsgd.hardware.gpus import first_line, start_device, torch_settings
 from quorumsgd.plan.auditing import check_one_kind_of_gpu
 from quorumsgd.plan.batching import check_batched
 from quorumsgd.plan.prepare import Plan
-from quorumsgd.system.forking import in_child
+from quorumsgd.system.processes import in_child
 
 
 def try_job(plan: Plan, will_fork: bool = False) -> None:
