@@ -61,7 +61,7 @@ def task(job: SlurmJob) -> int:
     if (cluster := _cluster(job, peer, must_stop)) is None:
         return 0
     command = supervisor.node_command(peer, job.folder / "job.yaml", job.out, f"cluster={json.dumps(cluster)}")
-    supervisor.supervise(job.folder / peer.slug, command, must_stop, deaf=peer.role == "worker")
+    supervisor.supervise(job.folder / peer.slug, command, must_stop, ignore_sigterm=peer.role == "worker")
     return 0
 
 

@@ -6,7 +6,6 @@
 import json
 import os
 import signal
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -19,7 +18,7 @@ import psutil
 from quorumsgd.config.cluster import Peer
 from quorumsgd.errors import Diverged, Interrupted, Restartable
 from quorumsgd.system.files import write_text
-from quorumsgd.system.processes import die_with, how_it_ended
+from quorumsgd.system.processes import end, how_it_ended, spawn
 
 STATE, LOG = "state.json", "log.txt"
 MOST_QUICK_DEATHS = 10
@@ -29,31 +28,34 @@ RESULTS = {0: "finished", Diverged.exit_status: "diverged"}  # by exit status: t
 
 def node_command(peer: Peer, config: Path, out: Path, *overrides: str) -> list[str]:
     command = [sys.executable, "-P", "-m", "quorumsgd", peer.role, str(config), f"--rank={peer.rank}"]
-    return command + [f"--set={each}" for each in overrides] + ([f"--out={out}", "--resume"] * (peer.role == "server"))
+    command += [f"--set={each}" for each in overrides]
+    if peer.role == "server":
+        command += [f"--out={out}", "--resume"]
+    return command
 
 
 def supervise(
-    folder: Path, command: Sequence[str], must_stop: Callable[[], bool], deaf: bool = False, own_log: bool = True
+    folder: Path,
+    command: Sequence[str],
+    must_stop: Callable[[], bool],
+    ignore_sigterm: bool = False,
+    own_log: bool = True,
 ) -> int:
     """Run the command, and again if a signal kills it or it asks for that. Any other exit is final: it has said why.
 
-    A `deaf` process ignores SIGTERM, so that it can still answer a server that saves after one.
+    With `ignore_sigterm`, a worker can still answer a server that saves after one.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    parent, restarts, quick_deaths = os.getpid(), 0, 0
-
-    def prepare_child() -> None:
-        die_with(parent)
-        signal.signal(signal.SIGTERM, signal.SIG_IGN if deaf else signal.SIG_DFL)
-
+    restarts = quick_deaths = 0
     with (folder / LOG).open("a", buffering=1) if own_log else nullcontext(sys.stdout) as log:
         while True:
             started = time.monotonic()
-            child = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, preexec_fn=prepare_child
-            )
+            child = spawn(command, log, ignoring=[signal.SIGTERM] if ignore_sigterm else [])
             _record(folder, state="running", pid=child.pid, restarts=restarts)
-            status = _wait(child, must_stop, deaf)
+            while child.poll() is None and not must_stop():
+                time.sleep(0.2)
+            end([child], 0 if ignore_sigterm else GRACE_SECONDS)
+            status = child.wait()
             quick_deaths = quick_deaths + 1 if time.monotonic() - started < 60 else 0
             if 0 <= status != Restartable.exit_status or must_stop() or quick_deaths > MOST_QUICK_DEATHS:
                 break
@@ -97,16 +99,6 @@ def signalled(*numbers: int) -> Callable[[], bool]:
     for number in numbers:
         signal.signal(number, lambda number, _: received.append(number))
     return lambda: bool(received)
-
-
-def _wait(child: "subprocess.Popen[bytes]", must_stop: Callable[[], bool], deaf: bool) -> int:
-    while child.poll() is None and not must_stop():
-        time.sleep(0.2)
-    child.send_signal(signal.SIGKILL if deaf else signal.SIGTERM)
-    with suppress(subprocess.TimeoutExpired):
-        child.wait(GRACE_SECONDS)
-    child.kill()
-    return child.wait()
 
 
 def _record(folder: Path, **state: Any) -> None:

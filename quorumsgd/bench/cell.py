@@ -1,11 +1,9 @@
 """Runs one cell in this process. `python -m quorumsgd.bench.cell FOLDER...` is a task of a Slurm array."""
 
 import logging
-import os
 import signal
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +14,7 @@ from quorumsgd.errors import Interrupted, cause
 from quorumsgd.launch.local import prepare_local, run_plan
 from quorumsgd.plan.prepare import Plan
 from quorumsgd.record.callbacks import Callback
-from quorumsgd.system.processes import how_it_ended
+from quorumsgd.system.processes import Child, how_it_ended, ignore_signals
 
 log = logging.getLogger("quorumsgd")
 
@@ -45,38 +43,48 @@ def run_cell(plan: Callable[[], Plan], folder: Path) -> None:
         fail_for(source, folder, has_run=True)
 
 
+def record_death(folder: Path, child: Child, advice_if_killed: str = "") -> None:
+    """Fail a cell whose process has ended badly, and has left neither a summary nor a failure."""
+    status = child.wait()
+    if status != 0 and outcome_in(folder).status == "missing":
+        advice = advice_if_killed if status < 0 else ""
+        reason = child.last_words() or f"its process {how_it_ended(status)}. {advice}"
+        record_failure(folder, str(reason).strip())
+
+
 def _stored_plan(folder: Path) -> Plan:
     config = load_config(folder / "config.yaml")
     return prepare_local(config, will_fork=config.transport != "inprocess")
 
 
+def _run_stored_cell(folder: Path) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    ignore_signals(*WARNINGS)
+    run_cell(partial(_stored_plan, folder), folder)
+
+
 def main(folders: list[Path]) -> None:
     """A cell that Slurm stops, as at the time limit, has not failed: it saves, and the next command resumes it."""
-    child, stopping = 0, False
+    child: Child | None = None
+    stopping = False
 
     def stop(*_: object) -> None:
         nonlocal stopping
         stopping = True
-        if child:
-            with suppress(ProcessLookupError):
-                os.kill(child, signal.SIGTERM)
+        if child is not None:
+            child.terminate()
 
     for number in (signal.SIGTERM, *WARNINGS):
         signal.signal(number, stop)
     for folder in folders:
         if stopping or outcome_in(folder).status != "missing":
             continue
-        if not (child := os.fork()):  # a run with processes of its own needs a parent that has not computed
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            for number in WARNINGS:
-                signal.signal(number, signal.SIG_IGN)
-            run_cell(partial(_stored_plan, folder), folder)
-            os._exit(0)
-        status, child = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), 0
-        if outcome_in(folder).status == "missing":
-            if stopping or status in (0, -signal.SIGTERM):
-                return
-            record_failure(folder, f"its process {how_it_ended(status)}.")
+        # A run with processes of its own needs a parent that has not computed.
+        child = Child(partial(_run_stored_cell, folder))
+        was_stopped = child.wait() in (0, -signal.SIGTERM) or stopping
+        if was_stopped and outcome_in(folder).status == "missing":
+            return
+        record_death(folder, child)
 
 
 if __name__ == "__main__":

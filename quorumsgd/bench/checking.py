@@ -39,7 +39,7 @@ def check_cells(grid: Grid, out: Path) -> list[Cell]:
     cells: dict[int, Cell] = {}
     warnings: dict[str, None] = {}
     count, fork = min(len(usable_cores()), 1 + len(points) // 16, 8), multiprocessing.get_context("fork")
-    pool = ProcessPoolExecutor(count, fork, _start_checker, (os.getpid(),))
+    pool = ProcessPoolExecutor(count, fork, die_with, (os.getpid(), [signal.SIGINT]))
     try:
         checked = pool.map(
             partial(_checked, grid, out),
@@ -75,11 +75,6 @@ def _cost_of_a_change(key: str) -> int:
 
 def described(point: Point) -> str:
     return ", ".join(f"{key} {label}" for key, label in point.items())
-
-
-def _start_checker(parent: int) -> None:
-    die_with(parent)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def _checked(grid: Grid, out: Path, point: Point) -> tuple[Cell, list[str]]:

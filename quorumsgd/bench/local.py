@@ -1,7 +1,6 @@
 """Runs cells side by side on this host. Each slot is a process with its share of the cores and GPUs."""
 
 import gc
-import multiprocessing
 import os
 import signal
 from collections import deque
@@ -9,12 +8,11 @@ from collections.abc import Callable, Generator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
+from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 
-from quorumsgd.bench.cell import run_cell
-from quorumsgd.bench.record import outcome_in, record_failure
+from quorumsgd.bench.cell import record_death, run_cell
+from quorumsgd.bench.record import outcome_in
 from quorumsgd.config.schema import Config
 from quorumsgd.errors import InputError
 from quorumsgd.hardware.devices import usable_cores
@@ -23,7 +21,7 @@ from quorumsgd.launch.environment import hide_unused_gpus
 from quorumsgd.plan.data import DataCache
 from quorumsgd.plan.prepare import Plan, prepare
 from quorumsgd.registry.table import forget_user_files
-from quorumsgd.system.processes import die_with, exit_now, how_it_ended
+from quorumsgd.system.processes import Child, end
 from quorumsgd.transport.base import StopRequest
 
 SAVE_SECONDS = 30  # that a cell has for its checkpoint after a signal
@@ -33,7 +31,7 @@ MOST_NUMBERS_IF_SMALL = 1 << 25  # in the rows of all workers together
 
 @dataclass
 class _Slot:
-    process: BaseProcess
+    process: Child
     pipe: Connection  # it takes the next cell's folder, and says when that cell has ended
     device: str  # as its first cell named it
     folder: Path
@@ -58,12 +56,13 @@ def run_locally(cells: Mapping[Path, Config], jobs: int | None, stop: StopReques
     try:
         while waiting or slots:
             stop.check()
-            if waiting and (free := set(range(count)) - slots.keys()):
+            free = set(range(count)) - slots.keys()
+            if waiting and free:
                 slots[min(free)] = _start_slot(cells, waiting.popleft(), loaded, min(free), count)
                 continue
             wait([each for slot in slots.values() for each in (slot.pipe, slot.process.sentinel)], timeout=0.2)
             for number, slot in list(slots.items()):
-                if not slot.pipe.poll() and slot.process.is_alive():
+                if not slot.pipe.poll() and slot.process.poll() is None:
                     continue
                 stop.check()  # the signal may be what ended it
                 ended = slot.folder
@@ -71,7 +70,7 @@ def run_locally(cells: Mapping[Path, Config], jobs: int | None, stop: StopReques
                     _retire(slots.pop(number))
                 yield ended
     finally:
-        _end([slot.process for slot in slots.values()])
+        end([slot.process for slot in slots.values()], SAVE_SECONDS)
 
 
 def _is_small(config: Config, loaded: DataCache) -> bool:
@@ -87,23 +86,19 @@ def _shares_process(config: Config) -> bool:
 
 
 def _start_slot(cells: Mapping[Path, Config], folder: Path, loaded: DataCache, number: int, count: int) -> _Slot:
-    context, config = multiprocessing.get_context("fork"), cells[folder]
-    ours, theirs = context.Pipe()
-    plan, parent = _prepared(config, loaded), os.getpid()
+    config = cells[folder]
+    plan = _prepared(config, loaded)
+    ours, theirs = Pipe()
 
     def main() -> None:
-        die_with(parent)
         _take_share(number, count, config.device)
         hide_unused_gpus(config.device)
         run_cell(plan, folder)
         if _shares_process(config):
             _run_further_cells(cells, folder, loaded, theirs)
-        exit_now(0)
 
-    process = context.Process(target=main)
     with theirs:
-        process.start()
-    return _Slot(process, ours, config.device, folder)
+        return _Slot(Child(main), ours, config.device, folder)
 
 
 def _prepared(config: Config, loaded: DataCache) -> Callable[[], Plan]:
@@ -118,9 +113,11 @@ def _prepared(config: Config, loaded: DataCache) -> Callable[[], Plan]:
 def _take_share(number: int, count: int, device: str) -> None:
     os.setpgid(0, 0)  # Ctrl-C reaches it once, from the parent
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    if 1 < count <= len(cores := usable_cores()) and hasattr(os, "sched_setaffinity"):
+    cores = usable_cores()
+    if 1 < count <= len(cores) and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, cores[number::count])
-    if device in ("auto", "cuda") and count > 1 and (gpus := gpu_count()) > 1:
+    if device in ("auto", "cuda") and count > 1 and gpu_count() > 1:
+        gpus = gpu_count()
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible[number % gpus : gpus : count])
 
@@ -129,7 +126,8 @@ def _run_further_cells(cells: Mapping[Path, Config], folder: Path, loaded: DataC
     """Stop after a cell that failed, since it may have left the GPU unusable to this process."""
     while outcome_in(folder).status in ("finished", "diverged"):
         pipe.send_bytes(b"ready")
-        if not (name := pipe.recv_bytes()):
+        name = pipe.recv_bytes()
+        if not name:
             return
         folder = Path(os.fsdecode(name))
         forget_user_files()  # so that no cell sees what another has left in a plug-in's globals
@@ -155,16 +153,4 @@ def _hand_over(slot: _Slot, waiting: deque[Path], config: Config) -> bool:
 def _retire(slot: _Slot) -> None:
     with slot.pipe, suppress(OSError):
         slot.pipe.send_bytes(b"")
-    slot.process.join()
-    if (status := slot.process.exitcode) and outcome_in(slot.folder).status == "missing":
-        advice = " If memory ran out, lower --jobs." if status < 0 else ""
-        record_failure(slot.folder, f"its process {how_it_ended(status)}.{advice}")
-
-
-def _end(processes: list[BaseProcess]) -> None:
-    for process in processes:
-        process.terminate()
-    for process in processes:
-        process.join(SAVE_SECONDS)
-        process.kill()
-        process.join()
+    record_death(slot.folder, slot.process, "If memory ran out, lower --jobs.")

@@ -7,7 +7,6 @@ import mmap
 import multiprocessing
 import os
 import pickle
-import signal
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -26,7 +25,7 @@ from quorumsgd.data.samples import Batch, Images, Samples, is_plain
 from quorumsgd.data.shard import Shard
 from quorumsgd.errors import InputError, QuorumError, Restartable, RunError, cause
 from quorumsgd.system.clock import Clock
-from quorumsgd.system.processes import die_with
+from quorumsgd.system.processes import STOP_SIGNALS, die_with, how_it_ended
 
 BATCHES_AHEAD = 2  # for each loader
 MOST_BY_DEFAULT = 4
@@ -74,8 +73,9 @@ class Loaders:
     def batch(self, number: int) -> Batch:
         if self._next - self._repeats <= number < self._next:
             return self._shard.load(number)
-        if statuses := [process.exitcode for process in self._processes if not process.is_alive()]:
-            raise _loader_lost(f"status {statuses[0]}")  # torch would take seconds to notice
+        for process in self._processes:
+            if process.exitcode is not None:  # torch would take seconds to notice
+                raise _loader_lost(f"it {how_it_ended(process.exitcode)}")
         fetched = threading.Event()  # torch's own timeout does not cover fetching a tensor
         threading.Thread(target=self._kill_unless, args=(fetched,), daemon=True).start()
         try:
@@ -174,9 +174,7 @@ def _shared(batch: Batch) -> Batch:
 
 def _start_loader(parent: int, _: int) -> None:
     """A signal to the whole job must leave loaders alone, since their worker still has a step to finish."""
-    die_with(parent)
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
+    die_with(parent, ignoring=STOP_SIGNALS)
     _own_read_positions()
 
 

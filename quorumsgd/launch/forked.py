@@ -3,22 +3,17 @@
 They are forked from this process, which has imported torch and loaded the data, so they start at once and share both.
 """
 
-import json
 import logging
-import multiprocessing
-import os
 import signal
 import socket
-import traceback
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
+from multiprocessing.connection import wait
 
 from quorumsgd.config.cluster import Address, Peer, all_peers
-from quorumsgd.errors import InputError, QuorumError, RunError, cause, error_with_status
+from quorumsgd.errors import InputError, QuorumError, RunError, cause
 from quorumsgd.launch.endpoint import Endpoint, has_port
 from quorumsgd.launch.over_rpc import new_fork_server
 from quorumsgd.launch.process import serve_as_server, serve_as_worker
@@ -29,7 +24,7 @@ from quorumsgd.record.callbacks import Callback
 from quorumsgd.record.folder import PROCESSES
 from quorumsgd.record.resume import Start
 from quorumsgd.system.files import strict_json, write_text
-from quorumsgd.system.processes import die_with, exit_now, how_it_ended, share_objects_with_children
+from quorumsgd.system.processes import Child, end, how_it_ended, ignore_signals, share_objects_with_children
 from quorumsgd.transport import sockets
 from quorumsgd.transport.base import StopRequest
 from quorumsgd.transport.certificates import Certificate
@@ -37,24 +32,6 @@ from quorumsgd.transport.credentials import Credentials
 from quorumsgd.transport.keys import new_keyrings
 
 log = logging.getLogger("quorumsgd")
-
-
-@dataclass
-class Child:
-    peer: Peer
-    process: BaseProcess
-    last_words: Connection
-
-    def error(self) -> QuorumError | None:
-        """Return why it failed, once it has ended."""
-        self.process.join()
-        status = self.process.exitcode or 0
-        if not status:
-            return None
-        try:
-            return error_with_status(status, json.loads(self.last_words.recv_bytes()))
-        except EOFError:
-            return RunError(f"{self.peer} {how_it_ended(status)}. Add --resume to go on from the last checkpoint.")
 
 
 def run_processes(plan: Plan, starts: dict[int, Start], stop: StopRequest, display: Callback) -> int:
@@ -75,8 +52,8 @@ class _Processes:
         self._addresses: dict[Peer, Address] = {}
         self._children: dict[Peer, Child] = {}
 
-    def of_role(self, role: str) -> list[Child]:
-        return [child for child in self._children.values() if child.peer.role == role]
+    def of_role(self, role: str) -> dict[Peer, Child]:
+        return {peer: child for peer, child in self._children.items() if peer.role == role}
 
     def start_all(self) -> None:
         # The ports are bound here and handed down, so that no other run can take one in between.
@@ -90,11 +67,10 @@ class _Processes:
         self._write_listing()
 
     def restart_dead_workers(self) -> None:
-        for child in self.of_role("worker"):
-            if child.process.is_alive() or self._stop.requested:
+        for peer, child in self.of_role("worker").items():
+            status = child.poll()
+            if status is None or self._stop.requested:
                 continue
-            peer, status = child.peer, child.process.exitcode or 0
-            child.last_words.close()
             del self._children[peer]
             if status not in (0, InputError.exit_status) and self._launcher.may_restart(peer.rank):
                 self._restart(peer, status)
@@ -102,10 +78,7 @@ class _Processes:
                 self._give_up_on(peer)
 
     def close(self) -> None:
-        for peer in sorted(self._children):  # servers first, so that none records the loss
-            self._children[peer].process.kill()
-        for child in self._children.values():
-            child.process.join()
+        end([self._children[peer] for peer in sorted(self._children)])  # servers first, so that none records the loss
         for port in self._ports.values():
             port.close()
         self._listing.unlink(missing_ok=True)
@@ -118,10 +91,14 @@ class _Processes:
             main = partial(_server, plan, endpoint, self._starts[rank], self._stop, display, launcher)
         else:
             main = partial(serve_as_worker, plan, endpoint, plan.config.workers, partial(launcher.note_ready, rank))
-        child = _fork(peer, main, [port for port in self._ports.values() if port is not endpoint.port])
-        self._children[peer] = child
+        not_its_own = [port for port in self._ports.values() if port is not endpoint.port]
+        try:
+            self._children[peer] = Child(partial(_run_as, peer, main, not_its_own), peer.slug)
+        except OSError as error:
+            advice = "Lower workers, or set transport to inprocess."
+            raise RunError(f"cannot start {peer}: {error.strerror}. {advice}") from None
         if peer.role == "worker":
-            launcher.note_process(rank, child.process.pid or 0)
+            launcher.note_process(rank, self._children[peer].pid)
         if peer.role == "server" or not launcher.may_restart(rank):  # or else its next process gets the port
             self._release_port(peer)
 
@@ -146,7 +123,7 @@ class _Processes:
 
     def _write_listing(self) -> None:
         children = sorted(self._children.items())
-        listed = [{"role": peer.role, "rank": peer.rank, "pid": child.process.pid} for peer, child in children]
+        listed = [{"role": peer.role, "rank": peer.rank, "pid": child.pid} for peer, child in children]
         write_text(self._listing, strict_json(listed, indent=1) + "\n")
 
 
@@ -166,26 +143,8 @@ def _server(
     serve_as_server(plan, endpoint, start, stop, display, launcher)
 
 
-def _fork(peer: Peer, main: Callable[[], None], not_its_own: list[socket.socket]) -> Child:
-    context = multiprocessing.get_context("fork")
-    reader, writer = context.Pipe(duplex=False)
-    process = context.Process(target=_child, args=(peer, main, not_its_own, writer, os.getpid()), name=peer.slug)
-    with writer:
-        try:
-            process.start()
-        except OSError as error:
-            raise RunError(
-                f"cannot start {peer}: {error.strerror}. Lower workers, or set transport to inprocess."
-            ) from None
-    return Child(peer, process, reader)
-
-
-def _child(
-    peer: Peer, main: Callable[[], None], not_its_own: list[socket.socket], last_words: Connection, parent: int
-) -> None:
-    die_with(parent)
-    for number in (signal.SIGINT, signal.SIGHUP):  # they reach all, and the launcher passes them on to the servers
-        signal.signal(number, signal.SIG_IGN)
+def _run_as(peer: Peer, main: Callable[[], None], not_its_own: list[socket.socket]) -> None:
+    ignore_signals(signal.SIGINT, signal.SIGHUP)  # they reach all, and the launcher passes them on to the servers
     if peer.role == "worker":
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if peer != Peer("server", 0):
@@ -195,37 +154,41 @@ def _child(
     try:
         main()
     except Exception as error:
-        if not isinstance(error, QuorumError):
-            traceback.print_exc()
         if peer.role == "worker":
             log.filters.clear()
             log.warning(f"{peer} stopped: {cause(error)}")
-        last_words.send_bytes(json.dumps(cause(error)[:10_000]).encode())
-        exit_now(getattr(error, "exit_status", 1))
-    exit_now(0)
+        raise
+
+
+def _error_of(peer: Peer, child: Child) -> QuorumError | None:
+    status = child.wait()
+    if status == 0:
+        return None
+    death = f"{peer} {how_it_ended(status)}. Add --resume to go on from the last checkpoint."
+    return child.last_words() or RunError(death)
 
 
 def _supervise(plan: Plan, processes: _Processes, stop: StopRequest) -> int:
     """Wait for the servers. Once one has finished, a frozen one gets only so much longer."""
     servers = processes.of_role("server")
-    running, told, waited = list(servers), False, 0.0
+    running, told, waited = list(servers.values()), False, 0.0
     while running and waited < 2 * plan.config.deadline + 10:
         if stop.requested and not told:
             told = True
             for server in running:
-                server.process.terminate()
-        wait([server.process.sentinel for server in running], timeout=0.1)
-        running = [server for server in running if server.process.is_alive()]
+                server.terminate()
+        wait([server.sentinel for server in running], timeout=0.1)
+        running = [server for server in running if server.poll() is None]
         if running:
             processes.restart_dead_workers()
-        waited += 0.1 * any(server.process.exitcode == 0 for server in servers)
-    for server in running:
-        server.process.kill()
-    errors = [server.error() for server in servers]
+        if any(server.poll() == 0 for server in servers.values()):
+            waited += 0.1
+    end(running)
+    errors = [_error_of(peer, server) for peer, server in servers.items()]
     honest = errors[: plan.config.servers - plan.config.f_servers]
     if None not in honest:
         raise next(error for error in honest if error is not None)
-    for server, error in zip(servers, errors, strict=True):
+    for peer, error in zip(servers, errors, strict=True):
         if error is not None:
-            log.warning(f"{server.peer} did not finish, but the run did.")
+            log.warning(f"{peer} did not finish, but the run did.")
     return honest.index(None)

@@ -19,11 +19,11 @@ import cloudpickle
 
 from quorumsgd.config.plugin import Plugin
 from quorumsgd.config.schema import Config
-from quorumsgd.errors import InputError, QuorumError, RunError, cause, error_with_status
+from quorumsgd.errors import InputError, QuorumError, RunError, cause
 from quorumsgd.launch.environment import ENVIRONMENT
 from quorumsgd.registry import REGISTRIES, normalise
 from quorumsgd.registry.table import LIVE_OBJECTS
-from quorumsgd.system.processes import die_with, exit_now
+from quorumsgd.system.processes import die_with, end, error_report, exit_now, how_it_ended, reported_error
 
 log = logging.getLogger("quorumsgd")
 
@@ -43,15 +43,14 @@ def run_in_launcher(config: Config, out: Path, resume: bool) -> dict[str, Any]:
         finally:
             os.close(writer)
         try:
-            return _follow(reports)
+            return _follow(launcher, reports)
         except KeyboardInterrupt:
             launcher.terminate()
             with suppress(QuorumError):
-                _follow(reports)
+                _follow(launcher, reports)
             raise
         finally:
-            launcher.kill()
-            launcher.wait()
+            end([launcher])
 
 
 def main() -> None:
@@ -66,7 +65,7 @@ def main() -> None:
     try:
         reports.send(summary=read_summary(run_job(*_unpack(sys.stdin.buffer), Callback())))
     except QuorumError as error:
-        reports.send(status=error.exit_status, error=str(error))
+        reports.send(**error_report(error))
     exit_now(0)
 
 
@@ -82,14 +81,15 @@ class _Reports(logging.Handler):
         self._pipe.write(json.dumps(report) + "\n")
 
 
-def _follow(reports: IO[str]) -> dict[str, Any]:
+def _follow(launcher: "subprocess.Popen[bytes]", reports: IO[str]) -> dict[str, Any]:
     for report in map(json.loads, reports):
         if "summary" in report:
             return dict(report["summary"])
         if "error" in report:
-            raise error_with_status(report["status"], report["error"])
+            raise reported_error(report)
         log.log(report["level"], report["log"])
-    raise RunError("the run's launcher died. See its output above, and pass resume=True to go on.")
+    ending = how_it_ended(launcher.wait())
+    raise RunError(f"the run's launcher {ending}. See its output above, and pass resume=True to go on.")
 
 
 def _pack(file: IO[bytes], config: Config, out: Path, resume: bool) -> None:
@@ -119,10 +119,12 @@ def _pack(file: IO[bytes], config: Config, out: Path, resume: bool) -> None:
 
 class _PicklerWithHooks(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
-        if (torch := sys.modules.get("torch")) and isinstance(value, torch.nn.Parameter) and value.requires_grad:
+        torch = sys.modules.get("torch")
+        if torch and isinstance(value, torch.nn.Parameter) and value.requires_grad:
             from quorumsgd.compute.copies import add_hooks, hooks_of
 
-            if any(hooks := hooks_of(value)):
+            hooks = hooks_of(value)
+            if any(hooks):
                 return *value.__reduce_ex__(cloudpickle.DEFAULT_PROTOCOL)[:2], hooks, None, None, add_hooks
         return super().reducer_override(value)
 

@@ -119,7 +119,7 @@ def test_a_loader_s_death_is_raised_only_where_a_batch_is_asked_for():
         until(lambda: not alive(loader.pid))
         signal.raise_signal(signal.SIGCHLD)
         until(lambda: not loader.is_alive())
-        with pytest.raises(QuorumError, match=r"has died or hangs \(status -9\)"):
+        with pytest.raises(QuorumError, match=r"has died or hangs \(it was killed by SIGKILL\)"):
             loaders.batch(1)
 
 

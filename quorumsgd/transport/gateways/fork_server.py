@@ -7,12 +7,13 @@ import socket
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 
 import psutil
 import torch
 
 from quorumsgd.errors import RunError
-from quorumsgd.system.processes import die_with, exit_now, flush_output, share_objects_with_children
+from quorumsgd.system.processes import STOP_SIGNALS, fork, ignore_signals, share_objects_with_children
 from quorumsgd.transport.gateways.channel import Channel, Note
 
 Gateway = Callable[[Channel, Note], object]  # runs until the server hangs up
@@ -24,16 +25,8 @@ STACK_BYTES = 1 << 20
 class ForkServer:
     def __init__(self, kinds: Mapping[str, Gateway]) -> None:
         ours, theirs = socket.socketpair()
-        parent = os.getpid()
-        flush_output()
         share_objects_with_children()
-        if not os.fork():
-            try:
-                ours.close()
-                die_with(parent)
-                _serve(Channel(theirs), kinds)
-            finally:
-                os._exit(0)
+        fork(partial(_serve, Channel(theirs), kinds, ours))
         theirs.close()
         self._channel = Channel(ours)
 
@@ -65,10 +58,10 @@ class MemoryCap:
         resource.setrlimit(resource.RLIMIT_DATA, (self._cap, self._hard))
 
 
-def _serve(channel: Channel, kinds: Mapping[str, Gateway]) -> None:
+def _serve(channel: Channel, kinds: Mapping[str, Gateway], servers_end: socket.socket) -> None:
+    servers_end.close()
     # A signal to the whole job must leave the gateways to a server that saves. SIGCHLD, ignored, leaves no zombies.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD):
-        signal.signal(number, signal.SIG_IGN)
+    ignore_signals(*STOP_SIGNALS, signal.SIGCHLD)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     torch.set_num_threads(1)
@@ -76,15 +69,13 @@ def _serve(channel: Channel, kinds: Mapping[str, Gateway]) -> None:
     if not os.environ.get("QUORUMSGD_DEBUG"):  # a peer's bytes would reach the log through torch's last words
         for stream in (1, 2):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-    fork_server = os.getpid()
+
+    def run_gateway(order: Note, descriptor: int) -> None:
+        channel.connection.close()
+        kinds[order["kind"]](Channel(socket.socket(fileno=descriptor)), order)
+
     while True:
         order, (descriptor,) = channel.receive(1)
         with suppress(OSError):  # the server sees a gateway that has died, and asks again
-            if not os.fork():
-                try:
-                    channel.connection.close()
-                    die_with(fork_server)
-                    kinds[order["kind"]](Channel(socket.socket(fileno=descriptor)), order)
-                finally:
-                    exit_now(0)
+            fork(partial(run_gateway, order, descriptor))
         os.close(descriptor)
