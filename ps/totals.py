@@ -26,8 +26,8 @@ class Totals:
         if checkpoint is None:
             return cls(rule_f, round_f)
         state = checkpoint.state
-        totals = cls(rule_f, round_f, checkpoint.step, state["loss"], state.get("lowest_f", rule_f))
-        totals.steps_below_f, totals.steps_over_f = state.get("steps_below_f", 0), state.get("steps_over_f", 0)
+        totals = cls(rule_f, round_f, checkpoint.step, state["loss"], state["lowest_f"], state["steps_below_f"])
+        totals.steps_over_f = state.get("steps_over_f", 0)  # only a run that draws its workers has it
         totals.last_seconds = state["seconds"]
         totals.set_clock(state["seconds"])
         return totals

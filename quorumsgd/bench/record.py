@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from quorumsgd.errors import InputError
+from quorumsgd.record.migrations import upgraded_summary
 from quorumsgd.system.files import strict_json, write_text
 
 FORMAT = 1
@@ -65,7 +66,7 @@ class Manifest:
 def outcome_in(folder: Path) -> Outcome:
     """A summary that cannot be read counts as missing, so that the cell is resumed from its last checkpoint."""
     try:
-        summary = json.loads((folder / "summary.json").read_bytes())
+        summary = upgraded_summary(json.loads((folder / "summary.json").read_bytes()))
         return Outcome(summary["status"], summary=summary)
     except (OSError, ValueError, LookupError, TypeError):
         pass

@@ -10,7 +10,7 @@ from contextlib import suppress
 from quorumsgd.cli.arguments import build_parser
 from quorumsgd.errors import QuorumError
 from quorumsgd.launch.environment import ENVIRONMENT
-from quorumsgd.system.forking import exit_now
+from quorumsgd.system.processes import exit_now
 
 log = logging.getLogger("quorumsgd")
 

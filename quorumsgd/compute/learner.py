@@ -104,10 +104,7 @@ class Learner:
     @torch.no_grad()
     def load(self, tensors: Tensors) -> None:
         """Take over the parts of a snapshot that are given."""
-        # A checkpoint of the first release has only the statistics.
-        is_short = "buffers" in tensors and len(tensors["buffers"]) < self.buffer_lengths.get("buffers", 0)
-        buffers = self._buffers(self.statistics if is_short else None)
-        for name, targets in (("parameters", self.parameters), ("buffers", buffers)):
+        for name, targets in (("parameters", self.parameters), ("buffers", self._buffers())):
             if name in tensors:
                 parts = move(tensors[name], self.device).split([target.numel() for target in targets])
                 for target, part in zip(targets, parts, strict=True):

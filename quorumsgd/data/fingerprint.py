@@ -9,6 +9,7 @@ from blake3 import blake3
 from numpy.typing import NDArray
 from torch import Tensor
 
+FROZEN, UNSAVED = "the set of frozen weights", "the set of buffers outside the state_dict"  # as errors name them
 BYTES_AT_ONCE = 1 << 24
 RESOLUTION = 4096  # of a sketch, relative to its length; rounding errors are a thousand times smaller
 
@@ -18,6 +19,14 @@ def fingerprint(count: int, parts: Iterable[NDArray[Any] | Tensor | bytes]) -> s
     for part in parts:
         hasher.update(part if isinstance(part, bytes) else _bytes_of(part))
     return f"{count} samples with the hash {hasher.hexdigest()[:16]}"
+
+
+def digest_of(tensors: Mapping[str, Tensor]) -> str:
+    hasher = blake3()
+    for name, tensor in sorted(tensors.items()):
+        hasher.update(f"{name}{tensor.dtype}{tuple(tensor.shape)}".encode())
+        hasher.update(_bytes_of(tensor))
+    return f"{sum(tensor.numel() for tensor in tensors.values()):,} numbers with the hash {hasher.hexdigest()[:12]}"
 
 
 def in_chunks(rows: NDArray[np.int64], row_bytes: int) -> Iterator[NDArray[np.int64]]:

@@ -224,10 +224,10 @@ class Data:
     def trial_batch(self, size: int) -> Batch:
         return self.test.batch(np.arange(size) % len(self.test))
 
-    def training_digest(self) -> str:
-        if self.is_stream and self.private is not None:
-            return self.private(0).digest()
-        return "each worker's own" if self.train is None else self.train.digest()
+    def fingerprints(self) -> dict[str, str]:
+        train = self.private(0) if self.is_stream and self.private is not None else self.train
+        training = "each worker's own" if train is None else train.digest()
+        return {"training data": training, "test data": self.description()["digest"]}
 
     def class_name(self, number: int) -> Any:
         names = self.notes.get("classes") or ()

@@ -9,9 +9,9 @@ from quorumsgd.config.load import load_config
 from quorumsgd.config.schema import Config
 from quorumsgd.errors import InputError
 from quorumsgd.launch.stored_model import StoredModel
-from quorumsgd.record.layout import CONFIG, SUMMARY
+from quorumsgd.record.layout import CONFIG, MODEL, SUMMARY
 from quorumsgd.record.model_file import read_model, unwrapped, write_model
-from quorumsgd.record.summary import MODEL, read_summary
+from quorumsgd.record.summary import read_summary
 from quorumsgd.registry import MODELS
 from quorumsgd.registry.table import is_from_a_program
 from quorumsgd.system.files import strict_json, write_text, writing

@@ -10,17 +10,19 @@ from typing import Any
 
 from quorumsgd.config.load import apply_override, load_config, read_mapping
 from quorumsgd.config.schema import Config
+from quorumsgd.data.fingerprint import FROZEN
 from quorumsgd.data.samples import ServersTest
 from quorumsgd.errors import Diverged, InputError
 from quorumsgd.plan.chosen_plugin import choose
-from quorumsgd.plan.identity import FROZEN, contents
+from quorumsgd.plan.identity import contents
 from quorumsgd.plan.prepare import Plan, prepare
 from quorumsgd.record.best import BEST
 from quorumsgd.record.checkpoint import Checkpoint, sound_checkpoints
-from quorumsgd.record.layout import CONFIG, SUMMARY, results_folder
+from quorumsgd.record.layout import CONFIG, MODEL, SUMMARY, results_folder
+from quorumsgd.record.migrations import upgraded_checkpoint
 from quorumsgd.record.model_file import load_model
 from quorumsgd.record.quality import shortcomings
-from quorumsgd.record.summary import MODEL, read_summary
+from quorumsgd.record.summary import read_summary
 from quorumsgd.registry import DATASETS, METHODS
 from quorumsgd.system.files import strict_json
 
@@ -50,9 +52,8 @@ class StoredModel:
         if unfit := sorted(keys.keys() - set(SCORED_BY)):
             raise InputError(f"--set {unfit[0]} changes no score. Set one of: {', '.join(SCORED_BY)}.")
         plan = self._on_other_data(stored, keys) if keys["data"] != stored["data"] else prepare(_config(keys))
-        facts = self.checkpoint.state["facts"] if self.checkpoint else {}
-        is_same_data = keys["data"] == stored["data"]
-        if is_same_data and (description := self._description()) and description["notes"] != _as_json(plan.data.notes):
+        description = self._description()
+        if keys["data"] == stored["data"] and description and description["notes"] != _as_json(plan.data.notes):
             raise InputError(
                 f"the data of {self.folder} has changed, and would be scaled or numbered otherwise than in training.\n"
                 "Name the file to score with --set data.test=FILE."
@@ -61,12 +62,12 @@ class StoredModel:
             load_model(plan.learner.model, self.file, "model")
             return plan
         assert self.checkpoint is not None
-        now = contents(plan)
-        if changed := [fact for fact in ("parameters", FROZEN) if fact in facts and facts[fact] != now.get(fact)]:
-            raise InputError(
-                f"the model is not that of {self.checkpoint.folder}: {changed[0]} differs. Undo the change."
-            )
-        plan.learner.load(self.checkpoint.tensors("server"))
+        checkpoint = upgraded_checkpoint(self.checkpoint, plan.learner, plan.data)
+        then, now = checkpoint.state["facts"], contents(plan)
+        for fact in ("parameters", FROZEN):
+            if fact in then and then[fact] != now.get(fact):
+                raise InputError(f"the model is not that of {checkpoint.folder}: {fact} differs. Undo the change.")
+        plan.learner.load(checkpoint.tensors("server"))
         return plan
 
     def report_how_the_run_ended(self) -> None:
@@ -93,7 +94,7 @@ class StoredModel:
         return keys | ({"start_from": None, "scale_targets": False} if self.file else {})
 
     def _description(self) -> dict[str, Any] | None:
-        return self.checkpoint and self.checkpoint.state.get("data")  # type: ignore[return-value]
+        return self.checkpoint.state["data"] if self.checkpoint else None
 
     def _on_other_data(self, stored: dict[str, Any], keys: dict[str, Any]) -> Plan:
         """One of the user's files is scored whole, with the scaling and the classes of the training."""

@@ -5,18 +5,16 @@ import json
 import os
 from typing import Any
 
-import torch
 from blake3 import blake3
 
 from quorumsgd.config.load import config_data
 from quorumsgd.config.schema import SHARED, keys_that_are
+from quorumsgd.data.fingerprint import FROZEN, UNSAVED, digest_of
 from quorumsgd.hardware.devices import torch_threads
 from quorumsgd.hardware.gpus import counting_safely
 from quorumsgd.messages import Tensors
 from quorumsgd.plan.prepare import Plan
 from quorumsgd.registry.table import GIVEN
-
-FROZEN, UNSAVED = "the set of frozen weights", "the set of buffers outside the state_dict"
 
 
 def portable(value: Any) -> Any:
@@ -49,12 +47,13 @@ def contents(plan: Plan) -> dict[str, str]:
     layout = [(name, *p.shape, p.requires_grad) for name, p in plan.learner.model.named_parameters()]
     layout_hash = hashlib.sha256(repr((layout, plan.learner.dtype)).encode()).hexdigest()[:12]
     frozen, unsaved = plan.learner.frozen(), plan.learner.unsaved_buffers()
-    fixed = ({FROZEN: digest_of(frozen)} if frozen else {}) | ({UNSAVED: _outline_of(unsaved)} if unsaved else {})
-    return fixed | {
-        "parameters": f"{plan.learner.size:,} in the layout {layout_hash}",
-        "training data": plan.data.training_digest(),
-        "test data": plan.data.description()["digest"],
-    }
+    facts = {}
+    if frozen:
+        facts[FROZEN] = digest_of(frozen)
+    if unsaved:
+        facts[UNSAVED] = _outline_of(unsaved)
+    facts["parameters"] = f"{plan.learner.size:,} in the layout {layout_hash}"
+    return facts | plan.data.fingerprints()
 
 
 def own_contents(plan: Plan) -> dict[str, str]:
@@ -66,14 +65,6 @@ def own_contents(plan: Plan) -> dict[str, str]:
             if is_private:
                 digests[f"the data of worker {rank}"] = samples.digest()
     return digests
-
-
-def digest_of(tensors: Tensors) -> str:
-    hasher = blake3()
-    for name, tensor in sorted(tensors.items()):
-        hasher.update(f"{name}{tensor.dtype}{tuple(tensor.shape)}".encode())
-        hasher.update(tensor.contiguous().view(-1).view(torch.uint8).numpy())  # type: ignore[arg-type]
-    return f"{sum(tensor.numel() for tensor in tensors.values()):,} numbers with the hash {hasher.hexdigest()[:12]}"
 
 
 def _outline_of(tensors: Tensors) -> str:

@@ -1,28 +1,18 @@
 """Whether a plan goes on with the run in a folder, or would alter its past."""
 
-import logging
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file
-
 from quorumsgd.config.load import config_data, load_config
 from quorumsgd.config.schema import FREE, Config, keys_that_are
-from quorumsgd.data.first_fingerprints import first_fingerprints
 from quorumsgd.errors import InputError
 from quorumsgd.hardware.devices import choose_device
-from quorumsgd.plan.added_options import option_names, without_added_options
-from quorumsgd.plan.identity import FROZEN, contents, digest_of, on_or_off, portable, text_of
+from quorumsgd.plan.identity import contents, on_or_off, portable, text_of
 from quorumsgd.plan.prepare import Plan
 from quorumsgd.plan.recipe import schedule_of
+from quorumsgd.record import migrations
 from quorumsgd.record.checkpoint import Checkpoint
 from quorumsgd.record.layout import CONFIG
-from quorumsgd.record.migrations import corrected_since_format_1, with_defaults_of_its_format
-from quorumsgd.record.summary import MODEL
-
-log = logging.getLogger("quorumsgd")
 
 Changes = dict[str, tuple[Any, Any]]  # what each thing was, and what it is now
 
@@ -38,36 +28,44 @@ def provenance(plan: Plan) -> dict[str, Any]:
     }
 
 
-def check_same_job(plan: Plan, folder: Path, checkpoint: Checkpoint | None) -> None:
-    if checkpoint is None and not (folder / CONFIG).exists():
-        return
-    before = with_defaults_of_its_format(load_config(checkpoint.state["config"] if checkpoint else folder / CONFIG))
-    changes = _changed_keys(before, plan)
-    if checkpoint is not None:
-        if checkpoint.step > plan.config.steps:
-            raise InputError(
-                f"steps is {plan.config.steps}, but {folder} is at step {checkpoint.step}. Set it to that or more."
-            )
-        if not changes and checkpoint.step == plan.config.steps and plan.config.workers > before.workers:
-            raise InputError(
-                f"{folder} has made all its {checkpoint.step} steps. Raise steps too, for the new workers."
-            )
-        changes = changes or _changed_facts(checkpoint, plan, folder)  # which would only follow from a changed key
-        changes |= _changed_rates(before, plan, checkpoint.step)
+def check_same_job(plan: Plan, folder: Path, checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+    """Return the checkpoints in today's format, if the plan goes on from the first of them."""
+    checkpoints = [migrations.upgraded_checkpoint(each, plan.learner, plan.data) for each in checkpoints]
+    if checkpoints:
+        _refuse(_changes_since(checkpoints[0], plan, folder), folder)
+        migrations.warn_of_corrections(checkpoints[0], plan.config)
+    elif (folder / CONFIG).exists():
+        _refuse(_changed_keys(_stored_config(folder / CONFIG), plan), folder)
+    return checkpoints
+
+
+def _stored_config(source: Any) -> Config:
+    return migrations.with_defaults_of_its_format(load_config(source))
+
+
+def _refuse(changes: Changes, folder: Path) -> None:
+    worded = "; ".join(f"{key} was {text_of(then)} and is now {text_of(now)}" for key, (then, now) in changes.items())
     if changes:
-        worded = "; ".join(
-            f"{key} was {text_of(then)} and is now {text_of(now)}" for key, (then, now) in changes.items()
-        )
         raise InputError(
             f"cannot resume {folder}, since this would alter its past: {worded}.\n"
             "Undo the change, or start a new run with another --out."
         )
-    for name in corrected_since_format_1(plan.config) if checkpoint and checkpoint.format == 1 else ():
-        log.warning(f"{name} has been corrected since this checkpoint, so the steps from here on use the new formula.")
+
+
+def _changes_since(checkpoint: Checkpoint, plan: Plan, folder: Path) -> Changes:
+    before, steps = _stored_config(checkpoint.state["config"]), plan.config.steps
+    if checkpoint.step > steps:
+        raise InputError(f"steps is {steps}, but {folder} is at step {checkpoint.step}. Set it to that or more.")
+    changes = _changed_keys(before, plan)
+    if not changes and checkpoint.step == steps and plan.config.workers > before.workers:
+        raise InputError(f"{folder} has made all its {steps} steps. Raise steps too, for the new workers.")
+    changes = changes or _changed_facts(checkpoint, plan)  # which would only follow from a changed key
+    return changes | _changed_rates(before, plan, checkpoint.step)
 
 
 def _changed_keys(before: Config, plan: Plan) -> Changes:
-    old, new = config_data(before), config_data(without_added_options(plan.config, option_names(before)))
+    today = migrations.as_stored_with(plan.config, migrations.option_names(before))
+    old, new = config_data(before), config_data(today)
     for keys in (old, new):
         keys["audit"] = on_or_off(keys["audit"])
     if plan.has_free_sites and new["workers"] > old["workers"]:
@@ -76,17 +74,9 @@ def _changed_keys(before: Config, plan: Plan) -> Changes:
     return _differences(then, {key: portable(new[key]) for key in then})
 
 
-def _changed_facts(checkpoint: Checkpoint, plan: Plan, folder: Path) -> Changes:
-    then, now = dict(checkpoint.state["facts"]), provenance(plan)["facts"]
-    if checkpoint.format == 1:
-        now |= first_fingerprints(plan.data)
-    then |= {name: digest for name, digest in checkpoint.state.get("own_data", {}).items() if name in plan.own_data}
-    now |= plan.own_data
-    if FROZEN in now and FROZEN not in then:  # the first release did not record them, but its finished model has them
-        with suppress(OSError, SafetensorError, KeyError):
-            saved = load_file(folder / MODEL)
-            then[FROZEN] = digest_of({name: saved[name] for name in plan.learner.frozen()})
-    return _differences(then, now)
+def _changed_facts(checkpoint: Checkpoint, plan: Plan) -> Changes:
+    own_data = {name: digest for name, digest in checkpoint.state["own_data"].items() if name in plan.own_data}
+    return _differences(checkpoint.state["facts"] | own_data, provenance(plan)["facts"] | plan.own_data)
 
 
 def _changed_rates(before: Config, plan: Plan, done: int) -> Changes:

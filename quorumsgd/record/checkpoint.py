@@ -4,6 +4,7 @@ import json
 import logging
 import re
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from quorumsgd.errors import InputError, cause
 from quorumsgd.messages import Tensors
+from quorumsgd.record.migrations import upgraded_state
 from quorumsgd.system.files import strict_json, sync, writing
 
 log = logging.getLogger("quorumsgd")
@@ -45,11 +47,12 @@ class Checkpoint:
     state: dict[str, Any]
     parts: frozenset[str]
     format: int = FORMAT
+    upgrade_tensors: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict
 
     @property
     def is_complete(self) -> bool:
-        """Whether it has the state of the workers that took part in its step. One that does not say must have all."""
-        return bool(self.state.get("complete", len(self.parts) > self.state["config"]["workers"]))
+        """Whether it has the state of the workers that took part in its step."""
+        return bool(self.state["complete"])
 
     def worker_state(self, rank: int) -> dict[str, Tensor] | None:
         """Return None if the checkpoint knows nothing of that worker."""
@@ -62,7 +65,7 @@ class Checkpoint:
         return frozenset(self.state.get("without_state", ()))
 
     def tensors(self, part: str) -> dict[str, Tensor]:
-        return load_file(self.folder / f"{part}.safetensors")
+        return self.upgrade_tensors(load_file(self.folder / f"{part}.safetensors"))
 
 
 class Draft:
@@ -150,7 +153,8 @@ def _verified(folder: Path, step: int) -> Checkpoint:
     for part, expected in content["files"].items():
         if _hash_file(folder / f"{part}.safetensors") != expected:
             raise ValueError(f"{part}.safetensors does not match its checksum")
-    return Checkpoint(folder, step, content["state"], frozenset(content["files"]), manifest["format"])
+    version, parts = manifest["format"], frozenset(content["files"])
+    return Checkpoint(folder, step, upgraded_state(version, content["state"], parts), parts, version)
 
 
 def _name(step: int) -> str:

@@ -12,12 +12,11 @@ from quorumsgd.record.bans import BANS, read_bans
 from quorumsgd.record.best import BEST
 from quorumsgd.record.checkpoint import Checkpoint, remove_drafts, sound_checkpoints
 from quorumsgd.record.json_lines import EVENTS, METRICS, SUSPICION, read_lines
-from quorumsgd.record.layout import CONFIG, SUMMARY, server_folder
+from quorumsgd.record.layout import CONFIG, MODEL, SUMMARY, server_folder
 from quorumsgd.record.lock import locked
 from quorumsgd.record.releases import RELEASES
 from quorumsgd.record.resume import Start, usable_checkpoints
 from quorumsgd.record.status import STATUS
-from quorumsgd.record.summary import MODEL
 from quorumsgd.system.files import write_text
 
 log = logging.getLogger("quorumsgd")
@@ -25,8 +24,8 @@ log = logging.getLogger("quorumsgd")
 PROCESSES = "processes.json"
 RUN_FILES = (CONFIG, METRICS, EVENTS, SUSPICION, SUMMARY, MODEL, BEST, "checkpoint", PROCESSES, BANS, RELEASES)
 
-# Raises an InputError if the job is not the one in this folder, which would go on from this checkpoint.
-CheckSameJob = Callable[[Path, Checkpoint | None], None]
+# Returns a folder's checkpoints as the job reads them, and raises an InputError if they are another job's.
+CheckSameJob = Callable[[Path, list[Checkpoint]], list[Checkpoint]]
 
 
 @contextmanager
@@ -42,8 +41,7 @@ def claim(
         saved = {rank: sound_checkpoints(folder / "checkpoint") for rank, folder in folders.items()}
         usable = usable_checkpoints(saved, config.copies_needed, config.f_servers)
         if resume:
-            for rank, folder in folders.items():
-                check_same_job(folder, next(iter(usable[rank]), None))
+            usable = {rank: check_same_job(folder, usable[rank]) for rank, folder in folders.items()}
             done = max((checkpoints[0].step for checkpoints in usable.values() if checkpoints), default=0)
             for folder in () if done else folders.values():
                 _check_nothing_is_overwritten(folder)

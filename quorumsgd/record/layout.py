@@ -5,7 +5,7 @@ from pathlib import Path
 from quorumsgd.config.load import load_config
 from quorumsgd.errors import InputError
 
-CONFIG, SUMMARY = "config.yaml", "summary.json"
+CONFIG, SUMMARY, MODEL = "config.yaml", "summary.json", "model.safetensors"
 
 
 def server_folder(out: Path, rank: int) -> Path:

@@ -11,6 +11,7 @@ from typing import Any
 from quorumsgd.errors import InputError, cause
 from quorumsgd.record.callbacks import Callback, Record
 from quorumsgd.record.json_lines import METRICS
+from quorumsgd.record.migrations import upgraded_mlflow_record
 from quorumsgd.registry import CALLBACKS
 from quorumsgd.system.files import write_text
 
@@ -35,13 +36,13 @@ class Mlflow(Callback):
         self, folder: Path, config: Mapping[str, Any], experiment: str = "quorumsgd", uri: str | None = None
     ) -> None:
         self._folder, self._config, self._experiment = folder, config, experiment
-        stored: dict[str, Any] = {"step": 0}
+        stored: dict[str, Any] = {"run_id": None, "has_parameters": False, "step": 0, "store": None}
         if (folder / MLFLOW).exists():
-            stored = json.loads((folder / MLFLOW).read_bytes())
-        self._client = _client(uri, stored.get("store"))
-        self._run: str | None = stored.get("run_id")
-        self._last_sent = stored.get("step", math.inf)  # an earlier release sent all steps before each checkpoint
-        self._has_parameters = stored.get("has_parameters", self._run is not None)
+            stored = upgraded_mlflow_record(json.loads((folder / MLFLOW).read_bytes()))
+        self._client = _client(uri, stored["store"])
+        self._run: str | None = stored["run_id"]
+        self._last_sent = stored["step"]
+        self._has_parameters = stored["has_parameters"]
         self._offset = 0  # in metrics.jsonl, before which there is nothing to send
         self._began = time.time()  # when the run's `seconds` were 0
         self._tried_at = -math.inf

@@ -18,7 +18,7 @@ class Releases:
         self._path = folder / RELEASES
         if self._path.exists():
             self.count = max(self._read(), resumed_at)
-        else:  # a new run, or one of a release that kept no count
+        else:  # a new run, or the file is gone
             self.count = max([resumed_at, *(line["step"] for line in read_lines(folder / METRICS))])
             self._write()
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from quorumsgd.record.layout import SUMMARY
+from quorumsgd.record.layout import MODEL, SUMMARY
+from quorumsgd.record.migrations import upgraded_summary
 from quorumsgd.record.model_file import write_model
 from quorumsgd.system.files import strict_json, write_text
 from quorumsgd.version import __version__
 
 FORMAT = 1
-MODEL = "model.safetensors"
 SUCCESS = "attack_success_rate"
 TWO_CLASS_SCORES = ("f1", "precision", "recall", "average_precision")
 MOST_NAMED = 3  # workers in the closing line
@@ -45,15 +45,15 @@ def on_validation(name: str) -> str:
 
 def lowered_f_text(summary: Mapping[str, Any]) -> str:
     """Say that the rule has run with less than the config's f, if it has."""
-    if not (count := summary.get("steps_below_f")):
+    if not summary["steps_below_f"]:
         return ""
-    return f"f was lowered in {count} of {summary['steps']} steps, as far as {summary['lowest_f']}"
+    return f"f was lowered in {summary['steps_below_f']} of {summary['steps']} steps, as far as {summary['lowest_f']}"
 
 
 def over_f_text(summary: Mapping[str, Any]) -> str:
-    if not (count := summary.get("steps_over_f")):
+    if not summary.get("steps_over_f"):
         return ""
-    return f"{count} of {summary['steps']} rounds drew more attackers than the rule's f"
+    return f"{summary['steps_over_f']} of {summary['steps']} rounds drew more attackers than the rule's f"
 
 
 def success_text(summary: Mapping[str, Any]) -> str:
@@ -72,7 +72,8 @@ def privacy_text(summary: Mapping[str, Any]) -> str:
 
 
 def best_text(summary: Mapping[str, Any]) -> str:
-    if not (best := summary.get("best")):
+    best = summary.get("best")
+    if not best:
         return ""
     ending = ", so it stopped early" if summary["stopped_early"] else ""
     return f"best {best['score']} {best['value']:.4g} at step {best['step']}{ending}"
@@ -89,7 +90,7 @@ def absences_text(summary: Mapping[str, Any]) -> str:
     """Say whose data has counted less than the others', and who has lost its state."""
     parts = []
     for name, wording in _ABSENCES.items():
-        counts = {each["rank"]: each[name] for each in summary["workers"] if each.get(name)}
+        counts = {each["rank"]: each[name] for each in summary["workers"] if each[name]}
         if len(counts) > MOST_NAMED:
             parts.append(f"{len(counts)} workers {wording.format(f'up to {max(counts.values())}', 's')}")
         else:
@@ -99,10 +100,10 @@ def absences_text(summary: Mapping[str, Any]) -> str:
 
 def bans_text(summary: Mapping[str, Any]) -> str:
     """Name the workers that audits have banned, if there are any."""
-    bans = [each for each in summary["workers"] if each.get("banned") is not None]
+    bans = [each for each in summary["workers"] if each["banned"] is not None]
     listed = ", ".join(f"worker {each['rank']} at step {each['banned']}" for each in bans)
     return f"audits banned {listed}" if bans else ""
 
 
 def read_summary(folder: Path) -> dict[str, Any]:
-    return dict(json.loads((folder / SUMMARY).read_bytes()))
+    return upgraded_summary(json.loads((folder / SUMMARY).read_bytes()))

@@ -9,9 +9,9 @@ from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
 
 from quorumsgd import QuorumError, run
 from quorumsgd.data import fingerprint, image_files
-from quorumsgd.data.first_fingerprints import first_fingerprints
 from quorumsgd.data.text import Documents
 from quorumsgd.plan.identity import contents
+from quorumsgd.record.migrations import first_fingerprints
 from tests.data.files import plan, write_classes, write_image
 from tests.runs.jobs import start_server, start_workers
 

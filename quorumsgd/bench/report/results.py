@@ -130,7 +130,7 @@ class Results:
                 run.get("accuracy"),
                 run.outcome.status,
                 *[str(id(run) in chosen).lower()] * tuned,
-                *map(_without_void_epsilon(run.outcome.summary).get, names),
+                *map(run.outcome.summary.get, names),
                 run.cell.folder,
                 run.outcome.detail,
             ]
@@ -171,14 +171,14 @@ class Results:
 
 
 def _detection(workers: Sequence[dict[str, Any]], attackers: int) -> Detection:
-    by_weight = any(each.get("weight") is not None for each in workers)
+    by_weight = any(each["weight"] is not None for each in workers)
 
     def is_flagged(worker: dict[str, Any]) -> bool:
-        if worker.get("banned") is not None:
+        if worker["banned"] is not None:
             return True
-        return bool(
-            worker["weight"] is not None and worker["weight"] < SHUNNED if by_weight else worker["suspicion"] > SUSPECT
-        )
+        if by_weight:
+            return worker["weight"] is not None and worker["weight"] < SHUNNED
+        return bool(worker["suspicion"] > SUSPECT)
 
     flagged = [each["rank"] for each in workers if is_flagged(each)]
     return Detection(sum(rank < attackers for rank in flagged), len(flagged), attackers, by_weight)
@@ -211,8 +211,3 @@ def grouped(runs: Iterable[Run], key: Callable[[Run], Key]) -> dict[Key, list[Ru
 
 def worded(pairs: Iterable[tuple[str, str]]) -> str:
     return ", ".join(label if key == CASE else f"{key} {label}" for key, label in pairs)
-
-
-def _without_void_epsilon(summary: dict[str, Any]) -> dict[str, Any]:
-    """Summaries that were stored with seeded noise may hold an epsilon, which promises nothing."""
-    return summary if summary.get("secret_noise") else summary | {"epsilon": None}

@@ -90,7 +90,7 @@ def _workers(folder: Path, summary: dict[str, Any], attackers: int) -> list[Part
             "attacker" if w["rank"] < attackers else "honest",
             *map(w.get, counts),
             Number(w["suspicion"], digits=".2f"),
-            Number(w.get("weight"), digits=".2f"),
+            Number(w["weight"], digits=".2f"),
         ]
         for w in summary.get("workers", ())
     ]:

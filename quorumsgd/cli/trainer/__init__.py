@@ -12,7 +12,7 @@ from quorumsgd.cli.trainer.flags import build_parser, csv_path, translate
 from quorumsgd.config.load import load_config
 from quorumsgd.config.plugin import Plugin
 from quorumsgd.errors import InputError
-from quorumsgd.system.forking import exit_now
+from quorumsgd.system.processes import exit_now
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
