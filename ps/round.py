@@ -94,7 +94,7 @@ class Round:
             self.optimizer.apply(vector, step)
 
     def count_release(self) -> None:
-        assert self.releases is not None, "the method must set is_private"
+        assert self.releases is not None, "the method must be a PrivateMethod"
         self.releases.add_one()
 
     def _record(self, step: int, scalars: dict[str, float], answered: set[int]) -> dict[str, float]:

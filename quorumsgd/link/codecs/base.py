@@ -9,6 +9,7 @@ from torch import Tensor
 
 from quorumsgd.errors import shown
 from quorumsgd.messages import Tensors
+from quorumsgd.traits import Trait, Traits
 
 Layout = Mapping[str, tuple[int, torch.dtype]]  # the length and dtype of each part of a code
 
@@ -16,6 +17,13 @@ Layout = Mapping[str, tuple[int, torch.dtype]]  # the length and dtype of each p
 class Codec(ABC):
     """Its fields are its options. It draws nothing and keeps nothing."""
 
+    traits: ClassVar[Traits] = Traits(
+        needs={Trait.ESTIMATES: "", Trait.UNROUNDED_WIRE: "a codec rounds already"},
+        lacks={
+            Trait.REPEATABLE: "a code jumps when an update changes in its last bit, so an allowance for other hardware "
+            "would let a liar through"
+        },
+    )
     is_sparse: ClassVar[bool] = False  # so that most of an estimate is many rounds old
 
     @abstractmethod
