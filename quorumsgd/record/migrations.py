@@ -273,7 +273,7 @@ def upgraded_summary(summary: dict[str, Any]) -> dict[str, Any]:
         summary = summary | {"epsilon": None}
     added = {"banned": None, "weight": None, "cut_short": 0, "missed": 0, "afresh": 0, "seconds": None}
     workers = [_filled_in(worker, added) for worker in summary["workers"]]
-    return _filled_in(summary, {"steps_below_f": 0}) | {"workers": workers}
+    return summary | {"workers": workers}
 
 
 def _filled_in(stored: dict[str, Any], added: dict[str, Any]) -> dict[str, Any]:

@@ -44,8 +44,8 @@ def on_validation(name: str) -> str:
 
 
 def lowered_f_text(summary: Mapping[str, Any]) -> str:
-    """Say that the rule has run with less than the config's f, if it has."""
-    if not summary["steps_below_f"]:
+    """Say that the rule has run with less than the config's f, if it has. A cell that failed has an empty summary."""
+    if not summary.get("steps_below_f"):
         return ""
     return f"f was lowered in {summary['steps_below_f']} of {summary['steps']} steps, as far as {summary['lowest_f']}"
 
