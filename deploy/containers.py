@@ -166,7 +166,7 @@ class Containers:
         return self._object("apps/v1", "StatefulSet", f"{self.name}-{role}", spec=spec)
 
     def _container(self, role: Role) -> Manifest:
-        port = PORT if has_port(self.config, Peer(role, 0)) else 0
+        port = PORT if has_port(role, self.config.transport, self.config.servers) else 0
         key, own_key = f"{role}-$(RANK){self._suffix}", f"{KEYS}/own{self._suffix}"
         probe = {"exec": {"command": [*WRAPPER, "probe", f"{self.folder}/pod", str(port)]}, "timeoutSeconds": 10}
         index = {"fieldRef": {"fieldPath": "metadata.labels['apps.kubernetes.io/pod-index']"}}

@@ -27,11 +27,12 @@ from quorumsgd.record.callbacks import Callback
 from quorumsgd.record.folder import claim
 from quorumsgd.record.layout import server_folder
 from quorumsgd.transport import sockets
-from quorumsgd.transport.base import Locate
+from quorumsgd.transport.base import MASTER
 from quorumsgd.transport.certificates import read_certificate
 from quorumsgd.transport.credentials import Credentials
+from quorumsgd.transport.grpc.directory import ServerDirectory, beside_master
 from quorumsgd.transport.keys import read_keyring
-from quorumsgd.transport.tensorpipe.directory import MASTER, Announcement, Directory
+from quorumsgd.transport.tensorpipe.directory import Announcement, Directory
 
 log = logging.getLogger("quorumsgd")
 
@@ -40,13 +41,13 @@ def start_worker(plan: Plan, rank: int) -> None:
     config, credentials = plan.config, _credentials_for_job(plan, Peer("worker", rank))
     allow_open_files(config, peers=config.servers, workers_here=1)
     _warn_of_private_slips(plan, plan.shard(rank), rank)
-    if port := open_port(config, credentials.me):
+    port = open_port(config, credentials.me)
+    if port is not None:
         log.info(f"worker {rank} listens at {Address(*port.getsockname())}.")
-    endpoint = Endpoint(credentials, meet(config, credentials, port), port)
+    endpoint = meet(config, credentials, port)
     if port is None:
-        log.info(
-            f"worker {rank} dials {', '.join(str(endpoint.locate(peer)) for peer in peers_of(config, credentials.me))}."
-        )
+        known = filter(None, map(endpoint.locate, endpoint.servers))
+        log.info(f"worker {rank} dials {', '.join(map(str, known))}.")
     serve_as_worker(plan, endpoint)
 
 
@@ -56,7 +57,8 @@ def _warn_of_private_slips(plan: Plan, shard: Shard, rank: int) -> None:
         return
     if shard.samples.digest() == plan.data.description()["digest"]:
         log.warning(f"the data of worker {rank} is the test set, so the run's scores will flatter the model.")
-    if (count := len(shard.samples)) < plan.config.batch:
+    count = len(shard.samples)
+    if count < plan.config.batch:
         log.warning(f"worker {rank} has {count} samples, so a batch of {plan.config.batch} repeats them. Lower batch.")
 
 
@@ -64,13 +66,12 @@ def start_server(plan: Plan, rank: int, out: Path, resume: bool, display: Callba
     """Run one server to the end, and return the folder with its results."""
     config, credentials = plan.config, _credentials_for_job(plan, Peer("server", rank))
     allow_open_files(config, peers=config.workers + 2 * config.servers, workers_here=0)
-    fork_server = (
-        new_fork_server(config, credentials) if config.transport == "rpc" and config.isolate is not False else None
-    )
+    has_gateways = config.transport == "rpc" and config.isolate is not False
+    fork_server = new_fork_server(credentials, config.deadline) if has_gateways else None
     start_device(config.device, choose_device(config.device, rank))
     port = open_port(config, credentials.me)
     keys_folder = config.keys.parent if config.keys and config.keys.is_file() else config.keys
-    endpoint = Endpoint(credentials, meet(config, credentials, port), port, fork_server, keys_folder)
+    endpoint = replace(meet(config, credentials, port), fork_server=fork_server, keys_folder=keys_folder)
     with claim(out, config, [rank], resume, partial(check_same_job, plan)) as starts, stop_on_signals() as stop:
         log.info(f"server {rank} waits for {config.workers} workers.")
         serve_as_server(plan, endpoint, starts[rank], stop, display)
@@ -79,11 +80,11 @@ def start_server(plan: Plan, rank: int, out: Path, resume: bool, display: Callba
 
 def open_port(config: Config, me: Peer) -> socket.socket | None:
     """Bind a process's fixed port, if it has one. Under rpc with a master, any port will do."""
-    if not has_port(config, me):
+    if not has_port(me.role, config.transport, config.servers):
         return None
     cluster = _cluster(config, me)
     if config.transport == "grpc":
-        own = cluster.master or listed_address(cluster, me)
+        own = beside_master(cluster.master, me.rank) if cluster.master else listed_address(cluster, me)
         return sockets.reserve(public_ip(own, config.interface), own.port)
     ip = own_ip(cluster, me, config.interface)
     listener = sockets.listen_at(ip, 0 if cluster.master else listed_address(cluster, me).port)
@@ -91,21 +92,24 @@ def open_port(config: Config, me: Peer) -> socket.socket | None:
     return listener
 
 
-def meet(config: Config, credentials: Credentials, port: socket.socket | None) -> Locate:
+def meet(config: Config, credentials: Credentials, port: socket.socket | None) -> Endpoint:
+    """Find the others in the config's lists, or through the master."""
     me, cluster = credentials.me, _cluster(config, credentials.me)
-    if (master := cluster.master) is None:
-        return partial(listed_address, cluster)
+    peers, master = peers_of(me, config.servers, config.workers), cluster.master
+    endpoint = Endpoint(credentials, peers, config.deadline, partial(listed_address, cluster), port)
+    if master is None:
+        return endpoint
     if config.transport == "grpc":
-        return {MASTER: master}.get
+        servers = ServerDirectory(master, config.servers)
+        return replace(endpoint, locate=servers.locate, directory=servers if config.servers > 1 else None)
     own = Address(*port.getsockname()) if port else Address("", 0)
     if me == MASTER:
         ip = "0.0.0.0" if means_this_host(master) and not config.interface else own_ip(cluster, me, config.interface)
-        return Directory(
-            sockets.listen_at(ip, master.port), credentials, peers_of(config, me), own.port, config.deadline
-        ).locate
+        everyone = Directory(sockets.listen_at(ip, master.port), credentials, peers, own.port, config.deadline)
+        return replace(endpoint, locate=everyone.locate)
     announcement = Announcement(master, credentials, own, config.deadline)
     announcement.make(config.patience)
-    return announcement.locate
+    return replace(endpoint, locate=announcement.locate)
 
 
 def _cluster(config: Config, me: Peer) -> Cluster:
@@ -115,10 +119,17 @@ def _cluster(config: Config, me: Peer) -> Cluster:
             f"a {me.role} needs the key cluster, as in `cluster: {{{example}}}`.\n"
             "Add it, or use `quorumsgd run` for a job on one host."
         )
-    if not 0 <= me.rank < (count := getattr(config, f"{me.role}s")):
+    count = config.servers if me.role == "server" else config.workers
+    if not 0 <= me.rank < count:
         raise InputError(f"--rank is {me.rank}, but {me.role}s is {count}. Give a rank from 0 to {count - 1}.")
     if config.transport == "inprocess":
         raise InputError(f"a {me.role} of its own talks RPC, but transport is inprocess. Set transport to rpc or grpc.")
+    master = config.cluster.master
+    if config.transport == "grpc" and master and master.port + config.servers > 65536:
+        raise InputError(
+            f"cluster.master is {master}, but {config.servers} servers take that port and the next ones, "
+            f"and ports end at 65535. Choose one up to {65536 - config.servers}."
+        )
     return config.cluster
 
 
@@ -138,13 +149,15 @@ def credentials_of(config: Config, me: Peer) -> Credentials:
             )
         return Credentials(me, {}, certificate=read_certificate(config.keys, me.slug))
     if config.keys is not None:
-        return Credentials(me, {}, read_keyring(config.keys, me, peers_of(config, me)))
+        return Credentials(me, {}, read_keyring(config.keys, me, peers_of(me, config.servers, config.workers)))
     if config.insecure:
         log.warning(
             "this job has no keys, so it is not encrypted, and anyone who can reach its ports can pose as one of its "
             "processes and run torch's operators there."
         )
-    elif exposed := next((address for address in _addresses_in_use(config, cluster, me) if _is_exposed(address)), None):
+        return Credentials(me, {})
+    exposed = next(filter(_is_exposed, _addresses_in_use(config, cluster, me)), None)
+    if exposed is not None:
         raise InputError(
             f"{exposed} is beyond loopback, and the config has no keys.\n{_how_to_get_keys(config)}\n"
             "Or set insecure to true, with `--set insecure=true`, if you trust everyone on the network."
@@ -169,8 +182,9 @@ def _addresses_in_use(config: Config, cluster: Cluster, me: Peer) -> list[Addres
         known = [listed_address(cluster, me)]
     else:
         known = [*cluster.workers, *(cluster.servers if config.servers > 1 else ())]
-    listens = cluster.master is not None or me.role == "worker" or config.servers > 1
-    return known + ([Address(own_ip(cluster, me, config.interface), known[0].port)] if listens else [])
+    if cluster.master is not None or has_port(me.role, config.transport, config.servers):
+        known.append(Address(own_ip(cluster, me, config.interface), known[0].port))
+    return known
 
 
 def _is_exposed(address: Address) -> bool:

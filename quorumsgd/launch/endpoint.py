@@ -4,27 +4,36 @@ import socket
 from dataclasses import dataclass
 from pathlib import Path
 
-from quorumsgd.config.cluster import Peer, all_peers
-from quorumsgd.config.schema import Config
+from quorumsgd.config.cluster import Peer, Role, all_peers
 from quorumsgd.transport.base import Locate
 from quorumsgd.transport.credentials import Credentials
 from quorumsgd.transport.gateways.fork_server import ForkServer
+from quorumsgd.transport.grpc.directory import ServerDirectory
 
 
 @dataclass(frozen=True)
 class Endpoint:
     credentials: Credentials
+    peers: list[Peer]
+    deadline: float
     locate: Locate
     port: socket.socket | None  # its own, if it has one: listening under rpc, and only held under grpc
     fork_server: ForkServer | None = None  # of a server with gateways
     keys_folder: Path | None = None  # where a server looks for revocations
+    directory: ServerDirectory | None = None  # under grpc, with a master and further servers
+
+    @property
+    def servers(self) -> list[Peer]:
+        """Those among its peers."""
+        return [peer for peer in self.peers if peer.role == "server"]
 
 
-def has_port(config: Config, me: Peer) -> bool:
-    if config.transport == "grpc":
-        return me.role == "server"
-    return me.role == "worker" or config.servers > 1
+def has_port(role: Role, transport: str, servers: int) -> bool:
+    if transport == "grpc":
+        return role == "server"
+    return role == "worker" or servers > 1
 
 
-def peers_of(config: Config, me: Peer) -> list[Peer]:
-    return [peer for peer in all_peers(config.servers, config.workers * (me.role == "server")) if peer != me]
+def peers_of(me: Peer, servers: int, workers: int) -> list[Peer]:
+    """Workers never talk to each other."""
+    return [peer for peer in all_peers(servers, workers) if peer != me and "server" in (me.role, peer.role)]

@@ -14,7 +14,7 @@ from multiprocessing.connection import wait
 
 from quorumsgd.config.cluster import Address, Peer, all_peers
 from quorumsgd.errors import InputError, QuorumError, RunError, cause
-from quorumsgd.launch.endpoint import Endpoint, has_port
+from quorumsgd.launch.endpoint import Endpoint, has_port, peers_of
 from quorumsgd.launch.over_rpc import new_fork_server
 from quorumsgd.launch.process import serve_as_server, serve_as_worker
 from quorumsgd.launch.restarts import MOST_RESTARTS, LocalLauncher
@@ -59,7 +59,8 @@ class _Processes:
         # The ports are bound here and handed down, so that no other run can take one in between.
         config = self._plan.config
         bind = sockets.reserve if config.transport == "grpc" else sockets.listen_at
-        self._ports = {peer: bind("127.0.0.1", 0) for peer in self._credentials if has_port(config, peer)}
+        listeners = [peer for peer in self._credentials if has_port(peer.role, config.transport, config.servers)]
+        self._ports = {peer: bind("127.0.0.1", 0) for peer in listeners}
         self._addresses = {peer: Address(*port.getsockname()) for peer, port in self._ports.items()}
         share_objects_with_children()
         for peer in self._credentials:
@@ -85,13 +86,14 @@ class _Processes:
 
     def _start(self, peer: Peer) -> None:
         plan, launcher, rank = self._plan, self._launcher, peer.rank
-        endpoint = Endpoint(self._credentials[peer], self._addresses.get, self._ports.get(peer))
+        peers, port = peers_of(peer, plan.config.servers, plan.config.workers), self._ports.get(peer)
+        endpoint = Endpoint(self._credentials[peer], peers, plan.config.deadline, self._addresses.get, port)
         if peer.role == "server":
             display = Callback() if rank else self._display
             main = partial(_server, plan, endpoint, self._starts[rank], self._stop, display, launcher)
         else:
             main = partial(serve_as_worker, plan, endpoint, plan.config.workers, partial(launcher.note_ready, rank))
-        not_its_own = [port for port in self._ports.values() if port is not endpoint.port]
+        not_its_own = [other for other in self._ports.values() if other is not port]
         try:
             self._children[peer] = Child(partial(_run_as, peer, main, not_its_own), peer.slug)
         except OSError as error:
@@ -139,7 +141,7 @@ def _server(
     plan: Plan, endpoint: Endpoint, start: Start, stop: StopRequest, display: Callback, launcher: LocalLauncher
 ) -> None:
     if plan.config.transport == "rpc" and plan.config.isolate:
-        endpoint = replace(endpoint, fork_server=new_fork_server(plan.config, endpoint.credentials))
+        endpoint = replace(endpoint, fork_server=new_fork_server(endpoint.credentials, endpoint.deadline))
     serve_as_server(plan, endpoint, start, stop, display, launcher)
 
 

@@ -1,8 +1,7 @@
 """Connects a process through gRPC. It has the functions of `over_rpc`, and is imported only after any fork."""
 
 from quorumsgd.config.cluster import Address
-from quorumsgd.config.schema import Config
-from quorumsgd.launch.endpoint import Endpoint, peers_of
+from quorumsgd.launch.endpoint import Endpoint
 from quorumsgd.launch.limits import Limits
 from quorumsgd.plan.prepare import Plan
 from quorumsgd.record.resume import Start
@@ -14,28 +13,24 @@ from quorumsgd.transport.revocations import Revocations
 from quorumsgd.transport.server_tracker import ServerTracker
 
 
-def diallers(config: Config, endpoint: Endpoint) -> list[Dialler]:
-    servers = [peer for peer in peers_of(config, endpoint.credentials.me) if peer.role == "server"]
+def diallers(endpoint: Endpoint) -> list[Dialler]:
     return [
-        Dialler(endpoint.credentials, server, at, config.deadline)
-        for server in servers
-        if (at := endpoint.locate(server))
+        Dialler(endpoint.credentials, server, endpoint.locate(server), endpoint.deadline, endpoint.directory)
+        for server in endpoint.servers
     ]
 
 
 def connect_worker(plan: Plan, endpoint: Endpoint, tracker: ServerTracker) -> None:
-    for dialler in diallers(plan.config, endpoint):
+    for dialler in diallers(endpoint):
         dialler.keep_answering(tracker, Limits(plan).of_a_request)
 
 
 def connect_server(plan: Plan, endpoint: Endpoint, start: Start, tracker: ServerTracker | None) -> dict[str, Transport]:
     assert endpoint.port is not None
-    config, peers = plan.config, peers_of(plan.config, endpoint.credentials.me)
+    peers, address = endpoint.peers, Address(*endpoint.port.getsockname()[:2])
     limits: dict[str, ReplyLimit] = {peer.role: Limits(plan).by_role[peer.role] for peer in (peers[0], peers[-1])}
     revocations = Revocations(endpoint.keys_folder, start.folder if endpoint.keys_folder else None)
-    hub = Hub(
-        endpoint.credentials, Address(*endpoint.port.getsockname()[:2]), peers, limits, revocations, config.deadline
-    )
+    hub = Hub(endpoint.credentials, address, peers, limits, revocations, endpoint.deadline, endpoint.directory)
     if tracker is not None:
         connect_worker(plan, endpoint, tracker)  # it answers the other servers as a worker does
     return dict(hub.transports)

@@ -3,9 +3,8 @@
 from functools import partial
 
 from quorumsgd.config.cluster import Peer
-from quorumsgd.config.schema import Config
 from quorumsgd.errors import InputError
-from quorumsgd.launch.endpoint import Endpoint, peers_of
+from quorumsgd.launch.endpoint import Endpoint
 from quorumsgd.launch.limits import Limits
 from quorumsgd.plan.prepare import Plan
 from quorumsgd.record.resume import Start
@@ -22,32 +21,32 @@ from quorumsgd.transport.tensorpipe.handshake import accept_forever
 from quorumsgd.transport.tensorpipe.transport import RpcTransport
 
 
-def new_fork_server(config: Config, credentials: Credentials) -> ForkServer:
+def new_fork_server(credentials: Credentials, deadline: float) -> ForkServer:
     """This process must not have started a thread or CUDA."""
     kinds = {"calling": CallingGateway, "answering": AnsweringGateway}
-    return ForkServer({kind: partial(gateway, credentials, config.deadline) for kind, gateway in kinds.items()})
+    return ForkServer({kind: partial(gateway, credentials, deadline) for kind, gateway in kinds.items()})
 
 
 def connect_worker(plan: Plan, endpoint: Endpoint, tracker: ServerTracker) -> None:
-    _answer(plan.config, endpoint, _agent(plan.config, endpoint), tracker)
+    _answer(endpoint, _agent(endpoint), tracker)
 
 
 def connect_server(plan: Plan, endpoint: Endpoint, start: Start, tracker: ServerTracker | None) -> dict[str, Transport]:
     """Return a transport for each role among its peers. Only one of several servers has a `tracker`."""
-    config, peers = plan.config, peers_of(plan.config, endpoint.credentials.me)
+    peers = endpoint.peers
     by_role: dict[str, list[Peer]] = {}
     for peer in peers:
         by_role.setdefault(peer.role, []).append(peer)
     if endpoint.fork_server is not None:
         return _through_gateways(plan, endpoint, endpoint.fork_server, by_role, tracker)
-    agent = _agent(config, endpoint)
+    agent = _agent(endpoint)
     if tracker is None:
         sockets.close_listener(agent.ip, agent.port)
     else:
-        _answer(config, endpoint, agent, tracker)
+        _answer(endpoint, agent, tracker)
     return {
         role: RpcTransport(
-            agent, endpoint.credentials, some, endpoint.locate, config.deadline, MOST_IDS * len(some) // len(peers)
+            agent, endpoint.credentials, some, endpoint.locate, endpoint.deadline, MOST_IDS * len(some) // len(peers)
         )
         for role, some in by_role.items()
     }
@@ -73,17 +72,19 @@ def _through_gateways(
     }
 
 
-def _answer(config: Config, endpoint: Endpoint, agent: Agent, tracker: ServerTracker) -> None:
+def _answer(endpoint: Endpoint, agent: Agent, tracker: ServerTracker) -> None:
     assert endpoint.port is not None
-    servers = [peer for peer in peers_of(config, endpoint.credentials.me) if peer.role == "server"]
-    accept_forever(endpoint.port, Callee(agent, endpoint.credentials, servers, tracker, config.deadline).attend)
+    callee = Callee(agent, endpoint.credentials, endpoint.servers, tracker, endpoint.deadline)
+    accept_forever(endpoint.port, callee.attend)
 
 
-def _agent(config: Config, endpoint: Endpoint) -> Agent:
-    ip, me = "127.0.0.1" if endpoint.port is None else endpoint.port.getsockname()[0], endpoint.credentials.me
+def _agent(endpoint: Endpoint) -> Agent:
+    me = endpoint.credentials.me
+    ip = "127.0.0.1" if endpoint.port is None else endpoint.port.getsockname()[0]
+    servers = len(endpoint.servers) + (me.role == "server")
     interface = sockets.interface_of(ip)
     # Each server's call may wait for the others', and a restarted server's old call may still be waiting too.
-    agent = Agent(f"{me.role}{me.rank}", interface, threads=2 * config.servers)
+    agent = Agent(f"{me.role}{me.rank}", interface, threads=2 * servers)
     if agent.ip != ip and not sockets.is_loopback(ip):  # torch falls back to loopback without a word
         raise InputError(f"cluster: RPC cannot listen at {ip}, since the interface {interface} is down. Bring it up.")
     return agent

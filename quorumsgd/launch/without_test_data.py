@@ -16,14 +16,14 @@ from quorumsgd.config.schema import Config
 from quorumsgd.data.samples import NoTestData, ServersTest
 from quorumsgd.errors import InputError
 from quorumsgd.launch.cluster import credentials_of, meet, open_port
-from quorumsgd.launch.endpoint import Endpoint, peers_of
+from quorumsgd.launch.endpoint import peers_of
 from quorumsgd.launch.process import check_still_wanted
 from quorumsgd.plan.prepare import Plan, prepare
 from quorumsgd.system.processes import in_child
+from quorumsgd.transport.base import MASTER
 from quorumsgd.transport.credentials import Credentials
 from quorumsgd.transport.frames import Refused
 from quorumsgd.transport.server_tracker import ServerTracker
-from quorumsgd.transport.tensorpipe.directory import MASTER
 from quorumsgd.transport.tensorpipe.handshake import Handshake
 
 log = logging.getLogger("quorumsgd")
@@ -51,8 +51,10 @@ def prepare_worker(config: Config, rank: int) -> Plan:
 def _agreed_description(config: Config, credentials: Credentials) -> dict[str, Any]:
     assert config.cluster is not None
     tracker, told = ServerTracker(credentials.me), Told()
-    ask = (_over_grpc if config.transport == "grpc" else _over_rpc)(config, credentials, tracker)
-    needed = 1 if config.cluster.master else config.f_servers + 1
+    is_grpc = config.transport == "grpc"
+    ask = _over_grpc(config, credentials, tracker) if is_grpc else _over_rpc(config, credentials, tracker)
+    meets_only_the_master = config.cluster.master is not None and not is_grpc
+    needed = 1 if meets_only_the_master else config.f_servers + 1
     while True:
         told |= ask()
         for text, count in Counter(json.dumps(each, sort_keys=True) for each in told.values()).most_common(1):
@@ -66,16 +68,17 @@ def _over_grpc(config: Config, credentials: Credentials, tracker: ServerTracker)
 
     def ask() -> Told:
         time.sleep(PAUSE_SECONDS)
-        told = {each.server: each.ask_for_description(tracker) for each in diallers(config, endpoint)}
+        told = {each.server: each.ask_for_description(tracker) for each in diallers(endpoint)}
         return {server: description for server, description in told.items() if description is not None}
 
-    endpoint = Endpoint(credentials, meet(config, credentials, None), None)
+    endpoint = meet(config, credentials, None)
     return ask
 
 
 def _over_rpc(config: Config, credentials: Credentials, tracker: ServerTracker) -> Callable[[], Told]:
     master = config.cluster and config.cluster.master
     listener = None if master else open_port(config, credentials.me)
+    servers = [MASTER] if master else peers_of(credentials.me, config.servers, config.workers)
 
     def connect() -> socket.socket:
         if listener is not None:
@@ -89,7 +92,7 @@ def _over_rpc(config: Config, credentials: Credentials, tracker: ServerTracker) 
         with suppress(OSError), connect() as connection:
             handshake = Handshake(connection, credentials)
             try:
-                description = handshake.ask_for_description([MASTER] if master else peers_of(config, credentials.me))
+                description = handshake.ask_for_description(servers)
                 return {handshake.peer: description}
             except Refused as refusal:
                 tracker.note_refusal(f"a server: {refusal}")

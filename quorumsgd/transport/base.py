@@ -36,6 +36,7 @@ class TurnedAway(NamedTuple):
 
 Change = Joined | Left | TurnedAway
 Locate = Callable[[Peer], Address | None]
+MASTER = Peer("server", 0)  # where everyone begins, in a cluster that lists no other address
 
 
 class Transport(Protocol):

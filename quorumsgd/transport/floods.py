@@ -40,9 +40,10 @@ class FloodGuard:
             self._apply(sources)
         blamed = []
         for ip in floods:
-            there = sorted(peer for source, peer in sources.items() if source.rpartition(":")[0].strip("[]") == ip)
-            blamed += [(ip, there[0])] if len(there) == 1 else []
-            if len(there) != 1 and ip not in self._named and len(self._named) < 1000:
+            there = sorted(peer for source, peer in sources.items() if sockets.host_of(source) == ip)
+            if len(there) == 1:
+                blamed.append((ip, there[0]))
+            elif ip not in self._named and len(self._named) < 1000:
                 self._named.add(ip)
                 whose = ", ".join(map(str, there)) or "no peer"
                 log.warning(f"{ip}, the address of {whose}, floods the server with connections, and is shut out.")

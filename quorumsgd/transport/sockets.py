@@ -27,6 +27,11 @@ def is_loopback(ip: str) -> bool:
     return ipaddress.ip_address(ip).is_loopback
 
 
+def host_of(source: str) -> str:
+    """Of `host:port` or `[host]:port`."""
+    return source.rpartition(":")[0].strip("[]")
+
+
 def resolve(address: Address) -> str:
     try:
         return socket.gethostbyname(address.host)

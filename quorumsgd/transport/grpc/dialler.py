@@ -18,9 +18,11 @@ import grpc
 from quorumsgd.config.cluster import Address, Peer
 from quorumsgd.errors import cause, printable
 from quorumsgd.messages import Crash, Delayed, error_reply
+from quorumsgd.transport.base import MASTER
 from quorumsgd.transport.certificates import Certificate, renewal
 from quorumsgd.transport.credentials import WANTS_DESCRIPTION, Credentials, own_release
 from quorumsgd.transport.frames import Refused, parse_object
+from quorumsgd.transport.grpc.directory import HINTS, ServerDirectory
 from quorumsgd.transport.grpc.protocol import FOR_GOOD, HANDSHAKE_SECONDS, METHOD, SERVICE, WELCOME, options
 from quorumsgd.transport.pieces import CutShort, Limit, cut, join
 from quorumsgd.transport.server_tracker import ServerTracker
@@ -44,15 +46,20 @@ Outbox = SimpleQueue[Iterable[bytes] | None]
 class Dialler:
     credentials: Credentials
     server: Peer
-    address: Address
+    address: Address | None  # None until the directory has it
     deadline: float
+    directory: ServerDirectory | None = None
 
     def keep_answering(self, tracker: ServerTracker, limit: Limit) -> None:
         threading.Thread(target=self._keep_dialling, args=(tracker, limit), daemon=True).start()
 
     def ask_for_description(self, tracker: ServerTracker) -> dict[str, Any] | None:
+        if self.address is None:
+            return None
         with self._dialled(WANTS_DESCRIPTION, tracker, HANDSHAKE_SECONDS) as (call, _):
-            return parse_object(next(call, b""))
+            description = parse_object(next(call, b""))
+            self._take_hints(next(call, b""))
+            return description
         return None
 
     @property
@@ -63,6 +70,7 @@ class Dialler:
     def _keep_dialling(self, tracker: ServerTracker, limit: Limit) -> None:
         pause, rank = FIRST_PAUSE, self.server.rank
         while True:
+            self._look_up()
             with self._dialled(self.credentials.identity, tracker) as (call, outbox):
                 if next(call, None) == WELCOME:
                     pause = FIRST_PAUSE
@@ -72,6 +80,21 @@ class Dialler:
             tracker.changed.set()
             time.sleep(PAUSE_IF_TURNED_AWAY if rank in tracker.turned_away else pause)
             pause = min(2 * pause, LONGEST_PAUSE)
+
+    def _look_up(self) -> None:
+        """Before each dial, since a server may have come back on another host."""
+        while self.directory is not None:
+            self.address = self.directory.locate(self.server)
+            if self.address is not None:
+                return
+            time.sleep(FIRST_PAUSE)
+
+    def _take_hints(self, piece: bytes) -> bool:
+        """Return whether it is the master's list of servers. A config that lists them itself has no use for it."""
+        are_hints = self.server == MASTER and piece.startswith(HINTS)
+        if are_hints and self.directory is not None:
+            self.directory.take_hints(piece)
+        return are_hints
 
     def _answer(self, call: Any, outbox: Outbox, tracker: ServerTracker, limit: Limit) -> None:
         gone = threading.Event()
@@ -88,6 +111,8 @@ class Dialler:
         """gRPC's sending thread runs this, which saves waking another for each reply."""
         try:
             for first in call:
+                if self._take_hints(first):
+                    continue
                 request, reply_limit = join(first, call, limit)
                 answer = tracker.service.handle(self.server.rank, request)
                 if isinstance(answer, Crash):
@@ -142,6 +167,7 @@ class Dialler:
 
     def _diagnose(self, tracker: ServerTracker) -> None:
         """gRPC does not say why TLS has failed, so ask again by hand."""
+        assert self.address is not None
         tls = ssl.create_default_context(cadata=self._certificate.authority.decode())
         tls.set_alpn_protocols(["h2"])
         try:

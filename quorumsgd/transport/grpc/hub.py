@@ -13,15 +13,17 @@ import grpc
 
 from quorumsgd.config.cluster import Address, Peer
 from quorumsgd.errors import InputError
-from quorumsgd.transport.base import TurnedAway
+from quorumsgd.transport.base import MASTER, TurnedAway
 from quorumsgd.transport.certificates import Holder, renewal
 from quorumsgd.transport.credentials import WANTS_DESCRIPTION, Credentials, check_release
 from quorumsgd.transport.floods import FLOODING, SPARE_CONNECTIONS, WATCH_SECONDS, FloodGuard
 from quorumsgd.transport.frames import Refused, parse_object
+from quorumsgd.transport.grpc.directory import ServerDirectory
 from quorumsgd.transport.grpc.protocol import FOR_GOOD, FOR_NOW, HANDSHAKE_SECONDS, METHOD, SERVICE, options
 from quorumsgd.transport.grpc.stream import Ending, GrpcTransport, Stream
 from quorumsgd.transport.pieces import ReplyLimit
 from quorumsgd.transport.revocations import Revocations
+from quorumsgd.transport.sockets import host_of
 
 MOST_HELLO_BYTES = 1 << 16
 SECONDS_BETWEEN_DIALS = 0.5  # of one rank
@@ -45,8 +47,9 @@ class Hub:
         reply_limits: Mapping[str, ReplyLimit],  # by role
         revocations: Revocations,
         deadline: float,
+        directory: ServerDirectory | None = None,
     ) -> None:
-        self._credentials, self._revocations = credentials, revocations
+        self._credentials, self._revocations, self._directory = credentials, revocations, directory
         self._peers = {peer.slug: peer for peer in peers}
         self.transports = {role: GrpcTransport(limit) for role, limit in reply_limits.items()}
         self._lock = threading.Lock()
@@ -88,14 +91,18 @@ class Hub:
             identity = self._hear_hello(peer, pieces, context, source)
             if identity == WANTS_DESCRIPTION:
                 yield json.dumps(self._credentials.description or {}).encode()
+                yield from self._hints()
             else:
-                yield from self._open(peer, holder, pieces, context, source).written()
+                stream = self._open(peer, holder, pieces, context, source)
+                self._introduce_servers(stream)
+                yield from stream.written()
         except _Shut as shut:
             context.set_code(shut.ending.code)
             context.set_details(shut.ending.detail)
 
     def _admit(self, holder: Holder, source: str) -> Peer:
-        if (peer := self._peers.get(holder.name)) is None:
+        peer = self._peers.get(holder.name)
+        if peer is None:
             raise _Shut(FOR_GOOD, f"the job has no {holder.name}. Have the server resumed with more workers.")
         if flaw := self._flaw_of(holder):
             self._report(peer, "certificate", source, flaw)
@@ -148,6 +155,27 @@ class Hub:
             stream.open(pieces)
         return stream
 
+    def _introduce_servers(self, stream: Stream) -> None:
+        """A new stream learns where the servers are, and every stream learns of a server at a new address."""
+        if self._directory is None:
+            return
+        with self._lock:  # so that no stream gets an older list after a newer one
+            before = self._hints()
+            if stream.peer.role == "server":
+                self._directory.note(stream.peer.rank, host_of(stream.source))
+            hints = self._hints()
+            for listener in [stream] if hints == before else self._streams():
+                for piece in hints:
+                    listener.tell(piece)
+
+    def _hints(self) -> list[bytes]:
+        if self._directory is None or self._credentials.me != MASTER:
+            return []
+        return [self._directory.hints()]
+
+    def _streams(self) -> list[Stream]:
+        return [stream for transport in self.transports.values() for stream in list(transport.streams.values())]
+
     def _serial_of(self, peer: Peer) -> int:
         stream = self.transports[peer.role].streams.get(peer.rank)
         return stream.holder.serial if stream else 0
@@ -169,7 +197,7 @@ class Hub:
         while True:
             time.sleep(WATCH_SECONDS)
             self._revocations.refresh([])
-            streams = [stream for transport in self.transports.values() for stream in list(transport.streams.values())]
+            streams = self._streams()
             for stream in streams:
                 self._end_if_flawed(stream)
             with suppress(OSError):  # such as too many open files, which the next look may not meet

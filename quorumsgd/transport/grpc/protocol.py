@@ -1,7 +1,8 @@
 """What both ends of a stream agree on.
 
-The dialler sends a hello, and the server a welcome. Requests and replies then take turns, each in pieces. The server
-ends the stream with the status OK when the run is over, and with FOR_GOOD when dialling again is of no use.
+The dialler sends a hello, and the server a welcome. Requests and replies then take turns, each in pieces. Between
+them the master may say where the other servers are. The server ends the stream with the status OK when the run is over,
+and with FOR_GOOD when dialling again is of no use.
 """
 
 from typing import Any

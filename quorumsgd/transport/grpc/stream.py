@@ -34,7 +34,7 @@ class Ending(NamedTuple):
 class Stream:
     def __init__(self, transport: "GrpcTransport", peer: Peer, holder: Holder, context: Any, source: str) -> None:
         self._transport, self.peer, self.holder, self._context, self.source = transport, peer, holder, context, source
-        self._outbox: SimpleQueue[Request | Ending] = SimpleQueue()
+        self._outbox: SimpleQueue[list[bytes] | Ending] = SimpleQueue()
         self._due: Limit | None = None  # of the reply that is awaited
         self._lock, self._has_left = threading.Lock(), False
         self.closed = threading.Event()
@@ -47,7 +47,11 @@ class Stream:
 
     def send(self, request: Request) -> None:
         self._due = request.reply_limit
-        self._outbox.put(request)
+        self._outbox.put(request.pieces)
+
+    def tell(self, piece: bytes) -> None:
+        """Send what needs no reply."""
+        self._outbox.put([piece])
 
     def end(self, detail: str, code: grpc.StatusCode = FOR_NOW, advice: str = "") -> None:
         with self._lock:
@@ -63,8 +67,8 @@ class Stream:
 
     def written(self) -> Iterator[bytes]:
         yield WELCOME
-        while isinstance(item := self._outbox.get(), Request):
-            yield from item.pieces
+        while isinstance(item := self._outbox.get(), list):
+            yield from item
             del item
         self._context.set_code(item.code)
         self._context.set_details(item.detail)
@@ -81,7 +85,8 @@ class Stream:
     def _read(self, pieces: Iterator[bytes]) -> None:
         with suppress(grpc.RpcError, CutShort):
             for first in pieces:
-                if (limit := self._due) is None:
+                limit = self._due
+                if limit is None:
                     self.end("it has sent what nobody asked for")
                     return
                 self._due = None

@@ -10,14 +10,13 @@ from quorumsgd.config.cluster import Address, Peer
 from quorumsgd.errors import InputError, printable
 from quorumsgd.system.clock import Clock
 from quorumsgd.transport import sockets
+from quorumsgd.transport.base import MASTER
 from quorumsgd.transport.credentials import Credentials
 from quorumsgd.transport.floods import FLOODING, SPARE_CONNECTIONS, WATCH_SECONDS, FloodGuard
 from quorumsgd.transport.frames import Refused
 from quorumsgd.transport.tensorpipe.handshake import Handshake, OtherJob, accept_forever
 
 log = logging.getLogger("quorumsgd")
-
-MASTER = Peer("server", 0)
 
 
 class Directory:
