@@ -19,7 +19,6 @@ from quorumsgd.errors import InputError
 from quorumsgd.hardware.devices import move
 from quorumsgd.messages import ROW, Answer, Message, Tensors
 from quorumsgd.methods.base import Site
-from quorumsgd.registry.options import Count
 from quorumsgd.streams import derive_seed
 from quorumsgd.task import State
 
@@ -188,10 +187,7 @@ class InformedAttack(Attack):
         return True
 
 
-@dataclass(frozen=True, kw_only=True)
 class WireAttack(Attack):
-    start: Count = 1  # of its window; stored configs have it as an option
-
     kind = "wire"
 
     def deliver(self, reply: Message, state: State, setting: Setting) -> Answer:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
-from quorumsgd.attacks.base import Attack, Setting, WireAttack
+from quorumsgd.attacks.base import Attack, Setting
 from quorumsgd.attacks.campaign import Campaign, Campaigns, Window
 from quorumsgd.attacks.custom import build_attack
 from quorumsgd.compute.model_facts import ModelFacts
@@ -56,8 +56,7 @@ def choose_attack(config: Config, place: int) -> ChosenAttack:
     chosen = choose(ATTACKS, Plugin(plugin.name, own), key, config._folders)
     warn_if_state_has_a_default(key, entry, chosen.arguments)
     attack = build_attack(chosen.entry, chosen.arguments)
-    timing = {name: value for name, value in common.items() if name in TIMING}
-    window = Window(**timing | ({"start": attack.start} if isinstance(attack, WireAttack) else {}))
+    window = Window(**{name: value for name, value in common.items() if name in TIMING})
     if window.stop is not None and window.stop < window.start:
         raise InputError(f"{key}.stop is {window.stop}, before its start at {window.start}. Set it to that or more.")
     common = {name: value for name, value in common.items() if name not in TIMING or value != TIMING[name].default}
