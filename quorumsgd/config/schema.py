@@ -42,7 +42,7 @@ SHARED, FREE = KeyTrait.SHARED, KeyTrait.FREE
 
 
 def _folded(value: Any) -> Any:
-    return value.strip().lower().replace("in-process", "inprocess") if isinstance(value, str) else value
+    return value.strip().lower() if isinstance(value, str) else value
 
 
 def _device(value: Any) -> str:
