@@ -11,11 +11,10 @@ from threading import TIMEOUT_MAX, Condition, Thread
 from typing import Any, NamedTuple
 
 from quorumsgd.errors import cause
-from quorumsgd.record.callbacks import Callback
+from quorumsgd.record.callbacks import HOOKS, Callback
 
 log = logging.getLogger("quorumsgd")
 
-HOOKS = [name for name in vars(Callback) if not name.startswith("_") and callable(getattr(Callback, name))]
 RARE_HOOKS = ("went_back", "started", "banned", "finished", "ended")  # never skipped for lack of room or time
 MOST_WAITING = 20_000  # calls, of about a kilobyte each
 START_SECONDS = 20  # within which an error in building it still refuses the run
@@ -41,8 +40,8 @@ class BackgroundCallback(Callback):
         self._ended_at: float | None = None
         self._is_asked = True
         self._built: Future[Callback] = Future()
-        for hook in set(HOOKS) - {"wants_evaluation", "ended"}:
-            setattr(self, hook, partial(self._post, hook))
+        for hook in HOOKS - vars(BackgroundCallback).keys():
+            setattr(self, hook, partial(self._enqueue, hook))
         self._thread = Thread(target=self._serve, args=(build,), name=f"callback {name}", daemon=True)
         self._thread.start()
         if wait([self._built], START_SECONDS).done:
@@ -102,7 +101,7 @@ class BackgroundCallback(Callback):
             return not self._built.done()
         return getattr(getattr(self._built.result(), hook), "__func__", None) is not getattr(Callback, hook)
 
-    def _post(self, hook: str, *arguments: Any) -> None:
+    def _enqueue(self, hook: str, *arguments: Any) -> None:
         if not self._listens_to(hook):
             return
         with self._changed:
@@ -145,7 +144,8 @@ class BackgroundCallback(Callback):
             return None
 
     def _report_late_failure(self, built: "Future[Callback]") -> None:
-        if (error := built.exception()) is not None:
+        error = built.exception()
+        if error is not None:
             log.warning(f"callback {self._name} could not be built, and gets nothing: {cause(error)}")
 
 

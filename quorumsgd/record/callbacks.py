@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 Record = Mapping[str, Any]  # a line of `metrics.jsonl`, `events.jsonl` or `suspicion.jsonl`
@@ -51,52 +52,23 @@ class Callback:
         """Called last, however the run ends."""
 
 
+HOOKS = {name for name, value in vars(Callback).items() if callable(value) and not name.startswith("_")}
+
+
 class Callbacks(Callback):
+    """Passes each call on to all of these, in order."""
+
     def __init__(self, callbacks: Sequence[Callback]) -> None:
         self._callbacks = callbacks
+        for hook in HOOKS - vars(Callbacks).keys():
+            setattr(self, hook, partial(self._tell_each, hook))
 
-    def went_back(self, done: int) -> None:
+    def _tell_each(self, hook: str, *arguments: Any) -> None:
         for callback in self._callbacks:
-            callback.went_back(done)
-
-    def started(self, done: int, steps: int, workers: int) -> None:
-        for callback in self._callbacks:
-            callback.started(done, steps, workers)
+            getattr(callback, hook)(*arguments)
 
     def wants_evaluation(self, step: int) -> bool:
         return any(callback.wants_evaluation(step) for callback in self._callbacks)
-
-    def stepped(self, record: Record, suspects: Mapping[int, float]) -> None:
-        for callback in self._callbacks:
-            callback.stepped(record, suspects)
-
-    def recorded(self, record: Record) -> None:
-        for callback in self._callbacks:
-            callback.recorded(record)
-
-    def evaluated(self, record: Record) -> None:
-        for callback in self._callbacks:
-            callback.evaluated(record)
-
-    def happened(self, event: Record) -> None:
-        for callback in self._callbacks:
-            callback.happened(event)
-
-    def judged(self, suspicion: Record) -> None:
-        for callback in self._callbacks:
-            callback.judged(suspicion)
-
-    def banned(self, ranks: Sequence[int]) -> None:
-        for callback in self._callbacks:
-            callback.banned(ranks)
-
-    def sync(self) -> None:
-        for callback in self._callbacks:
-            callback.sync()
-
-    def finished(self, summary: Record) -> None:
-        for callback in self._callbacks:
-            callback.finished(summary)
 
     def ended(self) -> None:
         with ExitStack() as stack:  # each is told, even if one fails
