@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quorumsgd.errors import InputError
+from quorumsgd.errors import InputError, check_format
 
 
 def stamp(version: int, owner: str) -> dict[str, Tensor]:
@@ -16,7 +16,7 @@ def stamp(version: int, owner: str) -> dict[str, Tensor]:
 def check_stamp(state: Any, version: int, owner: str, kind: str, keys: set[str]) -> None:
     if not isinstance(state, Mapping) or not {"format", "owner", *keys} <= state.keys():
         raise InputError(f"that is no state of {kind}. Pass what its state_dict() has returned.")
-    if (stored := int(state["format"])) > version:
-        raise InputError(f"the state has format {stored}, and this release reads {version}. Upgrade quorumsgd.")
-    if (other := bytes(state["owner"].tolist()).decode()) != owner:
+    check_format("the state", int(state["format"]), version)
+    other = bytes(state["owner"].tolist()).decode()
+    if other != owner:
         raise InputError(f"the state is of {other}, and this {kind} is of {owner}. Load its own, or none.")

@@ -65,6 +65,22 @@ def needs_extra(extra: str, user: str) -> Iterator[None]:
         raise InputError(f"{user} needs {error.name}. Run: pip install 'quorumsgd[{extra}]'") from None
 
 
+def check_format(what: object, found: int, known: int) -> None:
+    if found > known:
+        raise InputError(f"{what} has format {found}, and this release reads {known}. Upgrade quorumsgd.")
+
+
+@contextmanager
+def reading(path: object, fix: str) -> Iterator[None]:
+    """Surround the parsing of a stored file, so that whatever is amiss in it is one clear error."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
+        raise InputError(f"{path} is damaged ({type(error).__name__}: {error}). {fix}") from None
+
+
 def suggest(word: object, choices: Iterable[str]) -> str:
     """Return a sentence that offers the choice nearest to a misspelt word, or else all choices."""
     known = sorted(choices)

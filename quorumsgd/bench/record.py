@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from quorumsgd.errors import InputError
+from quorumsgd.errors import check_format, reading
 from quorumsgd.record.migrations import upgraded_summary
 from quorumsgd.system.files import strict_json, write_text
 
@@ -52,15 +52,10 @@ class Manifest:
     @classmethod
     def read(cls, out: Path) -> "Manifest":
         path = out / MANIFEST
-        try:
+        with reading(path, "Delete it and run the grid again; no cell is lost."):
             stored = json.loads(path.read_bytes())
-            if (version := stored.pop("format")) <= FORMAT:
-                return cls(**stored | {"cells": [Cell(**cell) for cell in stored["cells"]]})
-        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-            raise InputError(
-                f"{path} is damaged ({error}). Delete it and run the grid again; no cell is lost."
-            ) from None
-        raise InputError(f"{path} has format {version}, and this release reads {FORMAT}. Upgrade quorumsgd.")
+            check_format(path, stored.pop("format"), FORMAT)
+            return cls(**stored | {"cells": [Cell(**cell) for cell in stored["cells"]]})
 
 
 def outcome_in(folder: Path) -> Outcome:

@@ -7,7 +7,7 @@ from typing import Any
 
 from quorumsgd.config.load import load_config
 from quorumsgd.config.schema import Config
-from quorumsgd.errors import InputError, RunError
+from quorumsgd.errors import InputError, RunError, reading
 from quorumsgd.record.bans import BANS, read_bans
 from quorumsgd.record.evictions import read_evictions, remove_eviction, write_eviction
 from quorumsgd.record.json_lines import METRICS, read_lines
@@ -70,15 +70,16 @@ def _is_running(folder: Path) -> bool:
 
 def _status_in(folder: Path, config: Config) -> dict[str, Any]:
     running, summary = _is_running(folder), folder / SUMMARY
-    if running and (live := read_status(folder)):
+    live = read_status(folder) if running else None
+    if live:
         step, states, waiting = live
     else:
         step = max((record["step"] for record in read_lines(folder / METRICS)), default=0)
         states, waiting = ["absent" if running else "ended"] * config.workers, None
-    try:
-        status = json.loads(summary.read_bytes())["status"] if summary.exists() else "running" if running else "stopped"
-    except (OSError, ValueError, LookupError, TypeError):
-        raise InputError(f"{summary} is damaged. Resume the run, which writes it again.") from None
+    status = "running" if running else "stopped"
+    if summary.exists():
+        with reading(summary, "Resume the run, which writes it again."):
+            status = json.loads(summary.read_bytes())["status"]
     shut_out = dict.fromkeys(read_evictions(folder, config.workers), "evicted")
     shut_out |= dict.fromkeys(read_bans(folder, config.workers, config.f), "banned")
     workers = [{"rank": rank, "state": shut_out.get(rank, state)} for rank, state in enumerate(states)]

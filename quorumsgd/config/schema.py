@@ -24,7 +24,7 @@ from quorumsgd.config.cluster import AddressField, Cluster
 from quorumsgd.config.numbers import Real, Whole
 from quorumsgd.config.plugin import Plugin, read_chain, read_list, read_one_or_several, read_plugin
 from quorumsgd.config.target_scale import TargetScale
-from quorumsgd.errors import InputError, shown, suggest
+from quorumsgd.errors import InputError, check_format, shown, suggest
 from quorumsgd.registry import METHODS
 from quorumsgd.registry.options import invalid
 
@@ -308,8 +308,7 @@ class Config(BaseModel):
     @field_validator("format")
     @classmethod
     def _known_format(cls, version: int) -> int:
-        if version > FORMAT:
-            raise InputError(f"the config has format {version}, and this release reads {FORMAT}. Upgrade quorumsgd.")
+        check_format("the config", version, FORMAT)
         return version
 
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-from quorumsgd.errors import InputError
+from quorumsgd.errors import InputError, check_format, reading
 from quorumsgd.system.files import strict_json, write_text
 
 FORMAT = 1
@@ -21,14 +21,10 @@ def read_bans(folder: Path, workers: int, f: int) -> dict[int, int]:
     path, fix = folder / BANS, "Mend it, or delete it to lift every ban."
     if not path.exists():
         return {}
-    try:
+    with reading(path, fix):
         stored = json.loads(path.read_bytes())
-        is_newer = stored["format"] > FORMAT
-        bans = {} if is_newer else {ban["worker"]: ban["step"] for ban in stored["bans"]}
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        raise InputError(f"{path} is damaged ({type(error).__name__}: {error}). {fix}") from None
-    if is_newer:
-        raise InputError(f"{path} has format {stored['format']}, and this release reads {FORMAT}. Upgrade quorumsgd.")
+        check_format(path, stored["format"], FORMAT)
+        bans = {ban["worker"]: ban["step"] for ban in stored["bans"]}
     are_whole = all(type(number) is int for number in (*bans, *bans.values()))
     if not are_whole or len(bans) > f or not bans.keys() <= set(range(workers)):
         raise InputError(f"{path} must list at most f={f} of the workers 0 to {workers - 1}, each with a step. {fix}")

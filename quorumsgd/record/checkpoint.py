@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from quorumsgd.errors import InputError, cause
+from quorumsgd.errors import InputError, cause, check_format
 from quorumsgd.messages import Tensors
 from quorumsgd.record.migrations import upgraded_state
 from quorumsgd.system.files import strict_json, sync, writing
@@ -143,10 +143,7 @@ def sound_checkpoints(folder: Path) -> list[Checkpoint]:
 
 def _verified(folder: Path, step: int) -> Checkpoint:
     manifest = json.loads((folder / MANIFEST).read_bytes())
-    if manifest["format"] > FORMAT:
-        raise InputError(
-            f"{folder} has format {manifest['format']}, and this release reads {FORMAT}. Upgrade quorumsgd."
-        )
+    check_format(folder, manifest["format"], FORMAT)
     content = manifest["content"]
     if manifest["blake3"] != _hash_json(content) or content["step"] != step:
         raise ValueError(f"{MANIFEST} does not match its checksum")

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from quorumsgd.errors import InputError, cause
+from quorumsgd.errors import InputError, cause, reading
 from quorumsgd.record.callbacks import Callback, Record
 from quorumsgd.record.json_lines import METRICS
 from quorumsgd.record.migrations import upgraded_mlflow_record
@@ -38,7 +38,8 @@ class Mlflow(Callback):
         self._folder, self._config, self._experiment = folder, config, experiment
         stored: dict[str, Any] = {"run_id": None, "has_parameters": False, "step": 0, "store": None}
         if (folder / MLFLOW).exists():
-            stored = upgraded_mlflow_record(json.loads((folder / MLFLOW).read_bytes()))
+            with reading(folder / MLFLOW, "Delete it, and MLflow gets all steps as a new run."):
+                stored = upgraded_mlflow_record(json.loads((folder / MLFLOW).read_bytes()))
         self._client = _client(uri, stored["store"])
         self._run: str | None = stored["run_id"]
         self._last_sent = stored["step"]

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from quorumsgd.errors import InputError
+from quorumsgd.errors import InputError, check_format, reading
 from quorumsgd.record.json_lines import METRICS, read_lines
 from quorumsgd.system.files import sync, write_text, writing
 
@@ -34,15 +34,10 @@ class Releases:
 
     def _read(self) -> int:
         fix = "Restore it, or delete it to count only the steps in metrics.jsonl."
-        try:
+        with reading(self._path, fix):
             stored = json.loads(self._path.read_bytes())
-            is_newer, count = stored["format"] > FORMAT, stored.get("released_models")
-        except (OSError, ValueError, LookupError, TypeError) as error:
-            raise InputError(f"{self._path} is damaged ({type(error).__name__}: {error}). {fix}") from None
-        if is_newer:
-            raise InputError(
-                f"{self._path} has format {stored['format']}, and this release reads {FORMAT}. Upgrade quorumsgd."
-            )
+            check_format(self._path, stored["format"], FORMAT)
+            count = stored["released_models"]
         if type(count) is not int or count < 0:
             raise InputError(f"{self._path} is damaged: released_models must be a whole number. {fix}")
         return count
