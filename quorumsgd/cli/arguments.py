@@ -13,7 +13,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="quorumsgd",
         description="Train a PyTorch model across workers of which some lie, break or vanish.",
-        epilog="Exit status: 0 done, 1 the run failed, 2 bad config or input, 130 interrupted.",
+        epilog="Exit status: 0 done, 1 the run failed, 2 bad config or input, 3 the model diverged, 130 interrupted.",
     )
     parser.add_argument("--version", action="version", version=f"quorumsgd {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
