@@ -25,7 +25,8 @@ class Bound:
     extra: int
 
     def __str__(self) -> str:
-        return f"{self.per_f if self.per_f > 1 else ''}f + {self.extra}" if self.per_f else str(self.extra)
+        multiple = {0: "", 1: "f + "}.get(self.per_f, f"{self.per_f}f + ")
+        return f"{multiple}{self.extra}"
 
 
 class LossAfter(Protocol):

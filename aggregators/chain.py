@@ -124,7 +124,9 @@ class Chain:
     def smaller_f(self, n: int, f: int) -> str:
         """Word the other way out of having too few rows, if there is one."""
         fitting = next((less for less in range(min(f, n), -1, -1) if self.min_rows(less) <= n), None)
-        return "" if fitting is None else f", or set f to {fitting}{' or less' if fitting else ''}"
+        if fitting is None:
+            return ""
+        return f", or set f to {fitting} or less" if fitting else ", or set f to 0"
 
     @torch.no_grad()
     def __call__(

@@ -14,7 +14,9 @@ Direction = Literal["std", "unit", "sign"]
 
 def unit_push(view: View, direction: Direction) -> Tensor:
     """Return the direction in float64, with length 1 or, if it vanishes, 0."""
-    against = view.std if direction == "std" else view.mean if direction == "unit" else view.mean.sign()
+    against = view.std if direction == "std" else view.mean
+    if direction == "sign":
+        against = against.sign()
     return -torch.nn.functional.normalize(against.double(), dim=0, eps=1e-300)
 
 

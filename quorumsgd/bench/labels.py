@@ -19,7 +19,9 @@ def label_of(value: Any) -> str:
     """Word a value on one line: `krum`, `ipm(epsilon=2)`, `arc+flag(r=4)` or `[100, 200]`."""
     if isinstance(value, Mapping):
         options = ", ".join(f"{name}={label_of(item)}" for name, item in value.items() if name != "name")
-        return f"{value['name']}{f'({options})' if options else ''}" if "name" in value else options or "{}"
+        if "name" not in value:
+            return options or "{}"
+        return f"{value['name']}({options})" if options else str(value["name"])
     if isinstance(value, list) and value and all(isinstance(item, str | Mapping) for item in value):
         return "+".join(map(label_of, value))
     return value if isinstance(value, str) else json.dumps(value, default=str)
@@ -30,16 +32,13 @@ def labelled(key: str, value: Any, folders: Sequence[Path] = ()) -> tuple[str, A
     if default_name(key) and isinstance(value, list) and any(isinstance(item, Mapping) for item in value):
         labels, items = zip(*(labelled(key, item, folders) for item in value), strict=True)
         return "+".join(labels), list(items)
-    spelling = (
-        next((name for name in value if str(name).lower() == LABEL), None) if isinstance(value, Mapping) else None
-    )
+    names = value if isinstance(value, Mapping) else ()
+    spelling = next((name for name in names if str(name).lower() == LABEL), None)
     if spelling is None or not default_name(key) or _has_own_label(key, value, folders):
         return label_of(value), value
     label = value[spelling]
-    if (
-        isinstance(label, Mapping | list | bool | None)
-        or not 0 < len(text := " ".join(str(label).split())) <= LONGEST_LABEL
-    ):
+    text = " ".join(str(label).split())
+    if isinstance(label, Mapping | list | bool | None) or not 0 < len(text) <= LONGEST_LABEL:
         raise InputError(
             f"{key}.label cannot be {shown(label)}. Give a text of 1 to {LONGEST_LABEL} characters, in quotes."
         )

@@ -19,7 +19,8 @@ class Calling:
     flattens: bool = False  # whether outputs have their classes last, and the loss wants them on axis 1
 
     def outputs(self, model: Callable[..., Any], inputs: Any, targets: Any) -> Any:
-        named = {self.targets_as: inputs if self.shifts_itself else targets} if self.targets_as else {}
+        labels = inputs if self.shifts_itself else targets
+        named = {self.targets_as: labels} if self.targets_as else {}
         if isinstance(inputs, Mapping):
             outputs = model(**inputs, **named) if self.spreads else model({**inputs, **named})
         elif self.spreads and isinstance(inputs, list | tuple) and not isinstance(inputs, PackedSequence):
@@ -46,7 +47,8 @@ def logits_of(outputs: Any) -> Any:
 
 def predictions_of(outputs: Any) -> Any:
     """Return the logits, also from a pair of them and a loss."""
-    if isinstance(outputs := logits_of(outputs), tuple | list) and len(outputs) == 2:
+    outputs = logits_of(outputs)
+    if isinstance(outputs, tuple | list) and len(outputs) == 2:
         arrays = [part for part in outputs if isinstance(part, Tensor) and part.ndim]
         return arrays[0] if len(arrays) == 1 else outputs
     return outputs

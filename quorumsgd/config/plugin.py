@@ -60,7 +60,9 @@ def read_chain(value: Any, key: str, default_name: str | None = None) -> tuple[P
 
 
 def read_list(value: Any, key: str, default_name: str | None = None) -> tuple[Plugin, ...]:
-    items = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    if value is None:
+        return ()
+    items = value if isinstance(value, list | tuple) else [value]
     if len(items) > MOST_LISTED:
         raise InputError(f"{key} lists {len(items)}, and may list {MOST_LISTED}. Remove some.")
     return tuple(read_plugin(item, key) for item in items)

@@ -42,7 +42,8 @@ def image_folder(
     private = is_private(root, private, test, servers_test)
     if not private:
         root, test = _parts(root, test)
-    names = servers_test.notes["classes"] if servers_test else class_names(test if private and test else root)
+    at_hand = test if private and test else root
+    names = servers_test.notes["classes"] if servers_test else class_names(at_hand)
     training = [] if private else list_images(root, names)
     if servers_test:
         testing = list_images(path_of(root, servers_test.rank), names, allow_empty=True)

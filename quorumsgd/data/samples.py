@@ -129,11 +129,8 @@ class ArraySamples(Labelled):
     def stored(self, indices: Indices) -> Tensor:
         rows = indices if self._rows is None else self._rows[indices]
         # `take` is twice as fast, but would first copy an array that is not contiguous.
-        chosen = (
-            self._inputs.take(rows, axis=0)
-            if self._inputs.flags.c_contiguous and self._inputs.flags.aligned
-            else self._inputs[rows]
-        )
+        is_contiguous = self._inputs.flags.c_contiguous and self._inputs.flags.aligned
+        chosen = self._inputs.take(rows, axis=0) if is_contiguous else self._inputs[rows]
         return torch.from_numpy(np.ascontiguousarray(chosen, chosen.dtype.newbyteorder("=")))
 
 
@@ -174,11 +171,9 @@ def all_targets(samples: Samples, indices: Indices | None = None) -> Tensor | No
 
 def is_plain(samples: Samples) -> bool:
     """Whether a batch of them is two tensors that do not depend on the seed."""
-    return (
-        is_plain(samples.source) and not samples.augment
-        if isinstance(samples, Images)
-        else type(samples) is ArraySamples
-    )
+    if isinstance(samples, Images):
+        return is_plain(samples.source) and not samples.augment
+    return type(samples) is ArraySamples
 
 
 def unaugmented(samples: Samples) -> Samples:
@@ -186,7 +181,8 @@ def unaugmented(samples: Samples) -> Samples:
 
 
 def check_labels(labels: NDArray[Any], classes: int, source: object) -> None:
-    if len(wrong := np.argwhere((labels < 0) & (labels != IGNORED) | (labels >= classes))):
+    wrong = np.argwhere((labels < 0) & (labels != IGNORED) | (labels >= classes))
+    if len(wrong):
         raise InputError(
             f"data: sample {wrong[0, 0]} of {source} has the label {labels[tuple(wrong[0])]}, "
             f"and labels run from 0 to {classes - 1}. Mend or remove it."

@@ -74,7 +74,8 @@ def text(
 ) -> Data:
     """Your [text](language-models.md), as `.txt` or JSON lines: to be continued, or classified if it has a `label`."""
     private, coder = is_private(path, private, test, servers_test), _tokenizer(tokenizer)
-    source = path_of(path, servers_test.rank) if servers_test else test if private and test else path
+    at_hand = test if private and test else path
+    source = path_of(path, servers_test.rank) if servers_test else at_hand
     first = _read(source, field, label, check_labels)
     padding = next((token for token in (coder.pad_token_id, coder.eos_token_id) if token is not None), 0)
     notes: dict[str, Any] = {"tokenizer": tokenizer, "vocabulary": len(coder), "length": length}

@@ -52,9 +52,12 @@ def as_data(
     if training is None and not private:
         raise InputError(f"data {name} returned no training data. Return (train, test), or just train.")
     train = None if private or training is None else _samples(training, STREAM_HEAD)
-    test = train if testing is None else _samples(testing, STREAM_HEAD if told else None)
+    tested = STREAM_HEAD if told else None
+    test = train if testing is None else _samples(testing, tested)
     assert test is not None
-    classes = told.classes if told else None if regression else _class_count([train, test])
+    classes = told.classes if told else None
+    if not told and not regression:
+        classes = _class_count([train, test])
 
     def own(rank: int) -> Samples:
         source = _sources(load(rank), name)[0] if private else training

@@ -49,7 +49,8 @@ class StoredModel:
         keys = dict(stored)
         for override in overrides:
             apply_override(keys, override)
-        if unfit := sorted(keys.keys() - set(SCORED_BY)):
+        unfit = sorted(keys.keys() - set(SCORED_BY))
+        if unfit:
             raise InputError(f"--set {unfit[0]} changes no score. Set one of: {', '.join(SCORED_BY)}.")
         plan = self._on_other_data(stored, keys) if keys["data"] != stored["data"] else prepare(_config(keys))
         description = self._description()
@@ -131,7 +132,8 @@ def find_model(path: Path, best: bool, step: int | None) -> StoredModel:
         return StoredModel(path, (summary.get("best") or {}).get("step"), path / BEST, newest)
     if step is None and summary:
         return StoredModel(path, summary["steps"], path / MODEL, newest)
-    if (chosen := next((each for each in checkpoints if each.step == step), None)) is None:
+    chosen = next((each for each in checkpoints if each.step == step), None)
+    if chosen is None:
         has = f"has checkpoints of the steps {', '.join(str(each.step) for each in checkpoints)}. Name one with --step."
         lack = "has not finished" if step is None else f"has no checkpoint of step {step}"
         raise InputError(f"{path} {lack}. It {has if checkpoints else 'has no checkpoint.'}")

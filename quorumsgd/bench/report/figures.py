@@ -84,7 +84,8 @@ def heat_map(table: Table, shades: Shades) -> Figure:
             back, front = shades.colours(number)
             axes.add_patch(Rectangle((x - 0.5, y - 0.5), 1, 1, facecolor=back, edgecolor="white", in_layout=False))
             write = partial(axes.text, x, ha="center", va="center", color=front, fontsize=6.5, in_layout=False)
-            text = number.mean_text if number.value is not None else "†" if number.absent == "diverged" else "–"
+            mark = "†" if number.absent == "diverged" else "–"
+            text = mark if number.value is None else number.mean_text
             shift = 0 if number.success is None else 0.2
             write(y - shift, text, weight="bold" if number.is_best else "normal")
             if number.success is not None:

@@ -82,8 +82,10 @@ class Results:
         score, statuses = score or self.score, [run.outcome.status for run in runs]
         values = [run.get(score.name, score.factor) for run in runs if run.outcome.summary]
         marks = "†" * ("diverged" in statuses) + "*" * (len(values) < len(runs))
-        if not values or None in values:
-            return Number(None, absent="diverged" if "diverged" in statuses else statuses[0] if not values else "none")
+        if not values:
+            return Number(None, absent=statuses[0])
+        if None in values:
+            return Number(None, absent="diverged" if "diverged" in statuses else "none")
         known = [value for value in values if value is not None]
         return Number(statistics.fmean(known), statistics.stdev(known) if len(known) > 1 else None, score.digits, marks)
 
@@ -107,7 +109,8 @@ class Results:
             attack: self.mean([run for run in each if run.get(score.name) is not None] or each, score)
             for attack, each in attacked.items()
         }
-        if not (known := {attack: mean for attack, mean in means.items() if mean.value is not None}):
+        known = {attack: mean for attack, mean in means.items() if mean.value is not None}
+        if not known:
             return "", Number(None)
         attack, mean = max(known.items(), key=lambda item: item[1].value or 0)
         return attack, replace(mean, marks=mean.marks.replace("*", "") + "*" * (not is_complete(runs)))

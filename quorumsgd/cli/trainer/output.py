@@ -17,13 +17,8 @@ PROFILED_STEPS = 10
 
 class OldOutput(Callback):
     def __init__(self, table: Path, epoch: int, acc_freq: int, print_loss: bool, bench: bool) -> None:
-        self._table, self._epoch, self._acc_freq, self._print_loss, self._bench = (
-            table,
-            epoch,
-            acc_freq,
-            print_loss,
-            bench,
-        )
+        self._table, self._epoch, self._acc_freq = table, epoch, acc_freq
+        self._print_loss, self._bench = print_loss, bench
         self._profiler: torch.profiler.profile | None = None
         self._seconds = 0.0
 
