@@ -12,7 +12,7 @@ from quorumsgd import run
 from quorumsgd.config.load import load_config
 from quorumsgd.plan.prepare import prepare
 from quorumsgd.record.checkpoint import MANIFEST, Draft, sound_checkpoints
-from quorumsgd.record.migrations import first_fingerprints, upgraded_deploy_record
+from quorumsgd.record.migrations import as_stored_with, first_fingerprints, option_names, upgraded_deploy_record
 from quorumsgd.record.summary import read_summary
 
 STORED = Path(__file__).parent / "stored"
@@ -105,3 +105,13 @@ def test_a_slurm_record_without_a_cluster_gets_the_only_one_that_was_asked_for(o
     record = {"kind": "slurm", "id": "7", "options": options}
     assert upgraded_deploy_record(record)["cluster"] == cluster
     assert upgraded_deploy_record(record | {"cluster": "east"})["cluster"] == "east"
+
+
+def test_a_stored_attack_on_the_wire_is_the_same_job_unless_its_start_has_changed():
+    stored = load_config({"format": 1, "attack": {"name": "stale", "start": 1, "lag": 5, "relabel": True}})
+
+    def as_stored(**options):
+        config = prepare(load_config({"format": 1, "f": 1, "attack": {"name": "stale", **options}})).config
+        return as_stored_with(config, option_names(stored)).attack
+
+    assert as_stored() == as_stored(start=1) == stored.attack != as_stored(start=2)
