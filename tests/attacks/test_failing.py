@@ -46,7 +46,7 @@ def test_an_attack_that_fails_only_after_the_deadline_ends_the_run_too(commands,
 
 def test_a_worker_that_the_server_did_not_make_an_attacker_is_only_rejected(commands, tmp_path):
     (tmp_path / "own.py").write_text(FAILS_AT_3)
-    cluster(commands, **JOB)
+    cluster(commands, **JOB, min_f=0)
     start_workers(commands, [0], "--set", "attack=own.py:attack"), start_workers(commands, [1, 2])
     start_server(commands).succeeds()
     assert [event["step"] for event in events(tmp_path / "out", "rejected", 0)] == [3]

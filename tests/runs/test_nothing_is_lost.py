@@ -72,7 +72,7 @@ def test_the_commands_find_the_result_when_server_0_has_died(commands, tmp_path)
     commands.start("run", job, "--out", out).succeeds()
     assert not (out / "summary.json").exists()
     assert commands.start("status", out).succeeds().output.startswith("finished, at step 20")
-    scores = json.loads(commands.start("evaluate", out, "--json").succeeds().output)
+    scores, _ = json.JSONDecoder().raw_decode(commands.start("evaluate", out, "--json").succeeds().output)
     assert scores["accuracy"] == summary(out / "server-1")["accuracy"]
     commands.start("export", out, "--out", "exported").succeeds()
     exported, trained = (

@@ -10,7 +10,14 @@ from tests.runs.jobs import ENDLESS, replies_become, start_server, start_workers
 def test_a_partition_heals_and_leaves_no_socket_behind(hosts, commands, tmp_path):
     out, addresses = tmp_path / "out", [f"{address(1 + rank)}:29501" for rank in range(3)]
     commands.config(
-        workers=3, f=1, steps=ENDLESS, deadline=2, checkpoint_every=0, keys="keys", cluster={"workers": addresses}
+        workers=3,
+        f=1,
+        min_f=0,
+        steps=ENDLESS,
+        deadline=2,
+        checkpoint_every=0,
+        keys="keys",
+        cluster={"workers": addresses},
     )
     commands.start("keys", "job.yaml").succeeds()
     for rank in range(3):

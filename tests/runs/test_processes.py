@@ -39,6 +39,7 @@ def test_every_way_of_running_gives_the_same_model(commands, tmp_path):
 @pytest.mark.parametrize("attack", NOT_WIRE)
 def test_each_attack_gives_the_same_model_over_both_transports(commands, tmp_path, attack):
     job = JOB | {"f": 2, "steps": 5, "attack": attack, "wire": "bfloat16" if attack == "ipm" else "float32"}
+    job["min_f"] = 0  # no row is to spare, and some attacks send unusable ones
     command = commands.start("run", commands.config(**job), "--out", "out")
     expected = undisturbed(job)
     command.succeeds()

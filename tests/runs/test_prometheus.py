@@ -8,7 +8,7 @@ from tests.runs.jobs import ENDLESS
 
 def test_the_server_serves_its_metrics(commands, tmp_path):
     (address,) = commands.addresses(1)
-    config = commands.config(workers=3, f=1, attack="nan", steps=ENDLESS, eval_every=5, prometheus=address)
+    config = commands.config(workers=4, f=1, attack="nan", steps=ENDLESS, eval_every=5, prometheus=address)
     commands.start("run", config, "--out", "out")
     reach(tmp_path / "out", 20)
     connection = HTTPConnection(address)

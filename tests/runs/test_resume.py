@@ -19,6 +19,7 @@ from tests.runs.jobs import cluster, start_server, start_workers, undisturbed
 
 # Everything that has state: the optimizer, the schedule, the rule, the attack and the workers' momentum.
 JOB = {"workers": 3, "f": 1, "steps": 300, "checkpoint_every": 7, "eval_every": 10, "attack": "stale"}
+JOB |= {"worker_momentum": 0.9}
 JOB |= {"rule": "centered_clipping", "optimizer": "adam", "schedule": {"name": "step", "step_size": 9, "gamma": 0.99}}
 SHORT = JOB | {"steps": 20, "transport": "inprocess"}
 

@@ -164,7 +164,7 @@ def test_f_drops_for_a_silent_worker_only_as_far_as_it_must_and_says_so(caplog):
     ):
         caplog.clear()
         with caplog.at_level(logging.WARNING, "quorumsgd"):
-            run(JOB | {"workers": workers, "f": 2, "attack": attack, "rule": spy, "steps": 2})
+            run(JOB | {"workers": workers, "f": 2, "attack": attack, "rule": spy, "steps": 2, "min_f": 0})
         assert seen[-1] == expected and caplog.text.count("so it runs with f=1") == (workers == 7)
 
 

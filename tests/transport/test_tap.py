@@ -51,9 +51,10 @@ def tap_in(namespace):
 
 def all_packets(tap):
     packets = []
+    tap.setblocking(False)
     with suppress(BlockingIOError):
         while True:
-            packets.append(tap.recv(1 << 17, socket.MSG_DONTWAIT))
+            packets.append(tap.recv(1 << 17))
     _, dropped = struct.unpack("II", tap.getsockopt(SOL_PACKET, PACKET_STATISTICS, 8))
     assert not dropped
     return b"".join(packets)
