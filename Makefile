@@ -3,7 +3,7 @@ CHECK_PYTHON := $(or $(PYTHON),$(wildcard .venv/bin/python))
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test gpu-check lint wheel-check docs
+.PHONY: demo test test-fast gpu-check lint wheel-check docs
 
 demo: .venv/installed
 	@out=runs/demo-$$(date +%Y%m%d-%H%M%S); \
@@ -15,6 +15,9 @@ demo: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+test-fast: .venv/installed-dev
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
 
 gpu-check: $(if $(CHECK_PYTHON),,.venv/installed-dev)
 	@$(or $(CHECK_PYTHON),$(BIN)/python) -m benchmarks.gpu_check

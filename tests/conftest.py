@@ -14,6 +14,15 @@ with suppress(ModuleNotFoundError):  # tests/cuda does without it
     settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
     settings.load_profile("quick")
 
+SLOW = ("cuda/", "ddp/", "deploy/", "bench/", "aggregators/test_triton.py", "transport/test_exit.py")
+
+
+def pytest_collection_modifyitems(items):
+    """`make test-fast` leaves out the tests that start commands, and the slowest files."""
+    for item in items:
+        if "commands" in item.fixturenames or item.nodeid.removeprefix("tests/").startswith(SLOW):
+            item.add_marker("slow")
+
 
 @pytest.fixture
 def commands(tmp_path):
