@@ -4,11 +4,17 @@ import re
 from pathlib import Path
 from typing import Any
 
+from quorumsgd.aggregators.chain import Chain
 from quorumsgd.cli.listing import describe, options_text
 from quorumsgd.config.load import config_data
+from quorumsgd.config.plugin import Plugin
 from quorumsgd.config.schema import Config
 from quorumsgd.config.yaml_text import dump_yaml
-from quorumsgd.registry import REGISTRIES
+from quorumsgd.plan import requirements
+from quorumsgd.plan.attacks import choose_attack
+from quorumsgd.plan.requirements import Part, conflicts
+from quorumsgd.registry import CODECS, METHODS, REGISTRIES
+from quorumsgd.traits import Trait
 
 DOCS = Path(__file__).parent
 MARKER = "<!-- `make docs` writes everything below this line. -->"
@@ -16,11 +22,15 @@ IN_THE_CONFIG_REFERENCE = (
     *("models", "datasets", "splits", "losses", "schedules"),
     *("metrics", "callbacks", "methods", "codecs", "server-attacks"),
 )
+METHOD_VARIANTS = (("local_sgd", {"fraction": 0.5}), ("sampa", {"pairs": True}))  # options that change what combines
+MOST_NAMES = 6  # in the label of one row
+
+Choices = dict[str, list[Part]]  # by their labels in a table
 
 
 def pages() -> dict[Path, str]:
     """Return each page, with its own introduction and a fresh reference."""
-    references = {"config.md": _config_reference(), "catalogue.md": _catalogue()}
+    references = {"config.md": _config_reference(), "catalogue.md": _catalogue(), "combining.md": _combining()}
     return {
         DOCS / name: f"{(DOCS / name).read_text().partition(MARKER)[0]}{MARKER}\n\n{reference}\n"
         for name, reference in references.items()
@@ -62,6 +72,95 @@ def _split_off_facts(doc: str) -> tuple[str, dict[str, str]]:
     description, *rest = re.split(r"^(Cost|Source): ", doc, flags=re.MULTILINE)
     labels, texts = rest[::2], rest[1::2]
     return description.strip(), {label: " ".join(text.split()) for label, text in zip(labels, texts, strict=True)}
+
+
+def _combining() -> str:
+    methods, others = _method_choices(), _other_choices()
+    by_method = [
+        [label, *("**no**" if _conflict(parts, method) else "yes" for method in methods.values())]
+        for label, parts in others.items()
+    ]
+    excluded = {
+        label: [other for other in others if _conflict(parts, others[other])] for label, parts in others.items()
+    }
+    by_pair = [[label, "; ".join(labels)] for label, labels in excluded.items() if labels]
+    sections = ["## With each method", _table(["", *methods], by_method)]
+    sections += ["## With each other", "Any pair that is not listed combines."]
+    sections.append(_table(["this", "does not combine with"], by_pair))
+    sections += ["## Why", _table(["what is needed", "by", "and lacking with"], _reasons(methods | others))]
+    return "\n\n".join(sections)
+
+
+def _conflict(one: list[Part], other: list[Part]) -> bool:
+    """Two values of one key never meet."""
+    return any(conflict.needing.key != conflict.lacking.key for conflict in conflicts(one + other))
+
+
+def _method_choices() -> Choices:
+    plain = [(entry["name"], {}) for entry in _built_in("methods")]
+    choices = {}
+    for name, options in sorted([*plain, *METHOD_VARIANTS], key=lambda each: (each[0] != "sgd", each[0])):
+        label = " with ".join([f"`{name}`", *(_assigned(*option) for option in options.items())])
+        method = METHODS.find(name, "method").call(options)
+        choices[label] = requirements.method_parts(name, method, Config().workers)
+    return choices
+
+
+def _other_choices() -> Choices:
+    choices = {
+        _assigned(key, example): [Part(key, str(example), traits, "")]
+        for key, _, example, traits in requirements.SETTINGS
+    }
+    choices["private data"] = requirements.data_parts("", is_on_server=False, is_stream=False)
+    choices["streamed data"] = requirements.data_parts("", is_on_server=False, is_stream=True)
+    codecs = {name: CODECS.find(name, "compress").call({}) for name in _names_of("codecs")}
+    chains = {name: Chain.build([Plugin(name)], 1) for name in _names_of("rules", "rule")}
+    attacks = {name: choose_attack(Config(attack=name), 0).attack for name in _names_of("attacks")}
+    choices |= _grouped("compress", {name: requirements.codec_parts(name, each) for name, each in codecs.items()})
+    choices |= _grouped("rule", {name: requirements.rule_parts(each) for name, each in chains.items()})
+    choices |= _grouped("attack", {name: requirements.attack_parts(name, each) for name, each in attacks.items()})
+    return choices
+
+
+def _grouped(key: str, parts_by_name: Choices) -> Choices:
+    """Give plug-ins with equal traits one row, and those that combine with everything none."""
+    groups: dict[str, list[str]] = {}
+    for name, parts in parts_by_name.items():
+        if any(part.traits.needs or part.traits.lacks for part in parts):
+            groups.setdefault(repr([part.traits for part in parts]), []).append(name)
+    choices = {}
+    for first, *rest in groups.values():
+        others = "".join(f", `{name}`" for name in rest) if len(rest) < MOST_NAMES else " and the other robust rules"
+        choices[_assigned(key, first) + others] = parts_by_name[first]
+    return choices
+
+
+def _reasons(choices: Choices) -> list[list[str]]:
+    rows = []
+    for trait in Trait:
+        needing, lacking = (_with_reasons(choices, trait, side) for side in ("needs", "lacks"))
+        if needing and lacking:
+            rows.append([trait.value, needing, lacking])
+    return rows
+
+
+def _with_reasons(choices: Choices, trait: Trait, side: str) -> str:
+    """List the choices that need the trait, or lack it. Those with the same reason share it."""
+    labels: dict[str, list[str]] = {}
+    for label, parts in choices.items():
+        for part in parts:
+            reasons = getattr(part.traits, side)
+            if trait in reasons:
+                labels.setdefault(reasons[trait], []).append(label)
+    return "<br>".join(", ".join(names) + (f": {reason}" if reason else "") for reason, names in labels.items())
+
+
+def _assigned(key: str, value: Any) -> str:
+    return f"`{key}: {_shown(value).strip('`')}`"
+
+
+def _names_of(registry: str, kind: str | None = None) -> list[str]:
+    return [entry["name"] for entry in _built_in(registry) if kind in (None, entry.get("kind"))]
 
 
 def _built_in(kind: str) -> list[dict[str, Any]]:

@@ -31,7 +31,6 @@ def settle(config: Config) -> Resolved:
         log.warning(f"grace changes nothing, since quorum is all {workers} workers. Lower quorum, or set f.")
     _check_early_stop(config)
     _check_servers(config)
-    _check_batched(config)
     _check_cluster(config)
     paths = {key: locate(path, config._folders) for key in ("start_from", "keys") if (path := getattr(config, key))}
     resolved = Resolved.model_construct(
@@ -64,14 +63,6 @@ def _check_servers(config: Config) -> None:
         )
     if not faulty and not config.server_attack.is_named("none"):
         log.warning(f"server_attack is {config.server_attack.name}, but f_servers is 0, so no server attacks.")
-
-
-def _check_batched(config: Config) -> None:
-    needs = {"transport": "inprocess", "servers": 1, "accumulate": 1, "precision": "float32", "compile": False}
-    for key, wanted in needs.items() if config.batched else ():
-        if (value := getattr(config, key)) != wanted:
-            has, needed = str(value).lower(), str(wanted).lower()
-            raise InputError(f"batched is true, but {key} is {has}. Set {key} to {needed}, or batched to false.")
 
 
 def _check_cluster(config: Config) -> None:

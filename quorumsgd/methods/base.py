@@ -26,6 +26,7 @@ from quorumsgd.messages import ROW, Scalar, Tensors
 from quorumsgd.models.gan import Gan
 from quorumsgd.streams import numpy_stream
 from quorumsgd.task import Form, Result, State, Task
+from quorumsgd.traits import Trait, Traits
 
 Fraction = Annotated[float, Field(gt=0, le=1)]
 
@@ -166,16 +167,17 @@ class Method(ABC):
     """Its fields are its options. Only `round` and `handle` must be written."""
 
     defaults: ClassVar[Mapping[str, Any]] = {}  # for config keys, in place of the usual ones
-    needs: ClassVar[Mapping[str, tuple[Any, str]]] = {}  # the only value that a config key may have, and why
-    single_server: ClassVar[str | None] = None  # why several servers cannot run it
-    # Why a server cannot audit it. It can if `handle` keeps no state, and follows from the task and the shard.
-    unauditable: ClassVar[str | None] = "a reply may depend on what the worker has kept from earlier steps"
-    incompressible: ClassVar[str | None] = None  # why a row is no use as an estimate of the next
+    # A method is REPEATABLE if `handle` keeps no state, and follows from the task and the shard. It has ONE_POINT if
+    # all workers start from one model, and leave the computing to `Site.gradient` or `Site.local_change`.
+    traits: ClassVar[Traits] = Traits(
+        lacks={
+            Trait.REPEATABLE: "a reply may depend on what the worker has kept from earlier steps",
+            Trait.ONE_POINT: "each worker computes from a state of its own",
+        }
+    )
     workers_optimize: ClassVar[bool] = False  # whether the workers step `optimizer` themselves
-    fixes_sites: ClassVar[bool] = False  # whether its replies or its state depend on `batch` or on `workers`
-    is_private: ClassVar[bool] = False  # whether it calls `count_release`, and has a `privacy`
     uses_labels: ClassVar[bool] = True
-    has_trusted_row: ClassVar[bool] = True  # whether `root` works, as some rules need
+    is_private: ClassVar[bool] = False
     loss_score: ClassVar[str] = "test_loss"  # the score of `evaluate` that overflows when the model has diverged
 
     @abstractmethod
@@ -198,11 +200,6 @@ class Method(ABC):
     def settle(self, job: Job) -> Self:
         """Raise an InputError if the job does not suit, and return the method with its `auto` options decided."""
         return self
-
-    @property
-    def batchable(self) -> bool:
-        """Whether all workers start from one point, and leave the computing to `Site.gradient` or `local_change`."""
-        return False
 
     @property
     def ranks_per_shard(self) -> int:
@@ -245,9 +242,15 @@ class Method(ABC):
         """Return what `summary.json` should say besides the scores."""
         return {}
 
+
+class PrivateMethod(Method):
+    """It calls `count_release` for each noisy model."""
+
+    is_private = True
+
+    @abstractmethod
     def privacy(self, rounds: int) -> dict[str, Any]:
         """Return what `summary.json` should say of the privacy that so many rounds spend."""
-        return {}
 
 
 def share_of(fraction: float, workers: int) -> int:

@@ -15,6 +15,7 @@ from quorumsgd.methods.d_rr import DistributedReshuffling, common_length
 from quorumsgd.registry import METHODS
 from quorumsgd.streams import torch_stream
 from quorumsgd.task import Form, Result, State, Task
+from quorumsgd.traits import Trait
 
 log = logging.getLogger("quorumsgd")
 
@@ -27,18 +28,16 @@ class CoordinatedGradientBalancing(DistributedReshuffling):
     coordinated: bool | Literal["auto"] = "auto"
 
     defaults = {"loaders": 0}
-    single_server = "the server holds each worker's order"
-    needs = {
-        **DistributedReshuffling.needs,
-        "accumulate": (1, "each example's gradient is sent"),
-        "precision": ("float32", "per-example gradients are computed without autocast"),
-        "compile": (False, "per-example gradients are computed uncompiled"),
-        "loaders": (0, "the server chooses each batch, so none can be loaded ahead"),
-    }
-
-    @property
-    def batchable(self) -> bool:
-        return False
+    traits = DistributedReshuffling.traits.changed(
+        needs={
+            Trait.ONE_SERVER: "the server holds each worker's order",
+            Trait.ONE_BATCH: "each example's gradient is sent",
+            Trait.NO_AUTOCAST: "it takes each example's gradient under vmap",
+            Trait.UNCOMPILED: "it takes each example's gradient under vmap",
+            Trait.NO_LOADERS: "the server chooses each batch",
+        },
+        lacks={Trait.ONE_POINT: "each example has a gradient of its own"},
+    )
 
     def settle(self, job: Job) -> Self:
         config = job.config

@@ -1,7 +1,6 @@
 import logging
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import Self
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from quorumsgd.methods.base import Job
 from quorumsgd.methods.sgd import Sgd
 from quorumsgd.registry import METHODS
 from quorumsgd.streams import numpy_stream
+from quorumsgd.traits import Trait
 
 log = logging.getLogger("quorumsgd")
 
@@ -20,17 +20,15 @@ log = logging.getLogger("quorumsgd")
 class DistributedReshuffling(Sgd):
     """`sgd` on shards cut to one length, so that all workers reshuffle at the same step. The baseline of `cd_grab`."""
 
-    fixes_sites = True
-    needs: ClassVar[Mapping[str, tuple[Any, str]]] = {"balance_classes": (False, "an epoch has each example once")}
+    traits = Sgd.traits.changed(
+        needs={Trait.SERVER_DATA: "it cuts all shards to one length"},
+        lacks={Trait.DRAWS_BY_CLASS: "an epoch has each example once", Trait.ANY_SIZES: ""},
+    )
 
     def settle(self, job: Job) -> Self:
         config = job.config
-        if not job.shares:
-            raise InputError(
-                f"method {config.method.name} cuts all shards to one length, and the server cannot see the workers' "
-                "own data. Give all workers one data set, or set method to sgd."
-            )
-        if not (length := common_length(job)):
+        length = common_length(job)
+        if not length:
             least = min(map(len, job.shares))
             raise InputError(
                 f"method {config.method.name} needs a whole batch in each shard, and one has {least} examples. "

@@ -6,14 +6,14 @@ from torch import Tensor
 
 from quorumsgd.compute.fine_tuning import chosen_optimizer
 from quorumsgd.compute.learner import Gradient, flat
-from quorumsgd.compute.optimizer import FlatOptimizer, OptimizerFactory, Schedule, resolve_optimizer
-from quorumsgd.config.plugin import Plugin, read_plugin
-from quorumsgd.errors import InputError
+from quorumsgd.config.plugin import read_plugin
 from quorumsgd.messages import CUT_SHORT, ROW, Tensors, prefixed, section
 from quorumsgd.methods.base import Job, Method, Question, RoundContext, Site
+from quorumsgd.methods.own_optimizer import OwnOptimizer, errors_under
 from quorumsgd.registry import METHODS
 from quorumsgd.registry.options import Count, Positive
 from quorumsgd.task import Form, Result, State, Task
+from quorumsgd.traits import Trait
 
 
 @METHODS.register("diloco")
@@ -27,15 +27,11 @@ class DiLoCo(Method):
     cut_short: bool = False
 
     defaults = {"worker_momentum": 0, "optimizer": {"name": "sgd", "lr": 0.7, "momentum": 0.9, "nesterov": True}}
-    needs = {"worker_momentum": (0, "a row is a change of the model, and no gradient")}
+    traits = Method.traits.changed(needs={Trait.NO_MOMENTUM: "an update is a change of the model, and no gradient"})
 
     def settle(self, job: Job) -> Self:
-        try:
-            inner, build = self._inner(job)
-            build(job.initial.model)
-        except InputError as error:
-            raise InputError(f"method.inner: {error}".replace("optimizer.", "method.inner.")) from None
-        return replace(self, inner=inner.as_data())
+        with errors_under("method.inner"):
+            return replace(self, inner=self._inner(job).checked(job.initial.model))
 
     def batches_per_round(self, workers: int) -> int:
         return self.local_steps * workers
@@ -60,7 +56,7 @@ class DiLoCo(Method):
         learner, allowed, started = site.learner, task.values.get("seconds"), time.monotonic()
         learner.load(task.tensors)
         start = flat(learner.parameters, learner.dtype)
-        optimizer = FlatOptimizer(learner.model, self._inner(site.job)[1], Schedule(lambda _: 1.0))
+        optimizer = self._inner(site.job).build(learner.model)
         optimizer.load_state_dict(section("inner", state))
         losses: list[float] = []
         for done in range(self.local_steps):
@@ -79,7 +75,7 @@ class DiLoCo(Method):
     def root(self, trusted: Site, model: Tensors, step: int) -> Tensor:
         return self.handle(trusted, Task("train", step, trusted.rank, model), {}).tensors[ROW]
 
-    def _inner(self, job: Job) -> tuple[Plugin, OptimizerFactory]:
+    def _inner(self, job: Job) -> OwnOptimizer:
         given = read_plugin(self.inner, "optimizer", "auto")
         plugin = chosen_optimizer(given, job.config.model, job.initial.model, from_scratch="adamw")
-        return resolve_optimizer(plugin, job.config._folders, self.inner_clip_grad_norm)
+        return OwnOptimizer(plugin, job, self.inner_clip_grad_norm)

@@ -1,7 +1,7 @@
 import importlib.util
 import math
-from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal, Self
+from dataclasses import dataclass
+from typing import Annotated, Any, Self
 
 import numpy as np
 import torch
@@ -11,40 +11,40 @@ from torch import Tensor
 from quorumsgd.aggregators.base import clipping_factors
 from quorumsgd.compute.privacy import epsilon
 from quorumsgd.compute.secret_draws import secret_normal, secret_uniform
-from quorumsgd.errors import Infeasible, InputError, RunError
+from quorumsgd.errors import InputError, RunError
 from quorumsgd.hardware.devices import move
 from quorumsgd.messages import ROW
-from quorumsgd.methods.base import Job, Question, RoundContext, Site
+from quorumsgd.methods.base import Job, PrivateMethod, Question, RoundContext, Site
 from quorumsgd.methods.local_sgd import LocalSgd
 from quorumsgd.registry import METHODS
 from quorumsgd.registry.options import NonNegative, Positive
 from quorumsgd.streams import numpy_stream
 from quorumsgd.task import Form, Result, State, Task
+from quorumsgd.traits import Trait
 
 USE_CONSTANTS = "Freeze that layer, or use one without running statistics, such as GroupNorm in place of BatchNorm."
 
 
 @METHODS.register("dp_fedavg")
 @dataclass(frozen=True, kw_only=True)
-class DpFedAvg(LocalSgd):
+class DpFedAvg(LocalSgd, PrivateMethod):
     """`local_sgd` with differential privacy for each worker: the server clips their changes, and adds noise."""
 
     clip: Positive = 1.0
     noise: NonNegative = 1.0
     delta: Annotated[float, Field(ge=1e-10, lt=1)] = 1e-5
-    secret: bool | Literal["auto"] = True
+    secret: bool = True
 
     defaults = {"worker_momentum": 0, "rule": "average"}
-    is_private = True
-    single_server = "each would add noise of its own, and the workers would see them all"
-    incompressible = "an estimate would carry a worker's earlier rows into later rounds, which epsilon does not count"
+    traits = LocalSgd.traits.changed(
+        needs={
+            Trait.PLAIN_MEAN: "its epsilon holds only for a sum of clipped updates",
+            Trait.ONE_SERVER: "each would add noise of its own, and the workers would see them all",
+        },
+        lacks={Trait.ESTIMATES: "an estimate would carry updates into later rounds, which epsilon does not count"},
+    )
 
     def settle(self, job: Job) -> Self:
-        if job.chain.before or not job.chain.rule.is_plain_mean:
-            raise Infeasible(
-                f"method dp_fedavg has rule {job.chain.name}, and its epsilon holds only for a sum of clipped rows. "
-                "Set rule to average."
-            )
         if job.initial.statistics:
             raise InputError(
                 f"method dp_fedavg cannot hide the model's buffers that training changes, such as "
@@ -52,7 +52,7 @@ class DpFedAvg(LocalSgd):
             )
         if importlib.util.find_spec("prv_accountant") is None:
             raise InputError("method dp_fedavg needs an accountant. Run: pip install 'quorumsgd[privacy]'")
-        return replace(super().settle(job), secret=self.secret is not False)
+        return super().settle(job)
 
     def draws_workers(self, workers: int) -> bool:
         return self.fraction < 1

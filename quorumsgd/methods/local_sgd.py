@@ -2,16 +2,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from quorumsgd.compute.optimizer import FlatOptimizer, OptimizerFactory, Schedule, resolve_optimizer
 from quorumsgd.config.plugin import Plugin, read_plugin
 from quorumsgd.errors import InputError
 from quorumsgd.messages import ROW, Tensors
 from quorumsgd.methods.base import Fraction, Job, Method, Question, RoundContext, Site, share_of
+from quorumsgd.methods.own_optimizer import OwnOptimizer, errors_under
 from quorumsgd.registry import METHODS
 from quorumsgd.registry.options import Count, NonNegative, Positive
 from quorumsgd.task import Form, Result, State, Task
+from quorumsgd.traits import Trait
 
 
 @METHODS.register("local_sgd", "fedavg")
@@ -26,25 +27,19 @@ class LocalSgd(Method):
     server_optimizer: dict[str, Any] | str | None = None
 
     defaults = {"worker_momentum": 0}
-    needs = {"worker_momentum": (0, "a row is a change of the model, and no gradient")}
+    traits = Method.traits.changed(
+        needs={Trait.NO_MOMENTUM: "an update is a change of the model, and no gradient"},
+        offers=(Trait.REPEATABLE, Trait.ONE_POINT),
+    )
     workers_optimize = True
-    unauditable = None
 
     def settle(self, job: Job) -> Self:
         if self.server_optimizer is None:
             return self
         if self.server_lr != 1:
             raise InputError("method has both server_lr and server_optimizer. Set the rate as server_optimizer.lr.")
-        try:
-            plugin, build = self._resolved_optimizer(job)
-            build(job.initial.model)
-        except InputError as error:
-            raise InputError(f"method.server_optimizer: {error}".replace(" optimizer.", " ")) from None
-        return replace(self, server_optimizer=plugin.as_data())
-
-    @property
-    def batchable(self) -> bool:
-        return True
+        with errors_under("method.server_optimizer"):
+            return replace(self, server_optimizer=self._optimizer(job).checked(job.initial.model))
 
     def draws_workers(self, workers: int) -> bool:
         return self.rows_per_round(workers) < workers
@@ -58,7 +53,7 @@ class LocalSgd(Method):
     def step_size(self, job: Job) -> Callable[[int], float]:
         if self.server_optimizer is None:
             return lambda step: self.server_lr
-        return self._optimizer(job, job.initial.model).rate
+        return self._optimizer(job).build(job.initial.model).rate
 
     def forms(self, job: Job) -> dict[str, Form]:
         return {"train": Form({ROW: job.initial.size}, beside=job.initial.buffer_lengths)}
@@ -82,15 +77,12 @@ class LocalSgd(Method):
         if self.server_optimizer is None:
             context.learner.subtract(self.server_lr * change)
             return
-        optimizer = self._optimizer(context.job, context.learner.model)
+        optimizer = self._optimizer(context.job).build(context.learner.model)
         optimizer.load_state_dict(context.state)
         optimizer.apply(change, step)
         context.state = optimizer.state_dict()
 
-    def _optimizer(self, job: Job, model: nn.Module) -> FlatOptimizer:
-        return FlatOptimizer(model, self._resolved_optimizer(job)[1], Schedule(lambda _: 1.0))
-
-    def _resolved_optimizer(self, job: Job) -> tuple[Plugin, OptimizerFactory]:
+    def _optimizer(self, job: Job) -> OwnOptimizer:
         plugin = read_plugin(self.server_optimizer, "optimizer", "sgd")
         whole_change = {"lr": 1.0} if plugin.is_named("sgd") else {}
-        return resolve_optimizer(Plugin(plugin.name, {**whole_change, **plugin.options}), job.config._folders)
+        return OwnOptimizer(Plugin(plugin.name, {**whole_change, **plugin.options}), job)

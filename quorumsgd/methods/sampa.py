@@ -8,6 +8,7 @@ from quorumsgd.methods.sam import perturbed
 from quorumsgd.registry import METHODS
 from quorumsgd.registry.options import NonNegative, Share
 from quorumsgd.task import Form, Result, State, Task
+from quorumsgd.traits import Trait
 
 PERTURBED, AHEAD = "perturbed", "ahead"
 
@@ -21,15 +22,11 @@ class Sampa(Method):
     lambda_: Share = 0.2
     pairs: bool = False
 
-    unauditable = None
+    traits = Method.traits.changed(offers=(Trait.REPEATABLE, Trait.ONE_POINT))
 
     @property
     def ranks_per_shard(self) -> int:
         return 2 if self.pairs else 1
-
-    @property
-    def batchable(self) -> bool:
-        return not self.pairs
 
     def forms(self, job: Job) -> dict[str, Form]:
         if self.pairs:

@@ -1,9 +1,9 @@
 from dataclasses import dataclass
-from typing import ClassVar
 
 from quorumsgd.methods.base import Method, Question, RoundContext, Site
 from quorumsgd.registry import METHODS
 from quorumsgd.task import Result, State, Task
+from quorumsgd.traits import Trait
 
 
 @METHODS.register("sgd")
@@ -11,11 +11,7 @@ from quorumsgd.task import Result, State, Task
 class Sgd(Method):
     """Each worker sends the gradient of one batch, and the server steps its optimizer with their aggregate."""
 
-    unauditable: ClassVar[str | None] = None
-
-    @property
-    def batchable(self) -> bool:
-        return True
+    traits = Method.traits.changed(offers=(Trait.REPEATABLE, Trait.ONE_POINT))
 
     def round(self, context: RoundContext, step: int) -> dict[str, float]:
         (replies,) = context.ask(step, Question("grad", context.learner.snapshot()))

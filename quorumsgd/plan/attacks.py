@@ -67,15 +67,6 @@ def resolved_attack(config: Config, chosen: Sequence[ChosenAttack]) -> Plugin | 
     return chosen[0].plugin if isinstance(config.attack, Plugin) else tuple(each.plugin for each in chosen)
 
 
-def check_labels_are_used(config: Config, chosen: Sequence[ChosenAttack], method: Method) -> None:
-    for each in chosen:
-        if each.attack.needs_labels and not method.uses_labels:
-            raise InputError(
-                f"attack {each.plugin.name} works through labels, which method {config.method.name} ignores. "
-                "Set another."
-            )
-
-
 def campaigns_of(job: Job, method: Method, chosen: Sequence[ChosenAttack], facts: ModelFacts | None) -> Campaigns:
     counts, common, campaigns = attack_counts(job.config), _setting(job, method, facts), []
     for each, count, first in zip(chosen, counts, accumulate(counts, initial=0), strict=False):

@@ -9,10 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quorumsgd.aggregators.chain import Chain
 from quorumsgd.compute.learner import Learner
 from quorumsgd.compute.portable_dropout import PortableDropout
-from quorumsgd.config.schema import Config
 from quorumsgd.data.samples import Batch
 from quorumsgd.errors import Infeasible, InputError
 from quorumsgd.hardware.devices import choose_device, torch_threads
@@ -25,22 +23,19 @@ TRIED_SAMPLES = 32  # enough to meet an augmentation that changes only some
 RANDOM_HARDWARE = "the hardware, on which the model's random draws depend and which audit must therefore share,"
 
 
-def check_auditable(config: Config, method: Method, chain: Chain, has_private_data: bool) -> None:
+def check_enough_replies(job: Job, method: Method) -> None:
+    """Check that a round has the replies to audit, and that the rule can go on after each ban."""
+    config, rows = job.config, method.rows_per_round(job.config.workers)
     assert config.audit is not None
-    if method.unauditable:
-        raise _refusal(f"in method {config.method.name} {method.unauditable}", "use another method, such as sgd")
-    if has_private_data:
-        raise _refusal(
-            f"each worker has its own data {config.data.name}, which the server cannot read",
-            "give the server the data; balance_classes suits private data",
-        )
-    if config.audit.replies > (rows := method.rows_per_round(config.workers)):
+    if config.audit.replies > rows:
         raise Infeasible(
             f"audit asks for {config.audit.replies} replies, but a round has {rows}. Set audit to {rows} or less."
         )
-    for bans in range(1, config.f + 1) if config.round_f is None else ():  # or else others are drawn in their place
+    if config.round_f is not None:  # others are drawn in place of the banned
+        return
+    for bans in range(1, config.f + 1):
         try:
-            chain.check(rows - bans, config.f - bans)
+            job.chain.check(rows - bans, config.f - bans)
         except InputError as error:
             raise Infeasible(f"once audits have banned {bans}, {error}") from None
 

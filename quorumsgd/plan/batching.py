@@ -17,11 +17,6 @@ ELEMENTWISE += (optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD)  # type:
 def check_batched(job: Job, method: Method, learner: Learner) -> None:
     """Try two workers both ways, on the learner's device."""
     config, samples = job.config, job.data.test
-    if not method.batchable:
-        raise InputError(
-            f"batched is true, but in method {config.method.name} the workers do not all compute at one point. "
-            "Set batched to false."
-        )
     if method.workers_optimize and (config.clip_grad_norm or type(job.optimizer(learner.model)) not in ELEMENTWISE):
         whole = "clip_grad_norm" if config.clip_grad_norm else f"optimizer {config.optimizer.name}"
         raise InputError(

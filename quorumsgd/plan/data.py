@@ -1,12 +1,12 @@
 """Loads the data, holds some out for validation, and deals the rest to the workers."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from quorumsgd.aggregators.chain import Chain
-from quorumsgd.config.schema import Config
+from quorumsgd.config.plugin import Plugin
 from quorumsgd.data.samples import Data, Indices, ServersTest
 from quorumsgd.data.target_moments import target_moments
 from quorumsgd.data.user import as_data
@@ -17,18 +17,24 @@ from quorumsgd.streams import derive_seed, numpy_stream, user_stream
 DataCache = dict[str, Data]  # the data that was loaded last, for a caller that prepares many configs
 
 
-def load_data(
-    config: Config, source: ChosenPlugin, regression: bool, cache: DataCache, told: ServersTest | None
-) -> Data:
+@dataclass(frozen=True)
+class DealOptions:
+    data: Plugin
+    workers: int
+    validation: float
+    seed: int
+
+
+def load_data(source: ChosenPlugin, seed: int, regression: bool, cache: DataCache, told: ServersTest | None) -> Data:
     def load(rank: int | None) -> Any:
-        with user_stream(derive_seed(config.seed, "data")):
+        with user_stream(derive_seed(seed, "data")):
             return source(rank=rank, regression=regression, servers_test=told)
 
     may_draw = not source.entry.built_in or source.entry.traits.get("draws")
-    key = repr((source.plugin, config.seed if may_draw else None, regression, told))
+    key = repr((source.plugin, seed if may_draw else None, regression, told))
     if key not in cache:
         cache.clear()
-        data = as_data(load, config.data.name, "rank" in source.entry.parameters, regression, told)
+        data = as_data(load, source.entry.name, "rank" in source.entry.parameters, regression, told)
         if told:
             data = replace(data, test_digest=told.digest, target_moments=told.target_moments)
         elif regression and data.classes is None:
@@ -37,18 +43,14 @@ def load_data(
     return cache[key]
 
 
-def deal(config: Config, data: Data, split: ChosenPlugin, shards: int) -> tuple[list[Indices], Indices]:
+def deal(config: DealOptions, data: Data, split: ChosenPlugin, shards: int) -> tuple[list[Indices], Indices]:
     """Return the samples of each shard, and those for validation."""
     if not len(data.test):
         raise InputError(f"data {config.data.name} has no test samples. Give it at least one.")
-    if data.is_stream:
-        _check_suits_a_stream(config, split)
-    kept, held_out = _hold_out(config, data)
-    count = len(kept)
     if data.train is None:
-        if not split.entry.traits.get("suits_private_data"):
-            raise InputError(f"split is {split.entry.name}, but each worker has its own data. Remove split.")
-        return [], held_out
+        return [], np.arange(0)
+    kept, held_out = _hold_out(len(data.train), config.validation, config.seed)
+    count = len(kept)
     if count < shards:
         raise InputError(
             f"workers is {config.workers}, but data has {count} training samples. Set workers to {count} or less."
@@ -64,28 +66,18 @@ def deal(config: Config, data: Data, split: ChosenPlugin, shards: int) -> tuple[
 
 
 def check_root_size(chain: Chain, data: Data, held_out: Indices) -> None:
-    if chain.root_size > (count := len(data.train or ()) - len(held_out)):
+    count = len(data.train or ()) - len(held_out)
+    if chain.root_size > count:
         raise InputError(
             f"rule {chain.name} takes root_size={chain.root_size} training samples, and the server has {count}. "
             "Lower rule.root_size, or use another rule."
         )
 
 
-def _check_suits_a_stream(config: Config, split: ChosenPlugin) -> None:
-    unfit = [key for key in ("validation", "audit", "balance_classes", "epochs") if getattr(config, key)]
-    if unfit := unfit + ["split"] * (not split.entry.traits.get("suits_private_data")):
-        raise InputError(
-            f"{unfit[0]} needs samples by number, and data {config.data.name} is a stream. "
-            "Remove it, or give the data __len__ and __getitem__."
-        )
-
-
-def _hold_out(config: Config, data: Data) -> tuple[Indices, Indices]:
-    everything = np.arange(0 if data.train is None else len(data.train))
-    if not config.validation:
+def _hold_out(samples: int, share: float, seed: int) -> tuple[Indices, Indices]:
+    everything = np.arange(samples)
+    if not share:
         return everything, everything[:0]
-    if data.train is None:
-        raise InputError("validation is set, but each worker has its own data, so none can be held out. Set it to 0.")
-    shuffled = numpy_stream(config.seed, "validation").permutation(everything)
-    count = max(1, round(config.validation * len(everything)))
+    shuffled = numpy_stream(seed, "validation").permutation(everything)
+    count = max(1, round(share * samples))
     return np.sort(shuffled[count:]), np.sort(shuffled[:count])

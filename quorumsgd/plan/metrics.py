@@ -24,6 +24,7 @@ from quorumsgd.record.best import Goal
 from quorumsgd.record.summary import on_validation
 from quorumsgd.registry import METRICS
 from quorumsgd.streams import user_stream
+from quorumsgd.traits import Trait
 
 MOST_KEPT_BYTES = 1 << 31  # of outputs, for a function of the whole set
 log = logging.getLogger("quorumsgd")
@@ -40,12 +41,10 @@ class Metric:
     lower_is_better: bool
 
 
-def build_metrics(config: Config, data: Data, learner: Learner, method: Method) -> list[Metric]:
+def build_metrics(config: Config, data: Data, learner: Learner) -> list[Metric]:
     plugins = [plugin for plugin in config.metrics if not plugin.is_named("accuracy") or learner.scoring is None]
     if not plugins:
         return []
-    if not method.uses_labels:
-        raise InputError(f"method {config.method.name} has scores of its own. Remove metrics.")
     trial, batch, metrics = learner.copy(learner.device), data.trial_batch(min(config.batch, 4)), dict[str, Metric]()
     for plugin in plugins:
         if plugin.is_named("accuracy"):
@@ -94,11 +93,16 @@ def new_meters(metrics: Sequence[Metric]) -> dict[str, Meter]:
 def goal_of(config: Config, data: Data, learner: Learner, method: Method, metrics: Sequence[Metric]) -> Goal | None:
     if config.keep_best is None:
         return None
-    lower = {method.loss_score: True} | ({"accuracy": False} if learner.scoring and method.uses_labels else {})
+    lower = {method.loss_score: True}
+    if learner.scoring and method.traits.offers(Trait.LABELS):
+        lower["accuracy"] = False
     lower |= {metric.name: metric.lower_is_better for metric in metrics}
     on_test = lower if data.has_test else {}
     scores = on_test | {on_validation(name): each for name, each in lower.items() if config.validation}
-    if (name := config.keep_best.strip()) not in scores and (name := name.lower()) not in scores:
+    name = config.keep_best.strip()
+    if name not in scores:
+        name = name.lower()
+    if name not in scores:
         advice = suggest(name, scores) if scores else "Give the data a test set, or set validation."
         raise InputError(f"keep_best is {shown(config.keep_best)}, and the run has no such score. {advice}")
     return Goal(name, scores[name], config.early_stop, config.eval_every)

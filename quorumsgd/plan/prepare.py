@@ -2,7 +2,7 @@
 
 import importlib.util
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, is_dataclass, replace
 from functools import cached_property, partial
 
@@ -28,25 +28,48 @@ from quorumsgd.hardware.gpus import counting_safely
 from quorumsgd.link.codecs.base import Codec
 from quorumsgd.link.plain import PlainLink
 from quorumsgd.methods.base import Job, Method
-from quorumsgd.plan.attacks import campaigns_of, check_labels_are_used, choose_attack, choose_attacks, resolved_attack
-from quorumsgd.plan.auditing import check_auditable, check_repeatable
+from quorumsgd.plan.attacks import (
+    ChosenAttack,
+    campaigns_of,
+    choose_attack,
+    choose_attacks,
+    resolved_attack,
+)
+from quorumsgd.plan.auditing import check_enough_replies, check_repeatable
 from quorumsgd.plan.balancing import balanced, check_balancing
 from quorumsgd.plan.callbacks import check_callback
 from quorumsgd.plan.chosen_plugin import ChosenPlugin, choose
-from quorumsgd.plan.data import DataCache, check_root_size, deal, load_data
+from quorumsgd.plan.data import DataCache, DealOptions, check_root_size, deal, load_data
 from quorumsgd.plan.loss import build_loss
 from quorumsgd.plan.memo import Memo
 from quorumsgd.plan.metrics import build_metrics, goal_of, new_meters
 from quorumsgd.plan.model import build_learner
 from quorumsgd.plan.recipe import batch_of, schedule_of, steps_of, with_one_momentum, with_optimizer
+from quorumsgd.plan.requirements import (
+    Part,
+    attack_parts,
+    check_combination,
+    codec_parts,
+    data_parts,
+    method_parts,
+    rule_parts,
+    setting_parts,
+)
 from quorumsgd.plan.round_f import with_round_f
-from quorumsgd.plan.rules import model_chain, model_facts, warn_if_no_worker_is_spare, worker_chain
+from quorumsgd.plan.rules import (
+    check_enough_workers,
+    model_chain,
+    model_facts,
+    warn_if_no_worker_is_spare,
+    worker_chain,
+)
 from quorumsgd.plan.target_scale import with_scaled_targets
 from quorumsgd.plan.transport import with_usable_transport
 from quorumsgd.record.best import Goal
 from quorumsgd.record.migrations import with_defaults_of_its_format
 from quorumsgd.registry import CALLBACKS, METRICS, REGISTRY_OF_KEY, Registry
 from quorumsgd.task import Spec
+from quorumsgd.traits import Trait
 from quorumsgd.transport.tensorpipe.agent import check_torch
 
 log = logging.getLogger("quorumsgd")
@@ -82,7 +105,8 @@ class Plan:
     @property
     def has_free_sites(self) -> bool:
         """Whether a worker's replies mean the same with any batch, and any number of other workers."""
-        return self.data.train is None and not self.data.is_stream and not self.method.fixes_sites
+        is_private = self.data.train is None and not self.data.is_stream
+        return is_private and self.method.traits.offers(Trait.ANY_SIZES)
 
     @property
     def learner(self) -> Learner:
@@ -97,16 +121,21 @@ class Plan:
         return PlainLink(self.spec, torch.bfloat16 if self.config.wire == "bfloat16" else self.spec.dtype)
 
     def shard(self, rank: int) -> Shard:
-        number, private = rank // self.method.ranks_per_shard, self.data.private
-        samples = self.data.train if private is None else private(number)
+        config, number = self.config, rank // self.method.ranks_per_shard
+        if self.data.private is None:
+            samples, indices = self.data.train, self.job.shares[number]
+        else:
+            samples = self.data.private(number)
+            indices = np.arange(len(samples or ()))
         if not samples:
-            raise InputError(f"data {self.config.data.name} has no training samples for worker {rank}. Give it some.")
-        indices = self.job.shares[number] if private is None else np.arange(len(samples))
-        config, kind = self.config, StreamShard if isinstance(samples, Stream) else Shard
-        shard = kind(samples, indices, config.batch, config.seed, number)
-        if isinstance(shard, StreamShard):
-            shard.shards, shard.kept = config.workers // self.method.ranks_per_shard, 2 * config.accumulate
-        return balanced(shard, self.config, self.data) if self.config.balance_classes else shard
+            raise InputError(f"data {config.data.name} has no training samples for worker {rank}. Give it some.")
+        if isinstance(samples, Stream):
+            stream = StreamShard(samples, indices, config.batch, config.seed, number)
+            stream.shards = config.workers // self.method.ranks_per_shard
+            stream.kept = 2 * config.accumulate
+            return stream
+        shard = Shard(samples, indices, config.batch, config.seed, number)
+        return balanced(shard, config, self.data) if config.balance_classes else shard
 
 
 @counting_safely()
@@ -114,94 +143,92 @@ def prepare(
     given: Config, cache: DataCache | None = None, told: ServersTest | None = None, memo: Memo | None = None
 ) -> Plan:
     """Check a config. It starts no thread and does not touch CUDA, so that the process can still fork."""
-    config, memo = settle(with_defaults_of_its_format(with_usable_transport(given))), memo or Memo()
+    config = settle(with_defaults_of_its_format(with_usable_transport(given)))
+    memo = memo or Memo()
     _check_machine(config)
+
+    # Find the plug-ins, and see that they combine.
     attacks = choose_attacks(config)
     chosen = {key: _choose(config, key) for key in _SINGLE_KEYS}
-    method = _method(config.model_copy(update={"loss": chosen["loss"].plugin}), chosen["method"])
-    config = with_round_f(config, method)
-    chain, merge = worker_chain(config, method), model_chain(config)
-    _check_trusted_row(config, method, chain)
-    check_labels_are_used(config, attacks, method)
-    codec = _codec(config, chosen["compress"], method)
+    method, codec = _method(chosen["method"], config.workers), _codec(chosen["compress"], config.optimizer)
+    chain, merge = worker_chain(config), model_chain(config)
+    config = _spelled_out(config, chosen, attacks, chain, merge)
+    parts = _parts(config, method, codec, chain, attacks)
+    check_combination(parts)
+    config = with_round_f(config, chain, method)
+    check_enough_workers(config, chain, method)
     _check_optimizer(config)
-    resolved = {key: choice.plugin for key, choice in chosen.items()} | {"attack": resolved_attack(config, attacks)}
-    listed = {
-        key: tuple(_located(registry, plugin, key, config) for plugin in getattr(config, key))
-        for key, registry in (("metrics", METRICS), ("callbacks", CALLBACKS))
-    }
-    config = config.model_copy(update=resolved | listed | {"rule": chain.plugins, "model_rule": merge.plugins})
-    config_data(config)
     for callback in config.callbacks:
-        check_callback(config, callback)
+        check_callback(callback, config._folders)
+
     with torch_threads(1):
+        # Load the data, and deal it to the workers.
         loss = build_loss(chosen["loss"])
-        data = load_data(config, chosen["data"], loss.task == "regression", {} if cache is None else cache, told)
-        if config.audit and not data.is_stream:
-            check_auditable(config, method, chain, has_private_data=data.train is None)
-        dealing = partial(deal, config, data, chosen["split"], config.workers // method.ranks_per_shard)
+        data = load_data(chosen["data"], config.seed, loss.task == "regression", {} if cache is None else cache, told)
+        check_combination(parts + data_parts(config.data.name, data.train is not None, data.is_stream))
+        shards = config.workers // method.ranks_per_shard
+        dealing = partial(deal, config.options(DealOptions), data, chosen["split"], shards)
         shares, validation = memo("shares", config, ["optimizer"], dealing)
         check_root_size(chain, data, validation)
         config = config.model_copy(update={"batch": batch_of(given, data)})
         config = config.model_copy(update={"steps": steps_of(config, shares, method), "epochs": None})
+
+        # Build the model, and what trains and scores it.
         building = partial(build_learner, config, data, chosen["model"], loss, method)
         learner = memo("model", config, ["optimizer", "split"], building)
         config, learner = with_scaled_targets(given, config, data, learner, loss)
         config, build_optimizer = with_optimizer(config, learner.model)
-        optimizer, schedule = build_optimizer(learner.model), schedule_of(config, method.workers_optimize)
+        optimizer = build_optimizer(learner.model)
+        schedule = schedule_of(config, method.workers_optimize)
         config = with_one_momentum(config, optimizer, schedule)
-        if config.balance_classes:
-            check_balancing(config, data, shares, learner)
-        metrics = build_metrics(config, data, learner, method)
+        metrics = build_metrics(config, data, learner)
         goal = goal_of(config, data, learner, method, metrics)
         job = Job(config, chain, data, shares, learner, build_optimizer, schedule, partial(new_meters, metrics))
+
+        # Let the defences, the method and the attacks look at the whole job.
+        if config.balance_classes:
+            check_balancing(config, data, shares, learner)
         if config.audit:
+            check_enough_replies(job, method)
             check_repeatable(job)
-        if (settled := method.settle(job)) is not method and is_dataclass(settled):
-            decided = replace(chosen["method"], arguments=asdict(settled)).plugin
-            job = replace(job, config=config.model_copy(update={"method": decided}))
-        facts = model_facts(job, settled, validation)
-        campaigns = campaigns_of(job, settled, attacks, facts)
-    warn_if_no_worker_is_spare(config, chain, settled)
-    return Plan(job, merge, settled, campaigns, facts, validation, chosen["server_attack"], goal, codec)
+        job, method = _settled(job, method, chosen["method"])
+        facts = model_facts(job, method, validation)
+        campaigns = campaigns_of(job, method, attacks, facts)
+    warn_if_no_worker_is_spare(config, chain, method)
+    return Plan(job, merge, method, campaigns, facts, validation, chosen["server_attack"], goal, codec)
 
 
-def check_built_in(config: Config) -> None:
-    """Check the names and options that need neither the data nor the user's files, which may be elsewhere."""
+def check_names(config: Config, skip_own: bool = False) -> None:
+    """Check the plug-ins' names and options, whatever the data and the number of workers.
+
+    With `skip_own`, leave out those in the user's files, which may be elsewhere.
+    """
+
+    def is_checked(*plugins: Plugin) -> bool:
+        return not (skip_own and _any_is_own(*plugins))
+
     for key in _SINGLE_KEYS:
-        if ":" not in getattr(config, key).name:
+        if is_checked(getattr(config, key)):
             _choose(config, key)
     for place, attack in enumerate(config.attacks):
-        if ":" not in attack.name:
+        if is_checked(attack):
             choose_attack(config, place)
-    if not any(":" in stage.name for stage in config.rule):
-        method = None if ":" in config.method.name else _choose(config, "method")()
-        worker_chain(config if method is None else with_round_f(config, method), None)
-    if ":" not in config.optimizer.name:
+    if is_checked(*config.rule):
+        Chain.build(config.rule, config.f, "rule", config._folders)
+    if is_checked(config.optimizer):
         _check_optimizer(config)
 
 
-def check_names(config: Config) -> None:
-    """Check every plug-in's name and options, whatever the number of workers."""
-    for key in _SINGLE_KEYS:
-        _choose(config, key)
-    choose_attacks(config)
-    Chain.build(config.rule, config.f, "rule", config._folders)
-    _check_optimizer(config)
+def check_built_in(config: Config) -> None:
+    """Check what needs neither the data nor the user's files."""
+    check_names(config, skip_own=True)
+    if not _any_is_own(config.method, *config.rule):
+        method, chain = _choose(config, "method")(), worker_chain(config)
+        check_enough_workers(with_round_f(config, chain, method), chain, method)
 
 
-def _check_optimizer(config: Config) -> None:
-    """What `auto` stands for is known only once the model is built."""
-    if not config.optimizer.is_named("auto"):
-        resolve_optimizer(config.optimizer, config._folders)
-
-
-def _choose(config: Config, key: str) -> ChosenPlugin:
-    return choose(REGISTRY_OF_KEY[key], getattr(config, key), key, config._folders)
-
-
-def _located(registry: Registry, plugin: Plugin, key: str, config: Config) -> Plugin:
-    return plugin if plugin.is_named("accuracy") else choose(registry, plugin, key, config._folders).plugin
+def _any_is_own(*plugins: Plugin) -> bool:
+    return any(":" in plugin.name for plugin in plugins)
 
 
 def _check_machine(config: Config) -> None:
@@ -213,40 +240,30 @@ def _check_machine(config: Config) -> None:
             raise InputError(f"{key} is set, but {package} is not installed. Run: pip install {package}")
 
 
-def _method(config: Config, choice: ChosenPlugin) -> Method:
-    method, name = choice(), config.method.name
+def _choose(config: Config, key: str) -> ChosenPlugin:
+    return choose(REGISTRY_OF_KEY[key], getattr(config, key), key, config._folders)
+
+
+def _method(choice: ChosenPlugin, workers: int) -> Method:
+    method, name = choice(), choice.entry.name
     if not isinstance(method, Method):
         raise InputError(f"method {name} is not a training method. See `quorumsgd list methods`.")
-    for key, (wanted, reason) in method.needs.items():
-        if (value := getattr(config, key)) != wanted:
-            value, wanted = (str(each).lower() if isinstance(each, bool) else each for each in (value, wanted))
-            raise InputError(f"{key} is {value}, but in method {name} {reason}. Set {key} to {wanted}.")
-    if config.servers > 1 and method.single_server:
-        raise InputError(f"method {name} needs a single server, since {method.single_server}. Set servers to 1.")
-    if config.workers % (size := method.ranks_per_shard):
+    size = method.ranks_per_shard
+    if workers % size:
         raise Infeasible(
-            f"method {name} puts workers in groups of {size}, but workers is {config.workers}. "
+            f"method {name} puts workers in groups of {size}, but workers is {workers}. "
             f"Set workers to a multiple of {size}."
         )
     return method
 
 
-def _codec(config: Config, choice: ChosenPlugin, method: Method) -> Codec | None:
-    codec, name = choice(), config.compress.name
+def _codec(choice: ChosenPlugin, optimizer: Plugin) -> Codec | None:
+    codec, name = choice(), choice.entry.name
     if codec is None and choice.entry.built_in:
         return None
     if not isinstance(codec, Codec):
         raise InputError(f"compress {name} is not a codec. See `quorumsgd list codecs`.")
-    if method.incompressible:
-        raise InputError(f"compress is {name}, but in method {config.method.name} {method.incompressible}. Remove it.")
-    if config.wire != "float32":
-        raise InputError(f"compress is {name}, and wire is {config.wire}. A codec rounds already, so remove one.")
-    if config.audit:
-        raise InputError(
-            f"audit cannot check replies under compress: {name}. A code jumps when a row changes in its last bit, so "
-            "an allowance for other hardware would let a liar through.\nRemove one; wire: bfloat16 can be audited."
-        )
-    if codec.is_sparse and config.optimizer.options.get("momentum"):
+    if codec.is_sparse and optimizer.options.get("momentum"):
         log.warning(
             f"compress {name} leaves most of each row many rounds old, and with the optimizer's momentum the run may "
             "blow up. Use int4, or sgd without momentum."
@@ -254,8 +271,49 @@ def _codec(config: Config, choice: ChosenPlugin, method: Method) -> Codec | None
     return codec
 
 
-def _check_trusted_row(config: Config, method: Method, chain: Chain) -> None:
-    if chain.root_size and not method.has_trusted_row:
-        raise InputError(
-            f"rule {chain.name} needs a trusted row, and the server of {config.method.name} has none. Use median."
-        )
+def _spelled_out(
+    config: Resolved, chosen: Mapping[str, ChosenPlugin], attacks: Sequence[ChosenAttack], chain: Chain, merge: Chain
+) -> Resolved:
+    """Return the config with each plug-in under its full name, and with all of its options."""
+
+    def located(registry: Registry, key: str, plugin: Plugin) -> Plugin:
+        return plugin if plugin.is_named("accuracy") else choose(registry, plugin, key, config._folders).plugin
+
+    plugins = {
+        **{key: choice.plugin for key, choice in chosen.items()},
+        "attack": resolved_attack(config, attacks),
+        "rule": chain.plugins,
+        "model_rule": merge.plugins,
+        "metrics": tuple(located(METRICS, "metrics", plugin) for plugin in config.metrics),
+        "callbacks": tuple(located(CALLBACKS, "callbacks", plugin) for plugin in config.callbacks),
+    }
+    config = config.model_copy(update=plugins)
+    config_data(config)  # refuses options that config.yaml could not hold
+    return config
+
+
+def _parts(
+    config: Config, method: Method, codec: Codec | None, chain: Chain, attacks: Sequence[ChosenAttack]
+) -> list[Part]:
+    parts = setting_parts(config)
+    parts += method_parts(config.method.name, method, config.workers)
+    parts += codec_parts(config.compress.name, codec)
+    parts += rule_parts(chain)
+    for each in attacks:
+        parts += attack_parts(each.plugin.name, each.attack)
+    return parts
+
+
+def _check_optimizer(config: Config) -> None:
+    """What `auto` stands for is known only once the model is built."""
+    if not config.optimizer.is_named("auto"):
+        resolve_optimizer(config.optimizer, config._folders)
+
+
+def _settled(job: Job, method: Method, choice: ChosenPlugin) -> tuple[Job, Method]:
+    """Have the method decide its `auto` options, and note them in the config."""
+    settled = method.settle(job)
+    if settled is method or not is_dataclass(settled):
+        return job, settled
+    decided = replace(choice, arguments=asdict(settled)).plugin
+    return replace(job, config=job.config.model_copy(update={"method": decided})), settled

@@ -44,8 +44,6 @@ def steps_of(config: Config, shares: Sequence[Indices], method: Method) -> int:
     """An epoch has as many steps as a plain loop's, whose batch is all that a step trains on."""
     if config.epochs is None:
         return config.steps
-    if not shares:
-        raise InputError("epochs is set, and the server cannot count private or streamed data. Set steps instead.")
     in_a_step = method.batches_per_round(config.workers) * config.accumulate * config.batch
     return math.ceil(round(config.epochs * math.ceil(sum(map(len, shares)) / in_a_step), 9))
 

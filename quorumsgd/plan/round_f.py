@@ -17,7 +17,7 @@ RISK = 0.01  # the share of rounds that may draw more faulty workers than the ru
 AnyConfig = TypeVar("AnyConfig", bound=Config)
 
 
-def with_round_f(config: AnyConfig, method: Method) -> AnyConfig:
+def with_round_f(config: AnyConfig, chain: Chain, method: Method) -> AnyConfig:
     """Choose the least f that at most `RISK` of the draws exceed, or else the highest that the rule allows."""
     workers, f, drawn = config.workers, config.f, method.rows_per_round(config.workers)
     if not method.draws_workers(workers):
@@ -27,14 +27,15 @@ def with_round_f(config: AnyConfig, method: Method) -> AnyConfig:
                 "here. Remove round_f, or use local_sgd with a fraction below 1."
             )
         return config
-    chain, round_f = Chain.build(config.rule, f, "rule", config._folders), config.round_f
+    round_f = config.round_f
     highest = chain.highest_f(drawn, min(f, (drawn - 1) // 2))
     if round_f is None and highest in (f, None):  # all of f fits, or the rule will say why it cannot run
         return config
     chances = chances_of_more(workers, f, drawn)
     if round_f is None:
         round_f = min(highest or 0, next(most for most, chance in enumerate(chances) if chance <= RISK))
-    if (chance := chances[min(round_f, drawn)]) > RISK and not chain.rule.is_plain_mean:
+    chance = chances[min(round_f, drawn)]
+    if chance > RISK and not chain.rule.is_plain_mean:
         log.warning(
             f"rule {chain.name} runs with f={round_f} on the {drawn} workers of a round. With {f} of {workers} faulty, "
             f"{chance:.1%} of the rounds draw more than that. Draw more workers to make it rarer."

@@ -8,43 +8,45 @@ from quorumsgd.config.schema import Config, Resolved
 from quorumsgd.data.samples import Indices, unaugmented
 from quorumsgd.errors import Infeasible, InputError
 from quorumsgd.methods.base import Job, Method
-from quorumsgd.models.gan import Gan
 from quorumsgd.plan.chosen_plugin import warn_if_state_has_a_default
+from quorumsgd.traits import Trait
 
 log = logging.getLogger("quorumsgd")
 
 
-def worker_chain(config: Config, method: Method | None) -> Chain:
-    workers, f = config.workers, config.rule_f
+def worker_chain(config: Config) -> Chain:
     chain = Chain.build(config.rule, config.f, "rule", config._folders)
     for stage in chain.own_stages:
         warn_if_state_has_a_default("rule", stage.entry, stage.arguments)
-    if workers < (least := chain.min_rows(f)):
+    return chain
+
+
+def check_enough_workers(config: Config, chain: Chain, method: Method) -> None:
+    workers, f = config.workers, config.rule_f
+    least = chain.min_rows(f)
+    if workers < least:
         raise Infeasible(
             f"rule {chain.name} with f={f} needs at least {least} workers{chain.bound_note()}, "
             f"but workers is {workers}.\nSet workers to {least} or more{chain.smaller_f(workers, f)}."
         )
-    rows = workers if method is None else method.rows_per_round(workers)
-    if rows < (least := max(least, 2 * f + 1)):
-        is_drawn = method is not None and method.draws_workers(workers)
-        key = "f" if config.round_f is None else "round_f"
-        if is_drawn and config.round_f is None:
+    rows = method.rows_per_round(workers)
+    least = max(least, 2 * f + 1)
+    if rows < least:
+        cause = f"method {config.method.name} gives the rule the rows of {rows} workers"
+        if not method.draws_workers(workers):
+            cause += ", and all attackers may be among them"
+        elif config.round_f is None:  # no f was low enough
             f, least = 0, chain.min_rows(0)
+        key = "f" if config.round_f is None else "round_f"
+        other_fix = f", or lower {key}" if f else ""
         raise Infeasible(
-            f"method {config.method.name} gives the rule the rows of {rows} workers"
-            f"{'' if is_drawn else ', and all attackers may be among them'}. Rule {chain.name} with {key}={f} needs "
-            f"{least}.\nRaise workers or the method's share of them{f', or lower {key}' if f else ''}."
-        )
-    if chain.rule.needs_every_round and method is not None and method.draws_workers(workers):
-        raise Infeasible(
-            f"rule {chain.name} compares each worker's row with its row of the step before, and method "
-            f"{config.method.name} asks only some workers. Set method.fraction to 1, or use another rule."
+            f"{cause}. Rule {chain.name} with {key}={f} needs {least}.\n"
+            f"Raise workers or the method's share of them{other_fix}."
         )
     try:
         chain.check(rows, f)
     except InputError as error:
         raise Infeasible(str(error)) from None
-    return chain
 
 
 def warn_if_no_worker_is_spare(config: Resolved, chain: Chain, method: Method) -> None:
@@ -61,18 +63,12 @@ def warn_if_no_worker_is_spare(config: Resolved, chain: Chain, method: Method) -
 def model_facts(job: Job, method: Method, validation: Indices) -> ModelFacts | None:
     """Return what plug-ins may know of the model, and check that it has all that the rule needs."""
     config, chain, train = job.config, job.chain, job.data.train
-    if isinstance(job.initial.model, Gan) or any(
-        form.segments and job.initial.size not in form.segments.values() for form in method.forms(job).values()
-    ):
-        if chain.needs:
-            raise InputError(
-                f"rule {chain.name} needs {' and '.join(sorted(chain.needs))}, but in method {config.method.name} "
-                "a row is no update of one whole model. Use another rule or method."
-            )
+    if not method.traits.offers(Trait.WHOLE_MODEL):
         return None
     if "loss_after" in chain.needs and not len(validation):
-        fix = "Set validation, say to 0.1" if train is not None else "The workers' data is private, so use another rule"
-        raise InputError(f"rule {chain.name} needs loss_after, a loss on samples that no worker gets. {fix}.")
+        raise InputError(
+            f"rule {chain.name} needs loss_after, a loss on samples that no worker gets. Set validation, say to 0.1."
+        )
     samples, batch = None if train is None else unaugmented(train), config.eval_batch or config.batch
     return ModelFacts(layers_of(job.initial), method.step_size(job), samples, validation, batch, config.seed)
 

@@ -148,9 +148,14 @@ def regression():
         ({"loss": {"name": "cross_entropy", "label_smoothing": 0.1}}, "loss.label_smoothing would undo"),
         *[({"loss": loss}, "is not plain cross-entropy") for loss in (one_hot_mse, hinge, weighted)],
         ({"split": one_class_each, "workers": 10}, "no worker holds both classes of 45 of the 45 pairs"),
-        *[({"method": method}, f"in method {method}") for method in ("d_rr", "cd_grab", "md_gan", "fegan")],
     ],
 )
 def test_a_job_that_it_does_not_suit_is_refused_with_the_cause(keys, message):
     with pytest.raises(InputError, match=f"balance_classes is true, but .*{message}"):
         run(JOB | keys)
+
+
+@pytest.mark.parametrize("method", ["d_rr", "cd_grab", "md_gan", "fegan"])
+def test_a_method_that_it_does_not_suit_is_refused(method):
+    with pytest.raises(InputError, match=f"balance_classes needs .*, but method is {method}: "):
+        run(JOB | {"method": method})

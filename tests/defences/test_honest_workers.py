@@ -179,13 +179,13 @@ def private(rank):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"data": private}, "each worker has its own data .*\n.* balance_classes"),
+        ({"data": private}, "each worker has its own data.\n.* balance_classes"),
         ({"data": unseeded}, "gives other samples each time"),
         ({"model": {"name": Noisy, "source": "calls"}}, "model .* does not follow from the weights"),
         ({"model": {"name": Noisy, "source": "python"}}, "model .* does not follow from the weights"),
         ({"loss": fading_loss}, "loss .* does not follow from the weights"),
         ({"rule": {"name": "monna", "pivot": 2}}, "once audits have banned 1, monna has pivot 2, but there are 2 rows"),
-        ({"method": "fegan"}, "in method fegan a reply may depend on"),
+        ({"method": "fegan"}, "method is fegan: a reply may depend on"),
         ({"audit": 4}, "audit asks for 4 replies, but a round has 3"),
         ({"audit": -1}, "audit.replies"),
         ({"audit": {"tolerence": 0.1}}, "Did you mean tolerance"),

@@ -80,7 +80,7 @@ def test_torchs_schedulers_give_the_weights_of_a_plain_loop_also_across_a_resume
         ({"data": (list(DataLoader(POINT_SET, 8)), POINT_SET)}, "as single samples and not as batches"),
         ({"data": (POINTS, CLASSES)}, "Pass TensorDataset"),
         ({"data": lambda: iter(POINT_SET)}, "can be read only once"),
-        ({"data": Points(), "validation": 0.2}, "validation needs samples by number"),
+        ({"data": Points(), "validation": 0.2}, "validation needs samples .* by number, .* it is a stream"),
         ({"schedule": lr_scheduler.ReduceLROnPlateau}, "goes by the step alone"),
         ({"schedule": {"name": lr_scheduler.OneCycleLR, "max_lr": 1, "total_steps": 3}}, "fails after 4 steps"),
         ({"optimizer": torch.optim.SGD(TwoLayers().parameters())}, "Pass the class"),

@@ -84,7 +84,7 @@ class Branching(nn.Linear):
         ({"model": lambda: Noisy(64, 10)}, "gives other gradients under vmap"),
         ({"model": lambda: Branching(64, 10)}, "does not run under vmap"),
         ({"transport": "rpc"}, "Set transport to inprocess"),
-        ({"method": "diloco"}, "do not all compute at one point"),
+        ({"method": "diloco"}, "all compute at one point, but method is diloco"),
         ({"method": "local_sgd", "clip_grad_norm": 1}, "clip_grad_norm may look at a whole tensor"),
     ],
 )

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from quorumsgd.compute.learner import Learner, flat
 from quorumsgd.compute.optimizer import FlatOptimizer
-from quorumsgd.config.plugin import Plugin
 from quorumsgd.config.schema import Config
 from quorumsgd.data.samples import Batch, in_order
 from quorumsgd.errors import InputError, cause
@@ -21,6 +20,7 @@ from quorumsgd.methods.gan.sample_quality import frechet_distance, write_grid
 from quorumsgd.models.gan import Gan, resized
 from quorumsgd.registry import MODELS
 from quorumsgd.streams import derive_seed, torch_stream, user_stream
+from quorumsgd.traits import Trait
 
 CHUNK = 250  # images that an evaluation handles at once
 
@@ -36,18 +36,24 @@ class Adversarial(Method):
         "loss": "model",
         "optimizer": {"name": "adam", "lr": 2e-4, "betas": [0.5, 0.999]},
     }
-    fixes_sites = True
-    needs = {
-        "balance_classes": (False, "there are no logits of classes"),
-        "worker_momentum": (0, "a row is no gradient of the same thing as the last one"),
-        "loss": (Plugin("model"), "a GAN brings its own criterion"),
-        "accumulate": (1, "each batch makes a step of its own"),
-        "precision": ("float32", "GANs are trained without autocast"),
-        "compile": (False, "GANs are trained uncompiled"),
-    }
-    single_server = "its workers hold parts of the model's state"
+    traits = Method.traits.changed(
+        needs={
+            Trait.ONE_SERVER: "its workers hold parts of the model's state",
+            Trait.NO_MOMENTUM: "an update is no gradient of the same thing as the last one",
+            Trait.MODELS_LOSS: "a GAN brings its own criterion",
+            Trait.ONE_BATCH: "each batch makes a step of its own",
+            Trait.NO_AUTOCAST: "",
+            Trait.UNCOMPILED: "",
+        },
+        lacks={
+            Trait.LABELS: "a GAN ignores labels, and has scores of its own",
+            Trait.TRUSTED_UPDATE: "the server trains no discriminator",
+            Trait.WHOLE_MODEL: "a GAN is two networks",
+            Trait.ANY_SIZES: "",
+        },
+    )
     workers_optimize = True
-    uses_labels = has_trusted_row = False
+    uses_labels = False
     loss_score = "frechet"
 
     def adopt(self, model: nn.Module, config: Config) -> nn.Module:

@@ -12,6 +12,7 @@ from quorumsgd.registry import METHODS
 from quorumsgd.registry.options import Index
 from quorumsgd.streams import derive_seed, global_stream, numpy_stream, torch_stream
 from quorumsgd.task import Form, Result, State, Task
+from quorumsgd.traits import Trait
 
 
 @METHODS.register("md_gan")
@@ -22,7 +23,7 @@ class MultiDiscriminatorGan(Adversarial):
     disc_steps: Index = 12
     swap_every: Index = 0
 
-    incompressible = "no model travels, and each row is about other images than the last"
+    traits = Adversarial.traits.changed(lacks={Trait.ESTIMATES: "no model travels, and each update is for new images"})
 
     def settle(self, job: Job) -> Self:
         config = job.config
