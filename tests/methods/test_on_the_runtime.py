@@ -29,12 +29,12 @@ def test_every_method_is_tried_here():
 @pytest.mark.parametrize("name", JOBS | TRUSTING)
 def test_one_model_in_process_over_rpc_and_after_a_resume_and_then_a_worker_is_killed(commands, tmp_path, name):
     job, out = {"attack": "optimal_ipm", "patience": 10} | (JOBS | TRUSTING)[name], tmp_path / "out"
+    if name == "sampa in pairs":  # so that it has a row to spare
+        job["workers"] = 8
     commands.start("run", commands.config(**job), "--out", out, "--set", "steps=5").succeeds()
     commands.start("run", "--out", out, "--resume", "--set", "steps=10").succeeds()
     assert summary(out)["model_sha256"] == undisturbed(job)
     changes = ["--set", f"steps={ENDLESS}", "--set", f"quorum={job['workers'] - 1}"]
-    if name == "sampa in pairs":  # its three rows leave none to spare for f=1
-        changes += ["--set", "min_f=0"]
     going = commands.start("run", "--out", out, "--resume", *changes, prelude=without_restarts)
     reach(out, 13)
     os.kill(pids(out)["worker", 2], signal.SIGKILL)
