@@ -7,7 +7,7 @@ from quorumsgd.registry import SPLITS
 from quorumsgd.registry.options import Positive
 
 
-@SPLITS.register("iid", suits_private_data=True)
+@SPLITS.register("iid")
 def iid(count: int, workers: int, rng: np.random.Generator) -> list[Indices]:
     """Shuffles the samples and deals them out evenly."""
     return np.array_split(rng.permutation(count), workers)

@@ -25,6 +25,7 @@ from quorumsgd.record.quality import shortcomings
 from quorumsgd.record.summary import read_summary
 from quorumsgd.registry import DATASETS, METHODS
 from quorumsgd.system.files import strict_json
+from quorumsgd.traits import Trait
 
 log = logging.getLogger("quorumsgd")
 
@@ -90,7 +91,8 @@ class StoredModel:
     def _stored_keys(self) -> dict[str, Any]:
         config = load_config(self.folder / CONFIG)
         keys = {key: value for key, value in read_mapping(self.folder / CONFIG).items() if key in SCORED_BY}
-        if METHODS.find(config.method.name, "method").factory.uses_labels:  # type: ignore[attr-defined]
+        method: Any = METHODS.find(config.method.name, "method").factory
+        if method.traits.offers(Trait.LABELS):
             keys.pop("method", None)  # only a GAN's method has a part in its scores
         return keys | ({"start_from": None, "scale_targets": False} if self.file else {})
 
