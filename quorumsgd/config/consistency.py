@@ -32,7 +32,8 @@ def settle(config: Config) -> Resolved:
     _check_early_stop(config)
     _check_servers(config)
     _check_cluster(config)
-    paths = {key: locate(path, config._folders) for key in ("start_from", "keys") if (path := getattr(config, key))}
+    given_paths = {"start_from": config.start_from, "keys": config.keys}
+    paths = {key: locate(path, config._folders) for key, path in given_paths.items() if path}
     resolved = Resolved.model_construct(
         None, **vars(config) | {"attackers": total_attackers(config), "quorum": quorum, "min_f": min_f, **paths}
     )
@@ -69,19 +70,19 @@ def _check_cluster(config: Config) -> None:
     if config.cluster is None:
         return
     cluster, is_grpc = config.cluster, config.transport == "grpc"
-    if not is_grpc and (
-        ipv6 := [at for at in (cluster.master, *cluster.servers, *cluster.workers) if at and ":" in at.host]
-    ):
+    ipv6 = [at for at in (cluster.master, *cluster.servers, *cluster.workers) if at and ":" in at.host]
+    if ipv6 and not is_grpc:
         raise InputError(f"cluster lists {ipv6[0]}, and only transport grpc speaks IPv6. Set that, or use IPv4.")
     if cluster.master is not None:
         if cluster.servers or cluster.workers:
             raise InputError("cluster has both master and lists of addresses. Keep one or the other.")
         return
-    # A list of workers does no harm under grpc, and `deploy ssh` takes its hosts from it.
-    lone_server = config.servers == 1 and not is_grpc
-    counts = {"servers": {config.servers, config.servers - lone_server}}
-    for role, allowed in (counts if is_grpc else {"workers": {config.workers}} | counts).items():
-        if (listed := len(getattr(config.cluster, role))) not in allowed:
+    allowed_lengths = {"servers": {config.servers}}
+    if not is_grpc:  # under grpc a list of workers does no harm, and `deploy ssh` takes its hosts from it
+        allowed_lengths = {"workers": {config.workers}, "servers": {0, 1} if config.servers == 1 else {config.servers}}
+    for role, allowed in allowed_lengths.items():
+        listed = len(getattr(cluster, role))
+        if listed not in allowed:
             raise InputError(
                 f"{role} is {getattr(config, role)}, but cluster.{role} lists {listed}. List one host:port for each."
             )

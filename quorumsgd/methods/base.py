@@ -18,7 +18,7 @@ from quorumsgd.compute.evaluate import Meter, evaluate
 from quorumsgd.compute.fleet import Fleet
 from quorumsgd.compute.learner import Gradient, Learner, flat
 from quorumsgd.compute.optimizer import FlatOptimizer, OptimizerFactory, Schedule
-from quorumsgd.config.schema import Config, Resolved
+from quorumsgd.config.schema import Resolved
 from quorumsgd.data.samples import Batch, Data
 from quorumsgd.data.shard import Shard
 from quorumsgd.errors import InputError
@@ -122,7 +122,8 @@ class Site:
 
     def at(self, step: int) -> "Site":
         """An attacker's data may be poisoned only at some steps."""
-        return self if (shard := self.shard.at(step)) is self.shard else replace(self, shard=shard)
+        shard = self.shard.at(step)
+        return self if shard is self.shard else replace(self, shard=shard)
 
     def gradient(self, model: Tensors, number: int) -> Gradient:
         """Load the given parts of a snapshot, and take the gradient on the shard's draw with this number, from 1."""
@@ -191,10 +192,12 @@ class Method(ABC):
     def forms(self, job: Job) -> dict[str, Form]:
         return {"grad": job.gradient_form()}
 
-    def adopt(self, model: nn.Module, config: Config) -> nn.Module:
+    def adopt(self, model: nn.Module, model_name: str, method_name: str) -> nn.Module:
         """Return the module to train, or raise an InputError if the model does not suit."""
         if isinstance(model, Gan):
-            raise InputError(f"model {config.model.name} is a GAN. Set method to md_gan or fegan.")
+            raise InputError(
+                f"model {model_name} is a GAN, and method is {method_name}. Set method to md_gan or fegan."
+            )
         return model
 
     def settle(self, job: Job) -> Self:

@@ -38,7 +38,8 @@ def build_loss(chosen: ChosenPlugin) -> Loss:
     function, entry = _function(chosen), chosen.entry
     ignored = chosen.arguments.get("ignore_index", getattr(function, "ignore_index", None))
     ignored = (ignored,) if isinstance(ignored, int) and ignored >= 0 else ()
-    if task := entry.traits.get("task"):
+    task = entry.traits.get("task")
+    if task:
         needs_log = bool(entry.traits.get("needs_log_probabilities"))
         return Loss(function, task, False, True, ignored, needs_log, tuple(chosen.arguments.get("weight") or ()))
     maker = function if isinstance(function, nn.Module) else entry.factory
@@ -53,7 +54,8 @@ def build_loss(chosen: ChosenPlugin) -> Loss:
 def value_of(loss: Function, outputs: Any, targets: Any) -> float:
     """Return NaN if the loss does not take these."""
     with suppress(Exception), torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        return value if math.isfinite(value := float(loss(outputs, targets))) else math.nan
+        value = float(loss(outputs, targets))
+        return value if math.isfinite(value) else math.nan
     return math.nan
 
 
@@ -66,7 +68,8 @@ def _function(chosen: ChosenPlugin) -> Function:
     """A loss is a function of the outputs and the targets, or else something that builds one, such as a torch class."""
     if chosen.takes_outputs:
         return chosen.on_outputs
-    if not callable(built := chosen()):
+    built = chosen()
+    if not callable(built):
         raise InputError(f"loss {chosen.entry.name} gave no function. Name its first parameters outputs and targets.")
     return copy.deepcopy(built) if isinstance(built, nn.Module) else built
 

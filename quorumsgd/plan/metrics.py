@@ -55,7 +55,8 @@ def build_metrics(config: Config, data: Data, learner: Learner) -> list[Metric]:
         try:
             with user_stream(0), warnings.catch_warnings(action="ignore"):
                 metric = _metric(_with_positive(chosen, data, learner.scoring, batch.targets), learner, batch.targets)
-                evaluate(trial, [batch], {metric.name: (meter := metric.new_meter())})
+                meter = metric.new_meter()
+                evaluate(trial, [batch], {metric.name: meter})
         except Exception as error:
             problem = cause(error.__cause__ or error).removesuffix(".")
             raise InputError(f"metrics: {plugin.name} does not suit this job: {problem}.") from error

@@ -43,17 +43,19 @@ def build_learner(config: Config, data: Data, chosen: ChosenPlugin, loss: Loss, 
                 f"loss {config.loss.name} is for labels of 0 and 1, and there are {data.classes} classes. Change it."
             )
         loss = Loss(loss.function, "unclear")
+    name = config.model.name
     batch = data.trial_batch(min(config.batch, TRIAL_SAMPLES))
     supplied = {"input_shape": _input_shape(batch), "classes": _outputs(data, batch, loss, chosen), "data_set": data}
-    trial = ModelTrial(config, data, loss, batch)
+    trial = ModelTrial(name, config.data.name, config.loss.name, data, loss, batch)
 
     def from_plugin() -> nn.Module:
-        if not isinstance(model := chosen(**supplied), nn.Module):
-            raise InputError(f"model {config.model.name} gave a {type(model).__name__}. Return a torch.nn.Module.")
+        model = chosen(**supplied)
+        if not isinstance(model, nn.Module):
+            raise InputError(f"model {name} gave a {type(model).__name__}. Return a torch.nn.Module.")
         return model
 
     def ready(model: nn.Module) -> Learner:
-        model = method.adopt(model, config).cpu()
+        model = method.adopt(model, name, config.method.name).cpu()
         if config.audit and not config.batched:  # batched workers share the server's device, and need torch's dropout
             use_portable_dropout(model)
         calling = _calling(model, batch, loss, data)
@@ -73,12 +75,14 @@ def build_learner(config: Config, data: Data, chosen: ChosenPlugin, loss: Loss, 
         """Return also whether the plug-in gives one object each time, which is the user's and is left alone."""
         model = from_plugin()
         if other is None:
-            _check_parameters(config, spare := ready(model))
+            spare = ready(model)
+            _check_parameters(config, spare)
             return trial.run(spare.copy(spare.device), spare), False
         is_one = _share_parameters(model, other)
-        _check_parameters(config, spare := ready(_copy_of(model, config) if is_one else model))
+        spare = ready(_copy_of(model, name) if is_one else model)
+        _check_parameters(config, spare)
         with user_stream(0):
-            initial = ready(_copy_of(other, config) if is_one else other)
+            initial = ready(_copy_of(other, name) if is_one else other)
         return replace(trial, originals=list(model.parameters())).run(initial, spare), is_one
 
     other = None if chosen.entry.built_in else seeded(from_plugin)
@@ -95,7 +99,8 @@ def _input_shape(batch: Batch) -> tuple[int, ...] | None:
 
 def _outputs(data: Data, batch: Batch, loss: Loss, chosen: ChosenPlugin) -> int:
     """How many the model needs: one for each class, or for each number in a target."""
-    if not isinstance(targets := batch.targets, Tensor):
+    targets = batch.targets
+    if not isinstance(targets, Tensor):
         return data.classes or 1
     is_by_target = loss.task.startswith("binary") and (targets.ndim > 1 or chosen.entry.built_in)
     return data.classes if data.classes and not is_by_target else math.prod(targets.shape[1:])
@@ -106,12 +111,12 @@ def _share_parameters(one: nn.Module, other: nn.Module) -> bool:
     return any(id(parameter) in known for parameter in other.parameters() if parameter.requires_grad)
 
 
-def _copy_of(model: nn.Module, config: Config) -> nn.Module:
+def _copy_of(model: nn.Module, name: str) -> nn.Module:
     try:
         return deep_copy(model)
     except Exception as error:
         raise InputError(
-            f"model {config.model.name} is one object, which cannot be copied: {cause(error)}.\n"
+            f"model {name} is one object, which cannot be copied: {cause(error)}.\n"
             "Pass a class, or a function that builds a new model each time."
         ) from error
 
@@ -161,7 +166,8 @@ def _check_parameters(config: Config, learner: Learner) -> None:
     name = config.model.name
     if not learner.parameters:
         raise InputError(f"model {name} has nothing to train. Leave at least one parameter unfrozen.")
-    if unfit := {parameter.dtype for parameter in learner.parameters} - TRAINABLE:
+    unfit = {parameter.dtype for parameter in learner.parameters} - TRAINABLE
+    if unfit:
         raise InputError(
             f"model {name} trains parameters of {' and '.join(sorted(map(str, unfit)))}. "
             "Make them float32 or bfloat16, and set precision to compute in float16."

@@ -14,7 +14,6 @@ from torch.utils._pytree import tree_leaves
 from quorumsgd.compute.calling import logits_of
 from quorumsgd.compute.evaluate import evaluate
 from quorumsgd.compute.learner import Learner, checksum
-from quorumsgd.config.schema import Config
 from quorumsgd.data.samples import IGNORED, Batch, Data
 from quorumsgd.errors import InputError, QuorumError, cause
 from quorumsgd.plan.buffers import buffers_of, with_buffers
@@ -29,7 +28,9 @@ PENALTY = "For a penalty on the weights, set optimizer.weight_decay, or add it i
 
 @dataclass(frozen=True)
 class ModelTrial:
-    config: Config
+    name: str  # the model's
+    data_name: str
+    loss_name: str
     data: Data
     loss: Loss
     batch: Batch
@@ -41,7 +42,7 @@ class ModelTrial:
             self._forward(learner)
         for name, parameter in learner.model.named_parameters():
             if nn.parameter.is_lazy(parameter):
-                raise InputError(f"model {self._name} has a lazy {name} that a batch does not reach. Give it a size.")
+                raise InputError(f"model {self.name} has a lazy {name} that a batch does not reach. Give it a size.")
 
     def run(self, initial: Learner, spare: Learner) -> Learner:
         """Return the initial learner with all that was found out. The spare one, its equal, is used up."""
@@ -56,26 +57,24 @@ class ModelTrial:
         with torch.no_grad():
             self._forward(spare)
         self._check_hidden_state(spare, saved, first_attributes)
-        if written := [name for name, mark in _marks_of_frozen(spare.model).items() if frozen.get(name, mark) != mark]:
+        written = [name for name, mark in _marks_of_frozen(spare.model).items() if frozen.get(name, mark) != mark]
+        if written:
             raise InputError(
-                f"model {self._name} writes to its frozen parameter {written[0]} in a pass, and that would never reach "
+                f"model {self.name} writes to its frozen parameter {written[0]} in a pass, and that would never reach "
                 "the saved model. Make it a buffer."
             )
-        if late := spare.model.state_dict().keys() - initial.model.state_dict().keys():
-            raise InputError(f"model {self._name} makes its {min(late)} in a pass. Make it in __init__.")
+        late = spare.model.state_dict().keys() - initial.model.state_dict().keys()
+        if late:
+            raise InputError(f"model {self.name} makes its {min(late)} in a pass. Make it in __init__.")
         found = replace(initial, calling=spare.calling, scoring=spare.scoring)
-        found = with_buffers(found, first_buffers, buffers_of(spare.model), self._name)
+        found = with_buffers(found, first_buffers, buffers_of(spare.model), self.name)
         found = replace(found, draws_in_evaluation=self._try_evaluation(spare))
         self._try_training_samples(spare)
         return found
 
     @property
-    def _name(self) -> str:
-        return self.config.model.name
-
-    @property
     def _misfit(self) -> str:
-        return f"model {self._name} does not fit data {self.config.data.name}"
+        return f"model {self.name} does not fit data {self.data_name}"
 
     def _forward(self, learner: Learner) -> tuple[Any, Any]:
         try:
@@ -105,7 +104,7 @@ class ModelTrial:
         return learner, logits, targets
 
     def _as_classifier(self, learner: Learner, outputs: Any, targets: Any) -> Learner:
-        loss, data = self.config.loss.name, self.data
+        loss, data = self.loss_name, self.data
         if not isinstance(outputs, Tensor):
             raise InputError(
                 f"{self._misfit}: it returns a {type(outputs).__name__}. "
@@ -114,17 +113,17 @@ class ModelTrial:
         if not isinstance(targets, Tensor):
             has = "no targets" if targets is None else "several targets"
             raise InputError(
-                f"loss {loss} needs classes, and data {self.config.data.name} has {has}. Set loss to model or yours."
+                f"loss {loss} needs classes, and data {self.data_name} has {has}. Set loss to model or yours."
             )
         if targets.is_floating_point() and (targets.ndim == 1 or targets.shape[1] == 1):
             raise InputError(
-                f"loss {loss} needs classes, and the targets of data {self.config.data.name} are real numbers.\n"
+                f"loss {loss} needs classes, and the targets of data {self.data_name} are real numbers.\n"
                 "Set loss to mse for regression, or store the labels as integers."
             )
         layout = next(iter(layouts(outputs, targets, data)), None)
         if data.classes is not None and (layout is None or (layout.count or 0) < data.classes):
             if data.classes == 1:
-                raise InputError(f"data {self.config.data.name} has only one class. Check where its labels come from.")
+                raise InputError(f"data {self.data_name} has only one class. Check where its labels come from.")
             several = " For several labels a sample, set loss to torch.nn:BCEWithLogitsLoss." * (targets.ndim == 2)
             raise InputError(
                 f"{self._misfit}: labels run up to {data.classes - 1}, and its output has the shape "
@@ -137,13 +136,13 @@ class ModelTrial:
             and self._repeats_inputs(targets)
         ):
             raise InputError(
-                f"the labels of data {self.config.data.name} are its inputs, and loss {loss} does not shift them. "
+                f"the labels of data {self.data_name} are its inputs, and loss {loss} does not shift them. "
                 "Set loss to model."
             )
         are_last = layout is not None and layout.are_last
         if self.loss.needs_log_probabilities and outputs.logsumexp(dim=-1 if are_last else 1).abs().max() > 1e-3:
             raise InputError(
-                f"loss {loss} needs log-probabilities, and model {self._name} gives none. Use cross_entropy."
+                f"loss {loss} needs log-probabilities, and model {self.name} gives none. Use cross_entropy."
             )
         return replace(learner, calling=replace(learner.calling, flattens=are_last))
 
@@ -153,14 +152,14 @@ class ModelTrial:
 
     @torch.enable_grad()
     def _checked_loss(self, learner: Learner, outputs: Any, targets: Any) -> float:
-        name = self.config.loss.name
+        name = self.loss_name
         try:
             loss = learner.loss_of(outputs, targets)
         except Exception as error:
             problem = cause(error.__cause__ or error if isinstance(error, QuorumError) else error)
             raise InputError(f"{self._misfit} under loss {name}: {problem}.\nChange model or loss.") from error
         if not isinstance(loss, Tensor) or loss.ndim or not loss.requires_grad:
-            maker = f"with loss model, model {self._name}" if self.loss.task == "own" else f"loss {name}"
+            maker = f"with loss model, model {self.name}" if self.loss.task == "own" else f"loss {name}"
             raise InputError(f"{maker} must return one number, as a tensor that depends on the model.")
         self._check_reach(learner, loss, outputs)
         return loss.item()
@@ -173,24 +172,24 @@ class ModelTrial:
             if isinstance(module, nn.Module)
             for each in module.parameters()
         }
-        if strangers := [each for each in _leaves(loss) if isinstance(each, nn.Parameter) and id(each) not in own]:
-            if reached := set(map(id, strangers)) & set(map(id, self.originals)):
+        strangers = [each for each in _leaves(loss) if isinstance(each, nn.Parameter) and id(each) not in own]
+        if strangers:
+            reached = set(map(id, strangers)) & set(map(id, self.originals))
+            if reached:
                 tensors = [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)]
                 if tensors and not any(id(each) in reached for tensor in tensors for each in _leaves(tensor)):
-                    raise InputError(
-                        f"loss {self.config.loss.name} uses the model, and workers train copies.\n{PENALTY}"
-                    )
+                    raise InputError(f"loss {self.loss_name} uses the model, and workers train copies.\n{PENALTY}")
                 raise InputError(
-                    f"model {self._name} reaches its layers through a global name, so a copy of it cannot train them.\n"
+                    f"model {self.name} reaches its layers through a global name, so a copy of it cannot train them.\n"
                     "Pass a class, or a function that builds a new model each time."
                 )
             log.warning(
                 f"the loss depends on a parameter of the shape {tuple(strangers[0].shape)} that is none of model "
-                f"{self._name}'s, and is not trained. Keep layers in attributes or in a ModuleList."
+                f"{self.name}'s, and is not trained. Keep layers in attributes or in a ModuleList."
             )
 
     def _check_targets(self, learner: Learner, loss: float, targets: Any) -> None:
-        name, classes = self.config.loss.name, self.data.notes.get("classes") or []
+        name, classes = self.loss_name, self.data.notes.get("classes") or []
         if not math.isfinite(loss) and not learner.has_no_label(targets):
             raise InputError(f"the initial model's loss is {loss}. Check the data, model and start_from for NaN.")
         are_renumbered = any(not isinstance(label, str) and label != place for place, label in enumerate(classes))
@@ -206,7 +205,7 @@ class ModelTrial:
             tensors, metadata = stored_parts(learner.model.state_dict())
         except Exception as error:
             raise InputError(
-                f"model {self._name} cannot be saved: {cause(error)}. Keep its extra state to a tensor, or to JSON."
+                f"model {self.name} cannot be saved: {cause(error)}. Keep its extra state to a tensor, or to JSON."
             ) from error
         return {name: value.clone() for name, value in tensors.items() if name.endswith("_extra_state")}, metadata
 
@@ -214,10 +213,11 @@ class ModelTrial:
         """Only parameters and buffers reach the server."""
         tensors, metadata = self._saved_state(learner)
         if metadata != saved[1] or not are_close(tensors, saved[0]):
-            raise InputError(f"model {self._name} changes its extra state in training. Keep that in a buffer instead.")
-        if changed := [name for name, value in _counters(learner.model).items() if counters.get(name, value) != value]:
+            raise InputError(f"model {self.name} changes its extra state in training. Keep that in a buffer instead.")
+        changed = [name for name, value in _counters(learner.model).items() if counters.get(name, value) != value]
+        if changed:
             log.warning(
-                f"model {self._name} changes its attribute {changed[0]} in each pass, and every worker has its own. "
+                f"model {self.name} changes its attribute {changed[0]} in each pass, and every worker has its own. "
                 "If training depends on it, keep it in a buffer."
             )
 
@@ -229,14 +229,15 @@ class ModelTrial:
             if parameter.requires_grad and name in own and not parameter.allclose(own[name], 0, 0, equal_nan=True):
                 own[name].copy_(parameter)
                 log.warning(
-                    f"model {self._name} writes to its parameter {name} in a pass. Only the optimizer's changes are "
+                    f"model {self.name} writes to its parameter {name} in a pass. Only the optimizer's changes are "
                     "kept, so it trains otherwise than in a plain loop."
                 )
 
     @torch.no_grad()
     def _try_training_samples(self, learner: Learner) -> None:
         """All else is tried on test samples, which every process has."""
-        if not (train := self.data.train) or train is self.data.test:
+        train = self.data.train
+        if not train or train is self.data.test:
             return
         batch = train.batch(np.arange(self.batch.size) % len(train))
         try:
@@ -245,7 +246,7 @@ class ModelTrial:
         except Exception as error:
             problem = cause(error.__cause__ or error if isinstance(error, QuorumError) else error)
             raise InputError(
-                f"model {self._name} takes the test samples, but on training samples it fails with {problem}.\n"
+                f"model {self.name} takes the test samples, but on training samples it fails with {problem}.\n"
                 "Give both one form, as single samples and not as batches."
             ) from error
 
@@ -257,7 +258,7 @@ class ModelTrial:
         except Exception as error:
             problem = cause(error.__cause__ or error if isinstance(error, QuorumError) else error)
             raise InputError(
-                f"model {self._name} trains, but fails in evaluation with {problem}.\n"
+                f"model {self.name} trains, but fails in evaluation with {problem}.\n"
                 "Have it return in eval mode what the loss takes."
             ) from error
         return not torch.get_rng_state().equal(before)
@@ -280,7 +281,8 @@ def _takes(learner: Learner, outputs: Any, targets: Any) -> bool:
 def _leaves(loss: Tensor) -> Iterator[Tensor]:
     seen, waiting = set(), [loss.grad_fn]
     while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
+        node = waiting.pop()
+        if node is not None and node not in seen:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
             if hasattr(node, "variable"):

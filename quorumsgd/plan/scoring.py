@@ -25,7 +25,9 @@ def layouts(logits: Any, targets: Any, data: Data) -> list[Classes]:
         return []
     if logits.ndim != targets.ndim + 1 or logits.ndim < 2:
         return []
-    axes = (-1,) if data.is_causal else (1, -1) if logits.ndim > 2 else (1,)
+    axes = [1, -1] if logits.ndim > 2 else [1]
+    if data.is_causal:
+        axes = [-1]
     fitting = [axis for axis in axes if logits.select(axis, 0).shape == targets.shape and logits.shape[axis] > 1]
     return [Classes(axis == -1, count=logits.shape[axis]) for axis in fitting]
 
@@ -78,7 +80,8 @@ def _rewarded(
     """Return the layout in which the loss likes right answers best, if it likes them better than wrong ones."""
     gains = {}
     for scoring in _with_shifts(possible, targets):
-        labels = torch.randint(count := scoring.count or 0, targets.shape)
+        count = scoring.count or 0
+        labels = torch.randint(count, targets.shape)
         gain = loss_at(scoring, (labels + 1) % count, labels) - loss_at(scoring, labels, labels)
         if gain > 0:
             gains[scoring] = gain

@@ -38,14 +38,16 @@ def with_scaled_targets(
     """Return the config with the scale that holds, or false, and the learner that has it."""
     unscaled = config.model_copy(update={"scale_targets": False}), learner
     try:
-        if (scale := _wanted_scale(given, config, data, loss)) is None:
+        scale = _wanted_scale(given, config, data, loss)
+        if scale is None:
             return unscaled
         with torch.no_grad(), user_stream(0):
             scaled = _scaled(learner, scale, data.trial_batch(config.batch))
     except Unfit as reason:
         if config.scale_targets != "auto":
             raise InputError(f"scale_targets is set, but {reason}. Set it to false.") from None
-        if data.target_moments and (size := _size(TargetScale.model_validate(data.target_moments))) > HOPELESS:
+        size = _size(TargetScale.model_validate(data.target_moments)) if data.target_moments else 0
+        if size > HOPELESS:
             log.warning(f"the targets are about {size:,.0f} in size, and are not scaled, since {reason}.")
         return unscaled
     return config.model_copy(update={"scale_targets": scale}), scaled

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from quorumsgd.compute.learner import Learner, flat
 from quorumsgd.compute.optimizer import FlatOptimizer
-from quorumsgd.config.schema import Config
 from quorumsgd.data.samples import Batch, in_order
 from quorumsgd.errors import InputError, cause
 from quorumsgd.methods.base import Job, Method, Site
@@ -56,10 +55,10 @@ class Adversarial(Method):
     uses_labels = False
     loss_score = "frechet"
 
-    def adopt(self, model: nn.Module, config: Config) -> nn.Module:
+    def adopt(self, model: nn.Module, model_name: str, method_name: str) -> nn.Module:
         if not all(hasattr(model, part) for part in ("generator", "discriminator", "latent")):
             raise InputError(
-                f"method {config.method.name} trains a GAN, and model {config.model.name} is none. Set model to lsgan, "
+                f"method {method_name} trains a GAN, and model {model_name} is none. Set model to lsgan, "
                 "dcgan or mlp_gan, or give yours the attributes generator, discriminator and latent."
             )
         parts = {
@@ -70,9 +69,7 @@ class Adversarial(Method):
         try:
             return Gan(**parts)
         except Exception as error:
-            raise InputError(
-                f"the generator of model {config.model.name} failed on noise with {cause(error)}"
-            ) from error
+            raise InputError(f"the generator of model {model_name} failed on noise with {cause(error)}") from error
 
     def settle(self, job: Job) -> Self:
         config, batch = job.config, next(in_order(job.data.test))
@@ -102,8 +99,10 @@ class Adversarial(Method):
         if folder is not None:
             write_grid(fakes, folder / "samples" / f"step-{step:08d}.png")
         reals: list[Tensor] = []
-        while sum(map(len, reals)) < self.eval_samples and (batch := next(held_out, None)):
+        for batch in held_out:
             reals.append(real_images(job, learner, batch).float().cpu())
+            if sum(map(len, reals)) >= self.eval_samples:
+                break
         network = _feature_network(self.features)
         features = (
             torch.cat([network(part).flatten(1) for part in images.split(CHUNK)])

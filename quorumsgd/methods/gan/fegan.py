@@ -35,8 +35,9 @@ class FederatedGan(Adversarial):
 
     def settle(self, job: Job) -> Self:
         trusting = job.chain.rule.is_plain_mean and not job.chain.before
-        sampling = ("balanced" if trusting else "random") if self.sampling == "auto" else self.sampling
-        weighting = ("kl" if trusting else "uniform") if self.weighting == "auto" else self.weighting
+        auto_sampling, auto_weighting = ("balanced", "kl") if trusting else ("random", "uniform")
+        sampling = auto_sampling if self.sampling == "auto" else self.sampling
+        weighting = auto_weighting if self.weighting == "auto" else self.weighting
         if weighting != "uniform" and not trusting:
             raise InputError(
                 f"method.weighting is {weighting}, which takes the place of the rule and trusts each worker's counts. "
