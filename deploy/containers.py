@@ -14,7 +14,8 @@ from quorumsgd.config.cluster import Peer, Role, all_peers
 from quorumsgd.config.schema import Config
 from quorumsgd.config.yaml_text import dump_yaml
 from quorumsgd.deploy.job import check_folder, deployed
-from quorumsgd.deploy.keys import file_name, write_keys, write_private
+from quorumsgd.deploy.keys import KeyOptions, file_name, write_keys, write_private
+from quorumsgd.deploy.supervisor import node_arguments
 from quorumsgd.errors import InputError, shown
 from quorumsgd.launch.endpoint import has_port
 
@@ -56,7 +57,7 @@ class Containers:
             )
         check_folder(out, resume=False)
         job = self._job()
-        keys = write_keys(out / "keys", self.config)
+        keys = write_keys(out / "keys", self.config.options(KeyOptions))
         keys = [path for path in keys if path.stem in {peer.slug for peer in self._peers}]
         of_role = {role: self._secrets(role, keys) for role in ROLES}
         manifests = [
@@ -178,7 +179,7 @@ class Containers:
             {"name": "shared-memory", "mountPath": "/dev/shm"},
             *([{"name": "data", "mountPath": "/data", "readOnly": True}] if self.data_claim else []),
         ]
-        arguments = [*_arguments(role, "$(RANK)", self.folder), f"--set=keys={own_key}"]
+        arguments = [*node_arguments(role, "$(RANK)", CONFIG, self.folder), f"--set=keys={own_key}"]
         return {
             "name": role,
             "image": self.image,
@@ -199,7 +200,7 @@ class Containers:
             peer.slug: {
                 "image": self.image.replace("$", "$$"),
                 "entrypoint": [*WRAPPER, "compose", "/tmp/supervisor", "quorumsgd"],
-                "command": _arguments(peer.role, str(peer.rank), OUT),
+                "command": node_arguments(peer.role, peer.rank, CONFIG, OUT),
                 "user": f"{os.getuid()}:{os.getgid()}",  # who can read the key files
                 "environment": CACHES,
                 "shm_size": "2gb",  # for the loaders' batches
@@ -216,10 +217,6 @@ class Containers:
             for peer in self._peers
         }
         return {"name": self.name, "services": services}
-
-
-def _arguments(role: str, rank: str, out: str) -> list[str]:
-    return [role, CONFIG, f"--rank={rank}", *([f"--out={out}", "--resume"] if role == "server" else [])]
 
 
 def _documents(manifests: list[Manifest]) -> str:

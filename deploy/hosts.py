@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
-from quorumsgd.config.cluster import Address, Peer
-from quorumsgd.config.schema import Config
+from quorumsgd.config.cluster import Address, Cluster, Peer
 from quorumsgd.errors import InputError, shown
 from quorumsgd.system.text_files import read_text
 
@@ -18,6 +18,13 @@ _LINE = re.compile(
     r"(?:\s+(?:slots\s*=\s*(?P<slots>[0-9]{1,4})|max[-_]slots\s*=\s*[0-9]+))*",
     re.ASCII | re.IGNORECASE,
 )
+
+
+@dataclass(frozen=True)
+class HostOptions:
+    servers: int
+    workers: int
+    cluster: Cluster | None
 
 
 class Seat(NamedTuple):
@@ -36,25 +43,27 @@ def read_hosts(path: Path) -> list[Seat]:
         raise InputError(f"{path} is no host file, which has at most {MOST_FILE_BYTES:,} bytes. Check the path.")
     seats: list[Seat] = []
     for number, line in enumerate(read_text(path, "the host file").splitlines(), 1):
-        if not (text := " ".join(line.partition("#")[0].split())):
+        text = " ".join(line.partition("#")[0].split())
+        if not text:
             continue
-        if (match := _LINE.fullmatch(text)) is None:
+        match = _LINE.fullmatch(text)
+        if match is None:
             raise InputError(f"line {number} of {path} is {shown(text)}. Write host, user@host or host:port.")
         port, slots = int(match["port"] or 0), int(match["slots"] or 1)
         if match["port"] and not 0 < port <= 65536 - slots or len(seats) + slots > MOST_SEATS:
             raise InputError(f"line {number} of {path} is {shown(text)}, with no port or too many slots. Mend it.")
-        seats += [Seat(match["user"], match["host"], port and port + slot or None) for slot in range(slots)]
+        seats += [Seat(match["user"], match["host"], port + slot if port else None) for slot in range(slots)]
     return seats
 
 
-def seats_of(config: Config, files: dict[str, Path | None]) -> dict[Peer, Seat]:
+def seats_of(job: HostOptions, files: dict[str, Path | None]) -> dict[Peer, Seat]:
     seats: dict[Peer, Seat] = {}
     for role in ("server", "worker"):
-        key, wanted = f"{role}s", getattr(config, f"{role}s")
+        key, wanted = f"{role}s", getattr(job, f"{role}s")
         if path := files[key]:
             listed, source = read_hosts(path), str(path)
         else:
-            listed, source = [Seat(None, *address) for address in getattr(config.cluster, key, ())], f"cluster.{key}"
+            listed, source = [Seat(None, *address) for address in getattr(job.cluster, key, ())], f"cluster.{key}"
         if len(listed) != wanted:
             fix = f"List one host for each, or add --set {key}={len(listed)}." if listed else f"Add --{key} FILE."
             raise InputError(f"{key} is {wanted}, but {source} lists {len(listed)}. {fix}")

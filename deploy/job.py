@@ -10,10 +10,11 @@ from quorumsgd.config.cluster import Peer, all_peers
 from quorumsgd.config.consistency import settle
 from quorumsgd.config.load import config_data, load_config
 from quorumsgd.config.schema import Config
+from quorumsgd.deploy.keys import KeyOptions
 from quorumsgd.deploy.supervisor import RESULTS
-from quorumsgd.errors import Diverged, InputError, Interrupted, RunError, printable
-from quorumsgd.record.layout import CONFIG, results_folder
-from quorumsgd.record.migrations import as_it_began
+from quorumsgd.errors import Diverged, InputError, Interrupted, RunError, printable, reading
+from quorumsgd.record.layout import CONFIG, results_folder, server_folder
+from quorumsgd.record.migrations import as_it_began, upgraded_deploy_record
 from quorumsgd.system.clock import Clock
 from quorumsgd.system.files import write_text
 
@@ -39,7 +40,8 @@ def read_record(out: Path) -> dict[str, Any]:
         raise InputError(f"{out} holds no deployed job. Name the folder that was given as --out.") from None
     if record.get("format") != FORMAT:
         raise InputError(f"{record_path(out)} has format {record.get('format')}, not {FORMAT}. Upgrade quorumsgd.")
-    return record
+    with reading(record_path(out), "Restore it, or deploy to another --out."):
+        return upgraded_deploy_record(record)
 
 
 def check_folder(out: Path, resume: bool) -> None:
@@ -66,10 +68,24 @@ def deployed(config: Config, cluster: dict[str, Any] | None) -> dict[str, Any]:
     return data
 
 
+def new_record(kind: str, config: Config, python: str, cluster: dict[str, Any] | None) -> dict[str, Any]:
+    """Return what every kind of job records."""
+    return {
+        "kind": kind,
+        "servers": config.servers,
+        "workers": config.workers,
+        "f_servers": config.f_servers,
+        "python": python,
+        "cwd": str(config._folders[0] if config._folders else Path.cwd()),
+        "config": deployed(config, cluster),
+    }
+
+
 class Job(ABC):
     def __init__(self, out: Path, record: dict[str, Any]) -> None:
         self.out, self.record = out.absolute(), record
         self.peers = all_peers(record["servers"], record["workers"])
+        self.servers = self.peers[: record["servers"]]
 
     @abstractmethod
     def reports(self, follow: bool) -> Iterator[Report | None]:
@@ -81,6 +97,10 @@ class Job(ABC):
 
     @abstractmethod
     def place(self, peer: Peer) -> str: ...
+
+    @property
+    def key_options(self) -> KeyOptions:
+        return KeyOptions(self.record["config"]["transport"], self.record["servers"], self.record["workers"])
 
     def save(self) -> None:
         try:
@@ -98,7 +118,7 @@ class Job(ABC):
 
     def follow(self, only: str | None = None) -> Path:
         """Print the logs until the servers have ended, clean up, and return the folder with the results."""
-        servers = {peer: "waiting" for peer in self.peers if peer.role == "server"}
+        servers = dict.fromkeys(self.servers, "waiting")
         end = float("inf")
         try:
             for report in self.reports(follow=True):
@@ -115,7 +135,7 @@ class Job(ABC):
         self.stop()
         honest = list(servers.items())[: len(servers) - self.record["f_servers"]]
         for peer, state in honest:
-            folder = self.out / peer.slug if peer.rank else self.out
+            folder = server_folder(self.out, peer.rank)
             if state == "finished":
                 return folder
             if state == "diverged":
@@ -125,5 +145,6 @@ class Job(ABC):
 
 
 def _print(report: Report, only: str | None) -> None:
-    for line in report.lines if only in (None, report.peer.slug) else ():
-        print(f"[{report.peer}] {printable(line, 2000)}", flush=True)
+    if only in (None, report.peer.slug):
+        for line in report.lines:
+            print(f"[{report.peer}] {printable(line, 2000)}", flush=True)

@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from quorumsgd.config.cluster import Peer, all_peers
-from quorumsgd.config.schema import Config
 from quorumsgd.errors import InputError, RunError, shown
 from quorumsgd.transport.certificates import AUTHORITY, DEFAULT_DAYS, Certificate, certificate_file, read_certificate
 from quorumsgd.transport.keys import key_file, keyring_text, new_keyrings
@@ -14,16 +14,23 @@ from quorumsgd.transport.revocations import read_revocations, write_revocations
 MOST_DAYS = 3650
 
 
+@dataclass(frozen=True)
+class KeyOptions:
+    transport: str
+    servers: int
+    workers: int
+
+
 def file_name(transport: str, peer: Peer) -> str:
     return (certificate_file(Path(), peer.slug) if transport == "grpc" else key_file(Path(), peer)).name
 
 
-def new_key_texts(transport: str, servers: int, workers: int) -> dict[Peer, str]:
+def new_key_texts(job: KeyOptions) -> dict[Peer, str]:
     """For a job that gets new keys at each start, so that its authority is not kept."""
-    if transport != "grpc":
-        return {peer: keyring_text(ring) for peer, ring in new_keyrings(servers, workers).items()}
+    if job.transport != "grpc":
+        return {peer: keyring_text(ring) for peer, ring in new_keyrings(job.servers, job.workers).items()}
     authority = Certificate.new_authority()
-    return {peer: authority.issue(peer).text for peer in all_peers(servers, workers)}
+    return {peer: authority.issue(peer).text for peer in all_peers(job.servers, job.workers)}
 
 
 def write_private(path: Path, text: str) -> None:
@@ -32,11 +39,11 @@ def write_private(path: Path, text: str) -> None:
         file.write(text)
 
 
-def write_keys(folder: Path, config: Config, days: float = DEFAULT_DAYS) -> list[Path]:
+def write_keys(folder: Path, job: KeyOptions, days: float = DEFAULT_DAYS) -> list[Path]:
     """Write a file for each process, with only its own keys. Beside an authority, write those that are missing."""
-    peers = all_peers(config.servers, config.workers)
-    if config.transport != "grpc":
-        texts = new_key_texts(config.transport, config.servers, config.workers)
+    peers = all_peers(job.servers, job.workers)
+    if job.transport != "grpc":
+        texts = new_key_texts(job)
         return _write_new(folder, {key_file(folder, peer): text for peer, text in texts.items()})
     _check_days(days)
     path = certificate_file(folder, AUTHORITY)
@@ -57,11 +64,12 @@ def write_keys(folder: Path, config: Config, days: float = DEFAULT_DAYS) -> list
     return [written for written in _write_new(folder, files | issued) if written != path]
 
 
-def renew(folder: Path, config: Config, name: str, days: float) -> Path:
-    peers = {peer.slug: peer for peer in all_peers(config.servers, config.workers)}
+def renew(folder: Path, job: KeyOptions, name: str, days: float) -> Path:
+    peers = {peer.slug: peer for peer in all_peers(job.servers, job.workers)}
     slug = name.strip().lower().replace(" ", "-")
-    if (peer := peers.get(f"worker-{slug}" if slug.isdecimal() else slug)) is None:
-        last = f"server-{config.servers - 1} or worker-{config.workers - 1}"
+    peer = peers.get(f"worker-{slug}" if slug.isdecimal() else slug)
+    if peer is None:
+        last = f"server-{job.servers - 1} or worker-{job.workers - 1}"
         raise InputError(f"--renew is {shown(name)}, which is no process of this job. Name one up to {last}.")
     _check_days(days)
     certificate, path = read_certificate(folder, AUTHORITY).issue(peer, days), certificate_file(folder, peer.slug)

@@ -22,6 +22,7 @@ from quorumsgd.deploy import supervisor
 from quorumsgd.deploy.keys import file_name, write_private
 from quorumsgd.errors import QuorumError, cause
 from quorumsgd.launch.environment import ENVIRONMENT
+from quorumsgd.record.layout import server_folder
 from quorumsgd.version import __version__
 
 MARK = "quorumsgd-reply "
@@ -46,10 +47,8 @@ class Host:
         from quorumsgd.plan.prepare import prepare
 
         config, plan = load_config(self.request["config"]), None
-        if (
-            not os.access(existing := next(path for path in self.root.parents if path.exists()), os.W_OK)
-            or existing.is_file()
-        ):
+        existing = next(path for path in self.root.parents if path.exists())
+        if existing.is_file() or not os.access(existing, os.W_OK):
             reply(problem=f"cannot write to {existing}. Choose another --workdir.")
         try:
             plan = prepare(config)
@@ -106,17 +105,16 @@ class Host:
             time.sleep(0.5)
 
     def stop(self) -> None:
-        running = [process for peer in self.peers if (process := supervisor.running_supervisor(self.root / peer.slug))]
-        for process in running:
+        for process in self._supervisors():
             with suppress(psutil.Error):
                 process.terminate()
         end = time.monotonic() + supervisor.GRACE_SECONDS + 5
-        while time.monotonic() < end and any(supervisor.running_supervisor(self.root / p.slug) for p in self.peers):
+        while time.monotonic() < end and self._supervisors():
             time.sleep(0.05)
 
     def fetch(self) -> None:
         (peer,) = self.peers
-        folder = self.root / "out" / (peer.slug if peer.rank else "")
+        folder = server_folder(self.root / "out", peer.rank)
         for path in sorted(folder.rglob("*")):
             name = path.relative_to(folder)
             if path.is_file() and not name.parts[0].startswith("server-"):
@@ -124,6 +122,9 @@ class Host:
                     reply(file=str(name))
                     while chunk := file.read(1 << 20):
                         reply(chunk=base64.b64encode(chunk).decode())
+
+    def _supervisors(self) -> list[psutil.Process]:
+        return list(filter(None, (supervisor.running_supervisor(self.root / peer.slug) for peer in self.peers)))
 
     def _state(self, peer: Peer) -> dict[str, Any]:
         alive = supervisor.running_supervisor(self.root / peer.slug)

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Self
 
 from quorumsgd.config.cluster import Peer
-from quorumsgd.config.load import load_config
 from quorumsgd.config.schema import Config
 from quorumsgd.config.yaml_text import dump_yaml
 from quorumsgd.deploy import supervisor
-from quorumsgd.deploy.job import ENDED, Job, Report, check_folder, deployed, read_record, record_path
+from quorumsgd.deploy.job import ENDED, Job, Report, check_folder, new_record, read_record, record_path
 from quorumsgd.deploy.keys import write_keys
+from quorumsgd.deploy.supervisor import STATE
 from quorumsgd.errors import InputError, RunError
 from quorumsgd.launch.slurm_queue import QueuedJob, slurm
 from quorumsgd.system.clock import Clock
@@ -31,15 +31,10 @@ class SlurmJob(Job):
         check_folder(out, resume)
         if resume and record_path(out).exists() and cls(out, read_record(out)).queue_state():
             raise InputError(f"the job in {out} is still in Slurm's queue. Stop it first.")
-        record = {
-            "kind": "slurm",
-            **{key: getattr(config, key) for key in ("servers", "workers", "f_servers")},
-            "python": python,
-            "options": [f"--cpus-per-task={config.threads}", *[f"--gpus-per-task={gpus}"] * (gpus > 0), *options],
-            "cwd": str(config._folders[0] if config._folders else Path.cwd()),
-            "config": deployed(config, None),
-        }
-        return cls(out, record)
+        resources = [f"--cpus-per-task={config.threads}"]
+        if gpus > 0:
+            resources.append(f"--gpus-per-task={gpus}")
+        return cls(out, new_record("slurm", config, python, None) | {"options": [*resources, *options]})
 
     @property
     def folder(self) -> Path:
@@ -57,7 +52,7 @@ class SlurmJob(Job):
         self.clear_states()
         (self.folder / STOP).unlink(missing_ok=True)
         shutil.rmtree(self.folder / "keys", ignore_errors=True)
-        write_keys(self.folder / "keys", load_config(self.record["config"]))
+        write_keys(self.folder / "keys", self.key_options)
         write_text(self.folder / "job.yaml", dump_yaml(self.record["config"]))
         write_text(self.folder / "job.sh", self._script())
         try:
@@ -74,11 +69,7 @@ class SlurmJob(Job):
         self.save()
 
     def clear_states(self) -> None:
-        for stale in (
-            self.folder / PAUSE,
-            *self.folder.glob(f"*/{supervisor.STATE}"),
-            *self.folder.glob(f"*/{ADDRESS}"),
-        ):
+        for stale in (self.folder / PAUSE, *self.folder.glob(f"*/{STATE}"), *self.folder.glob(f"*/{ADDRESS}")):
             stale.unlink(missing_ok=True)
 
     def queue_state(self) -> str | None:
@@ -116,7 +107,7 @@ class SlurmJob(Job):
 
     @property
     def _submitted(self) -> QueuedJob:
-        return QueuedJob(self.record["id"], self.record.get("cluster", _only_cluster(self.record["options"])))
+        return QueuedJob(self.record["id"], self.record["cluster"])
 
     def _script(self) -> str:
         return f"#!/bin/sh\nexec {shlex.join(self.task_command('batch'))}\n"
@@ -131,11 +122,3 @@ class SlurmJob(Job):
             *(f"--signal=B:USR1@{WARNING_SECONDS}", "--open-mode=append", f"--output={output}"),
             *(f"--chdir={self.record['cwd']}", *self.record["options"], str(self.folder / "job.sh")),
         ]
-
-
-def _only_cluster(options: Sequence[str]) -> str | None:
-    """For a record of an earlier release, which has only what sbatch was asked for."""
-    named = [option.partition("=")[2] for option in options if option.startswith(("--cluster=", "--clusters="))]
-    if not named or named[-1] == "all" or "," in named[-1]:
-        return None
-    return named[-1]

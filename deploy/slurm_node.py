@@ -58,18 +58,19 @@ def task(job: SlurmJob) -> int:
             return all(state in ENDED for state in _server_states(job))
         return terminated() or any((job.folder / name).exists() for name in (STOP, PAUSE))
 
-    if (cluster := _cluster(job, peer, must_stop)) is None:
+    cluster = _cluster(job, peer, must_stop)
+    if cluster is None:
         return 0
-    command = supervisor.node_command(peer, job.folder / "job.yaml", job.out, f"cluster={json.dumps(cluster)}")
+    command = supervisor.node_command(peer, job.folder / "job.yaml", job.out) + [f"--set=cluster={json.dumps(cluster)}"]
     supervisor.supervise(job.folder / peer.slug, command, must_stop, ignore_sigterm=peer.role == "worker")
     return 0
 
 
 def _cluster(job: SlurmJob, peer: Peer, must_stop: Callable[[], bool]) -> dict[str, Any] | None:
-    """Under grpc everyone dials each server, so several servers publish their addresses in the job's folder."""
+    """Several gRPC servers publish their addresses in the job's folder, since a node may lack any given port."""
     if job.record["config"]["transport"] != "grpc" or job.record["servers"] == 1:
         return {"master": os.environ[MASTER]}
-    files = {each: job.folder / each.slug / ADDRESS for each in job.peers if each.role == "server"}
+    files = {each: job.folder / each.slug / ADDRESS for each in job.servers}
     if peer in files:
         files[peer].parent.mkdir(exist_ok=True)
         write_text(files[peer], _free_address(os.environ["SLURMD_NODENAME"]))
@@ -95,7 +96,7 @@ def _free_port() -> int:
 
 
 def _server_states(job: SlurmJob) -> list[str]:
-    return [supervisor.read_state(job.folder / peer.slug)["state"] for peer in job.peers if peer.role == "server"]
+    return [supervisor.read_state(job.folder / peer.slug)["state"] for peer in job.servers]
 
 
 if __name__ == "__main__":

@@ -16,10 +16,11 @@ from typing import Any, Self
 from quorumsgd.config.cluster import Peer
 from quorumsgd.config.schema import Config
 from quorumsgd.deploy.hosts import Seat, with_ports
-from quorumsgd.deploy.job import Job, Report, check_folder, deployed, read_record, record_path
+from quorumsgd.deploy.job import Job, Report, check_folder, new_record, read_record, record_path
 from quorumsgd.deploy.keys import new_key_texts
 from quorumsgd.deploy.ssh_line import HostError, SshLine
 from quorumsgd.errors import InputError, RunError, printable
+from quorumsgd.record.layout import SUMMARY, server_folder
 
 log = logging.getLogger("quorumsgd")
 
@@ -45,17 +46,11 @@ class SshJob(Job):
             login: SshLine(login, python, ssh_file).hostname() for login in {seat.login for seat in seats.values()}
         }
         addresses = with_ports([(names[seat.login], seat.port) for seat in seats.values()])
-        record = {
-            "kind": "ssh",
-            **{key: getattr(config, key) for key in ("servers", "workers", "f_servers")},
+        cluster = {"servers": addresses[: config.servers], "workers": addresses[config.servers :]}
+        record: dict[str, Any] = new_record("ssh", config, python, cluster) | {
             "logins": {peer.slug: seat.login for peer, seat in seats.items()},
             "folder": f"{workdir}/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}",
-            "python": python,
             "ssh_config": ssh_file,
-            "cwd": str(config._folders[0] if config._folders else Path.cwd()),
-            "config": deployed(
-                config, {"servers": addresses[: config.servers], "workers": addresses[config.servers :]}
-            ),
         }
         if resume and record_path(out).exists():
             before = read_record(out)
@@ -76,7 +71,7 @@ class SshJob(Job):
     def start(self) -> None:
         self._check()
         self.save()
-        texts = new_key_texts(self.record["config"]["transport"], self.record["servers"], self.record["workers"])
+        texts = new_key_texts(self.key_options)
 
         def launch(peers: list[Peer]) -> list[dict[str, Any]]:
             keys = {peer.slug: texts[peer] for peer in peers}
@@ -107,18 +102,17 @@ class SshJob(Job):
             leaving.set()
 
     def stop(self) -> None:
-        servers = [peer for peer in self.peers if peer.role == "server"]
-        for group in (servers, self.peers[len(servers) :]):
+        for group in (self.servers, self.peers[len(self.servers) :]):
             if problems := self._end(group):
                 log.warning(
                     f"some hosts could not be told to stop. Their processes end once they are alone:\n{problems}"
                 )
-        for peer in servers:
+        for peer in self.servers:
             try:
                 self._fetch(peer)
             except (HostError, OSError) as error:
                 problem = f"the folder of {peer} stays on {self.place(peer)}: {error}\n`deploy stop` tries again."
-                if len(servers) == 1:
+                if len(self.servers) == 1:
                     raise RunError(problem) from None
                 log.warning(problem)
 
@@ -151,10 +145,10 @@ class SshJob(Job):
                     offsets[reply["index"]], reachable = reply["offset"], True
                     queue.put(Report(peers[reply["index"]], reply["state"], reply["lines"]))
             except HostError as error:
-                for peer in peers if reachable else ():
-                    queue.put(
-                        Report(peer, {"state": "unreachable"}, [f"out of reach, and may still be running: {error}"])
-                    )
+                if reachable:
+                    line = f"out of reach, and may still be running: {error}"
+                    for peer in peers:
+                        queue.put(Report(peer, {"state": "unreachable"}, [line]))
                 reachable = False
             if not follow or leaving.wait(1):
                 break
@@ -165,16 +159,14 @@ class SshJob(Job):
 
     def _fetch(self, peer: Peer) -> None:
         """Fetch aside first, so that a broken connection leaves what is here as it was."""
-        draft, target = self.out / "deploy" / f"{peer.slug}.partial", self.out / (peer.slug if peer.rank else "")
+        draft, target = self.out / "deploy" / f"{peer.slug}.partial", server_folder(self.out, peer.rank)
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir()
         path = draft
         for reply in self._ask([peer], "fetch"):
             if "file" in reply:
                 path = (draft / reply["file"]).resolve()
-                if not path.is_relative_to(draft.resolve()) or path.relative_to(draft.resolve()).parts[:1] == (
-                    "deploy",
-                ):
+                if not path.is_relative_to(draft.resolve()) or path.is_relative_to(draft.resolve() / "deploy"):
                     raise HostError(f"it sent a file for another folder: {printable(reply['file'])}")
                 path.parent.mkdir(parents=True, exist_ok=True)
             elif "problem" in reply:
@@ -183,7 +175,7 @@ class SshJob(Job):
                 file.write(base64.b64decode(reply.get("chunk", "")))
         target.mkdir(exist_ok=True)
         if any(draft.iterdir()):
-            (target / "summary.json").unlink(missing_ok=True)  # it is of a shorter run, if that has been extended
+            (target / SUMMARY).unlink(missing_ok=True)  # it is of a shorter run, if that has been extended
         for fetched in sorted(draft.iterdir()):
             with suppress(NotADirectoryError, FileNotFoundError):
                 shutil.rmtree(target / fetched.name)

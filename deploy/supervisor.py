@@ -26,12 +26,15 @@ GRACE_SECONDS = 25
 RESULTS = {0: "finished", Diverged.exit_status: "diverged"}  # by exit status: the states of a run that has a summary
 
 
-def node_command(peer: Peer, config: Path, out: Path, *overrides: str) -> list[str]:
-    command = [sys.executable, "-P", "-m", "quorumsgd", peer.role, str(config), f"--rank={peer.rank}"]
-    command += [f"--set={each}" for each in overrides]
-    if peer.role == "server":
-        command += [f"--out={out}", "--resume"]
-    return command
+def node_arguments(role: str, rank: int | str, config: Path | str, out: Path | str) -> list[str]:
+    arguments = [role, str(config), f"--rank={rank}"]
+    if role == "server":
+        arguments += [f"--out={out}", "--resume"]
+    return arguments
+
+
+def node_command(peer: Peer, config: Path, out: Path) -> list[str]:
+    return [sys.executable, "-P", "-m", "quorumsgd", *node_arguments(peer.role, peer.rank, config, out)]
 
 
 def supervise(

@@ -11,7 +11,7 @@ from quorumsgd.deploy.job import as_deployed_before, deployed
 
 @pytest.mark.parametrize(
     ("name", "content"),
-    [("config.yaml", {"format": 1}), ("deploy/job.json", {"format": 1, "config": {"format": 1}})],
+    [("config.yaml", {"format": 1}), ("deploy/job.json", {"format": 1, "kind": "ssh", "config": {"format": 1}})],
 )
 def test_every_process_gets_the_defaults_that_the_run_began_with(name, content, tmp_path):
     job = load_config({"workers": 3})
