@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from quorumsgd.config.cluster import Peer
-from quorumsgd.errors import InputError
+from quorumsgd.errors import InputError, check_format
 from quorumsgd.transport.keys import warn_if_public
 
 if TYPE_CHECKING:
@@ -84,9 +84,10 @@ def read_certificate(folder: Path, name: str) -> Certificate:
         text = path.read_text("latin-1")
     except OSError as error:
         raise InputError(f"keys: cannot read the certificate {path}: {error.strerror}. {remedy}") from None
-    if (version := re.search(r"quorumsgd certificate, format (\d{1,9})", text)) and int(version[1]) > FORMAT:
-        raise InputError(f"keys: {path} has format {version[1]}, and this release reads {FORMAT}. Upgrade quorumsgd.")
-    if (certificate := _parsed(text)) is None:
+    if version := re.search(r"quorumsgd certificate, format (\d{1,9})", text):
+        check_format(f"keys: {path}", int(version[1]), FORMAT)
+    certificate = _parsed(text)
+    if certificate is None:
         raise InputError(f"keys: {path} is damaged, or is no certificate for transport grpc. {remedy}")
     holder = certificate.holder
     if holder.name != name:

@@ -4,9 +4,10 @@ import json
 import logging
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
-from quorumsgd.errors import InputError, QuorumError
+from quorumsgd.errors import QuorumError, check_format, reading
 from quorumsgd.system.files import strict_json, write_text
 from quorumsgd.transport.certificates import Holder
 
@@ -18,17 +19,11 @@ REVOKED = "revoked.json"
 
 def read_revocations(folder: Path) -> dict[str, int]:
     path = folder / REVOKED
-    try:
+    with reading(path, "Copy it again from where the keys were made."), suppress(FileNotFoundError):
         stored = json.loads(path.read_bytes())
-        if stored["format"] > FORMAT:
-            raise InputError(
-                f"{path} has format {stored['format']}, and this release reads {FORMAT}. Upgrade quorumsgd."
-            )
+        check_format(path, stored["format"], FORMAT)
         return {name: int(serial) for name, serial in stored["below"].items()}
-    except FileNotFoundError:
-        return {}
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError):
-        raise InputError(f"{path} is damaged or cannot be read. Copy it again from where the keys were made.") from None
+    return {}
 
 
 def write_revocations(folder: Path, below: Mapping[str, int]) -> None:

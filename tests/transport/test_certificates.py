@@ -13,21 +13,22 @@ import pytest
 from quorumsgd import Config
 from quorumsgd.config.cluster import Peer
 from quorumsgd.config.consistency import settle
-from quorumsgd.deploy.keys import renew, write_keys
+from quorumsgd.deploy.keys import KeyOptions, renew, write_keys
 from quorumsgd.errors import InputError
 from quorumsgd.transport.certificates import read_certificate
+from quorumsgd.transport.revocations import read_revocations
 from tests.commands import events, reach, until
 from tests.runs.jobs import ENDLESS, replies_become, start_server, start_workers
 
 JOB = {"transport": "grpc", "workers": 4, "f": 1, "steps": ENDLESS, "keys": "keys", "deadline": 2}
-CONFIG = Config(**JOB)
+KEYS = Config(**JOB).options(KeyOptions)
 
 
 @pytest.fixture
 def master(commands, tmp_path):
     (address,) = commands.addresses(1)
     commands.config(**JOB, cluster={"master": address})
-    write_keys(tmp_path / "keys", CONFIG)
+    write_keys(tmp_path / "keys", KEYS)
     return address
 
 
@@ -60,7 +61,7 @@ def test_each_site_gets_one_private_file_and_only_a_server_s_may_listen(commands
 
 
 def test_a_file_survives_mail_and_one_that_cannot_serve_is_refused_by_name(tmp_path):
-    write_keys(tmp_path, CONFIG)
+    write_keys(tmp_path, KEYS)
     text, path, authority = (
         (tmp_path / "worker-1.pem").read_text(),
         tmp_path / "own",
@@ -80,9 +81,17 @@ def test_a_file_survives_mail_and_one_that_cannot_serve_is_refused_by_name(tmp_p
             read_certificate(path, "worker-1")
 
 
+def test_a_later_release_s_revocations_are_not_called_damaged(tmp_path):
+    assert read_revocations(tmp_path) == {}
+    for text, message in [('{"format": 2}', "has format 2.* Upgrade"), ('{"format": 1}', "is damaged")]:
+        (tmp_path / "revoked.json").write_text(text)
+        with pytest.raises(InputError, match=message):
+            read_revocations(tmp_path)
+
+
 def test_no_stranger_gets_in_and_each_is_told_why(commands, master, tmp_path):
     out, authority = tmp_path / "out", read_certificate(tmp_path / "keys", "authority")
-    write_keys(tmp_path / "other", CONFIG)
+    write_keys(tmp_path / "other", KEYS)
     start_server(commands)
     honest, *_ = start_workers(commands, [1, 2, 3])
     reach(out, 2)
@@ -125,7 +134,7 @@ def test_a_new_certificate_revokes_the_old_one_while_the_job_runs_and_after_a_re
     assert first.wait() == 2 and "its certificate is revoked" in first.output
     start_workers(commands, [0])
     replies_become(out, 4)
-    start_workers(commands, [1], "--set", f"keys={renew(vault, CONFIG, 'worker-1', 9)}")  # elsewhere
+    start_workers(commands, [1], "--set", f"keys={renew(vault, KEYS, 'worker-1', 9)}")  # elsewhere
     assert second.wait() == 2 and "its certificate is revoked" in second.output
     server.kill()
     (tmp_path / "keys/revoked.json").unlink()
