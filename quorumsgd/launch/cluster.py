@@ -39,7 +39,7 @@ log = logging.getLogger("quorumsgd")
 
 def start_worker(plan: Plan, rank: int) -> None:
     config, credentials = plan.config, _credentials_for_job(plan, Peer("worker", rank))
-    allow_open_files(config, peers=config.servers, workers_here=1)
+    allow_open_files(config.transport, peers=config.servers, loaders=config.loaders or 0)
     _warn_of_private_slips(plan, plan.shard(rank), rank)
     port = open_port(config, credentials.me)
     if port is not None:
@@ -65,7 +65,7 @@ def _warn_of_private_slips(plan: Plan, shard: Shard, rank: int) -> None:
 def start_server(plan: Plan, rank: int, out: Path, resume: bool, display: Callback) -> Path:
     """Run one server to the end, and return the folder with its results."""
     config, credentials = plan.config, _credentials_for_job(plan, Peer("server", rank))
-    allow_open_files(config, peers=config.workers + 2 * config.servers, workers_here=0)
+    allow_open_files(config.transport, peers=config.workers + 2 * config.servers)
     has_gateways = config.transport == "rpc" and config.isolate is not False
     fork_server = new_fork_server(credentials, config.deadline) if has_gateways else None
     start_device(config.device, choose_device(config.device, rank))

@@ -50,11 +50,11 @@ def _optimizer_text(optimizer: Plugin) -> str:
 
 
 def run_plan(plan: Plan, out: Path, resume: bool, display: Callback) -> Path:
-    config = plan.config
+    config, loaders = plan.config, plan.config.loaders or 0
     if config.transport != "inprocess":
-        allow_open_files(config, peers=config.workers + 2 * config.servers, workers_here=1)
+        allow_open_files(config.transport, peers=config.workers + 2 * config.servers, loaders=loaders)
     else:
-        allow_open_files(config, peers=config.servers, workers_here=config.workers)
+        allow_open_files(config.transport, peers=config.servers, loaders=loaders * config.workers)
     with (
         claim(out, config, range(config.servers), resume, partial(check_same_job, plan)) as starts,
         stop_on_signals() as stop,

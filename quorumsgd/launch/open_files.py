@@ -2,17 +2,17 @@
 
 import resource
 
-from quorumsgd.config.schema import Config
 from quorumsgd.errors import InputError
 
 FOR_ITSELF, FOR_A_PEER, FOR_A_LOADER = 48, 4, 12
 FOR_STRANGERS = 160  # connections that a gRPC port takes before it knows whose they are
 
 
-def allow_open_files(config: Config, peers: int, workers_here: int) -> None:
-    """For a process that talks RPC to so many peers, and runs so many workers itself."""
-    needed = FOR_ITSELF + FOR_A_PEER * peers + FOR_A_LOADER * (config.loaders or 0) * workers_here
-    needed += FOR_STRANGERS * (config.transport == "grpc")
+def allow_open_files(transport: str, peers: int, loaders: int = 0) -> None:
+    """For a process that talks RPC to so many peers, and starts so many loaders."""
+    needed = FOR_ITSELF + FOR_A_PEER * peers + FOR_A_LOADER * loaders
+    if transport == "grpc":
+        needed += FOR_STRANGERS
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if hard != resource.RLIM_INFINITY and hard < needed:
         raise InputError(

@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 
-from quorumsgd.config.cluster import Peer
-from quorumsgd.config.schema import A_WEEK, Config
-from quorumsgd.errors import InputError, Restartable, RunError
+from quorumsgd.config.schema import A_WEEK
+from quorumsgd.errors import Restartable
 from quorumsgd.hardware.devices import choose_device
 from quorumsgd.hardware.gpus import torch_settings
 from quorumsgd.launch.build_server import ServerSetup, new_published_states
@@ -40,7 +39,7 @@ def serve_as_worker(
     A worker of a local run tells its launcher when it is ready, and waits for the servers until the launcher ends it.
     """
     config, me = plan.config, endpoint.credentials.me
-    with open_shard(plan, me.rank, workers_here) as shard, _computing(config):
+    with open_shard(plan, me.rank, workers_here) as shard, _computing(plan):
         learner = learner_on(plan, choose_device(config.device, me.rank))
         warm_up(plan, learner)
         worker, failures = build_worker(plan, Site(plan.job, me.rank, learner, shard), Clock()), list[Restartable]()
@@ -51,11 +50,12 @@ def serve_as_worker(
             tracker.changed.set()
 
         worker.on_fatal = give_up
-        _connections(config).connect_worker(plan, endpoint, tracker)
+        _connections(config.transport).connect_worker(plan, endpoint, tracker)
         if tell_launcher is not None:
             tell_launcher()
-            config = config.model_copy(update={"patience": A_WEEK})
-        _wait_for_the_end(config, me, tracker, failures)
+        patience = config.patience if tell_launcher is None else A_WEEK
+        _wait_for_the_end(tracker, failures, config.f_servers, patience)
+        _linger(tracker, config.deadline)
 
 
 def serve_as_server(
@@ -63,45 +63,34 @@ def serve_as_server(
 ) -> None:
     config, me = plan.config, endpoint.credentials.me
     published = new_published_states(plan, start, Clock()) if config.servers > 1 else None
-    transports = _connections(config).connect_server(plan, endpoint, start, published and ServerTracker(me, published))
+    tracker = None if published is None else ServerTracker(me, published)
+    transports = _connections(config.transport).connect_server(plan, endpoint, start, tracker)
     device = choose_device(config.device, me.rank)
     setup = ServerSetup(plan, me.rank, start, device, stop, display, transports["worker"], transports.get("server"))
-    with _computing(config):
+    with _computing(plan):
         replace(setup, published=published, launcher=launcher or Launcher()).run()
 
 
-def check_still_wanted(config: Config, me: Peer, tracker: ServerTracker) -> None:
-    if len(turned_away := list(tracker.turned_away.values())) > config.f_servers:
-        raise InputError(f"{me} was refused: {turned_away[0]}")
-    if (tracker.seconds_alone() or 0) > config.patience:
-        why = f" It cannot reach {tracker.unreachable}." if tracker.unreachable else ""
-        why = f" It refused {tracker.last_refusal}." if tracker.last_refusal else why
-        raise RunError(
-            f"{me} gives up: no server has been connected for {config.patience:g} seconds.{why}\n"
-            "Start the server and then this worker again, or raise patience."
-        )
+def _connections(transport: str) -> Any:
+    return importlib.import_module(f"quorumsgd.launch.over_{transport}")
 
 
-def _connections(config: Config) -> Any:
-    return importlib.import_module(f"quorumsgd.launch.over_{config.transport}")
-
-
-def _wait_for_the_end(config: Config, me: Peer, tracker: ServerTracker, failures: list[Restartable]) -> None:
+def _wait_for_the_end(tracker: ServerTracker, failures: list[Restartable], f_servers: int, patience: float) -> None:
     while True:
         tracker.changed.clear()
         if failures:
             time.sleep(LAST_WORDS_SECONDS)
             raise failures[0]
-        if len(tracker.finished) > config.f_servers:
-            _linger(tracker, config.deadline)
+        if len(tracker.finished) > f_servers:
             return
-        check_still_wanted(config, me, tracker)
+        tracker.check_still_wanted(f_servers, patience)
         alone = tracker.seconds_alone()
-        tracker.changed.wait(None if alone is None else config.patience - alone + 0.01)
+        tracker.changed.wait(None if alone is None else patience - alone + 0.01)
 
 
 @contextmanager
-def _computing(config: Config) -> Iterator[None]:
+def _computing(plan: Plan) -> Iterator[None]:
+    config = plan.config
     hide_unused_gpus(config.device)
     torch.set_num_threads(config.threads)
     with torch_settings(config.deterministic, config.allows_tf32):

@@ -17,7 +17,6 @@ from quorumsgd.data.samples import NoTestData, ServersTest
 from quorumsgd.errors import InputError
 from quorumsgd.launch.cluster import credentials_of, meet, open_port
 from quorumsgd.launch.endpoint import peers_of
-from quorumsgd.launch.process import check_still_wanted
 from quorumsgd.plan.prepare import Plan, prepare
 from quorumsgd.system.processes import in_child
 from quorumsgd.transport.base import MASTER
@@ -60,7 +59,7 @@ def _agreed_description(config: Config, credentials: Credentials) -> dict[str, A
         for text, count in Counter(json.dumps(each, sort_keys=True) for each in told.values()).most_common(1):
             if count >= needed:
                 return dict(json.loads(text))
-        check_still_wanted(config, credentials.me, tracker)
+        tracker.check_still_wanted(config.f_servers, config.patience)
 
 
 def _over_grpc(config: Config, credentials: Credentials, tracker: ServerTracker) -> Callable[[], Told]:

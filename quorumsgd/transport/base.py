@@ -1,5 +1,6 @@
 """The two ends of a transport: a server that sends requests, and a service that answers them."""
 
+import logging
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
@@ -7,6 +8,10 @@ from quorumsgd.config.cluster import Address, Peer
 from quorumsgd.errors import Interrupted, printable
 from quorumsgd.messages import ERROR, Answer, Failure, Message, Outcome
 from quorumsgd.system.clock import Clock
+
+log = logging.getLogger("quorumsgd")
+
+MOST_WARNINGS = 1000
 
 
 class Reply(NamedTuple):
@@ -76,6 +81,18 @@ class StopRequest:
     def check(self) -> None:
         if self.requested:
             raise Interrupted("interrupted")
+
+
+class WarnOnce:
+    """Logs each text once, and only so many, so that strangers cannot fill the log."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+
+    def __call__(self, text: str) -> None:
+        if text not in self._said and len(self._said) < MOST_WARNINGS:
+            self._said.add(text)
+            log.warning(text)
 
 
 def as_outcome(reply: Message) -> Outcome:

@@ -1,17 +1,16 @@
 """Keeps one address from filling a server's port with connections that never say whose they are."""
 
-import logging
 import os
 import socket
+import threading
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from quorumsgd.config.cluster import Address, Peer
 from quorumsgd.transport import sockets
-
-log = logging.getLogger("quorumsgd")
+from quorumsgd.transport.base import WarnOnce
 
 SPARE_CONNECTIONS = 128  # that the port takes beyond one for each peer
 FLOOD = 64  # nameless connections from one address, beyond one for each peer that has none
@@ -26,10 +25,20 @@ class FloodGuard:
         self._port, self._peers = port, peers
         self._shut_out: dict[str, float] = {}  # until when
         self._filtered: set[str] = set()
-        self._named: set[str] = set()
+        self._warn_once = WarnOnce()
 
-    def shut_out_floods(self, sources: Mapping[str, Peer]) -> list[tuple[str, Peer]]:
-        """`sources` has the host:port of each peer's latest connection. Return the new floods that are one peer's."""
+    def watch(self, sources: Callable[[], Mapping[str, Peer]], blame: Callable[[str, Peer], None]) -> None:
+        """In the background. `sources` gives the host:port of each peer's latest connection."""
+
+        def keep_watching() -> None:
+            while True:
+                time.sleep(WATCH_SECONDS)
+                with suppress(OSError):  # such as too many open files, which the next look may not meet
+                    self._shut_out_floods(sources(), blame)
+
+        threading.Thread(target=keep_watching, daemon=True).start()
+
+    def _shut_out_floods(self, sources: Mapping[str, Peer], blame: Callable[[str, Peer], None]) -> None:
         self._shut_out = {ip: until for ip, until in self._shut_out.items() if until > time.monotonic()}
         floods = self._floods(sources) if len(os.listdir("/proc/self/fd")) > FLOOD + len(sources) else []
         self._shut_out |= dict.fromkeys(
@@ -38,16 +47,13 @@ class FloodGuard:
         if floods or self._shut_out.keys() != self._filtered:
             self._filtered = set(self._shut_out)
             self._apply(sources)
-        blamed = []
         for ip in floods:
             there = sorted(peer for source, peer in sources.items() if sockets.host_of(source) == ip)
             if len(there) == 1:
-                blamed.append((ip, there[0]))
-            elif ip not in self._named and len(self._named) < 1000:
-                self._named.add(ip)
+                blame(ip, there[0])
+            else:
                 whose = ", ".join(map(str, there)) or "no peer"
-                log.warning(f"{ip}, the address of {whose}, floods the server with connections, and is shut out.")
-        return blamed
+                self._warn_once(f"{ip}, the address of {whose}, floods the server with connections, and is shut out.")
 
     def _floods(self, sources: Mapping[str, Peer]) -> list[str]:
         idle: dict[str, int] = defaultdict(int)

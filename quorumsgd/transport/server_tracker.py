@@ -4,8 +4,9 @@ import logging
 import threading
 
 from quorumsgd.config.cluster import Peer
+from quorumsgd.errors import InputError, RunError
 from quorumsgd.system.clock import Clock
-from quorumsgd.transport.base import Service
+from quorumsgd.transport.base import Service, WarnOnce
 
 log = logging.getLogger("quorumsgd")
 
@@ -18,16 +19,33 @@ class ServerTracker:
         self.changed = threading.Event()
         self.finished: set[int] = set()  # servers that have ended the run
         self.turned_away: dict[int, str] = {}  # servers that will not have this process, why, and what to do
-        self.last_refusal = ""
-        self.unreachable = ""  # the last address that could not be dialled, and why
+        self._last_refusal = ""
+        self._unreachable = ""  # the last address that could not be dialled, and why
         self._has_said_why = False
         self._present: set[int] = set()
-        self._refusals: set[str] = set()
+        self._warn_once = WarnOnce()
         self._alone_since = self._clock.now()
 
     def seconds_alone(self) -> float | None:
         """How long no server has been connected, or None if one is."""
         return None if self._present else self._clock.now() - self._alone_since
+
+    def check_still_wanted(self, f_servers: int, patience: float) -> None:
+        """Raise if an honest server has turned this process away, or if none has been there for too long."""
+        turned_away = list(self.turned_away.values())
+        if len(turned_away) > f_servers:
+            raise InputError(f"{self._me} was refused: {turned_away[0]}")
+        if (self.seconds_alone() or 0) > patience:
+            raise RunError(
+                f"{self._me} gives up: no server has been connected for {patience:g} seconds.{self._obstacle}\n"
+                "Start the server and then this worker again, or raise patience."
+            )
+
+    @property
+    def _obstacle(self) -> str:
+        if self._last_refusal:
+            return f" It refused {self._last_refusal}."
+        return f" It cannot reach {self._unreachable}." if self._unreachable else ""
 
     def note_presence(self, server: int, present: bool) -> None:
         self._alone_since = self._clock.now()
@@ -40,13 +58,11 @@ class ServerTracker:
         return self._service
 
     def note_unreachable(self, address_and_reason: str) -> None:
-        self.unreachable = address_and_reason
+        self._unreachable = address_and_reason
         if not self._has_said_why and (self.seconds_alone() or 0) > SECONDS_BEFORE_SAYING_WHY:
             self._has_said_why = True
             log.warning(f"{self._me} cannot reach {address_and_reason}. It keeps trying.")
 
     def note_refusal(self, refusal: str) -> None:
-        if refusal not in self._refusals and len(self._refusals) < 1000:
-            self._refusals.add(refusal)
-            log.warning(f"{self._me} refused {refusal}.")
-        self.last_refusal = refusal
+        self._warn_once(f"{self._me} refused {refusal}.")
+        self._last_refusal = refusal

@@ -80,13 +80,14 @@ class GatewayAcceptor:
         self._servers = {server.slug: server for server in servers}
         self._channels: dict[Peer, Channel] = {}
         self._lock = threading.Lock()
-        accept_forever(listener, self._put_through)
+        accept_forever(listener, self._hand_to_gateway)
 
-    def _put_through(self, connection: socket.socket, ip: str) -> None:
+    def _hand_to_gateway(self, connection: socket.socket, ip: str) -> None:
         connection.settimeout(HANDSHAKE_SECONDS)
         first_line = connection.recv(FIRST_LINE_BYTES, socket.MSG_PEEK).partition(b"\n")[0]
         try:
-            if (server := self._servers.get(str(parse_object(first_line).get("name")))) is None:
+            server = self._servers.get(str(parse_object(first_line).get("name")))
+            if server is None:
                 raise Refused("it is no other server of this job")
             self._channel_of(server).send({"kind": "caller", "ip": ip}, [connection.fileno()])
         except (Refused, RunError) as refusal:

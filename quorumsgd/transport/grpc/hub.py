@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
@@ -16,7 +15,7 @@ from quorumsgd.errors import InputError
 from quorumsgd.transport.base import MASTER, TurnedAway
 from quorumsgd.transport.certificates import Holder, renewal
 from quorumsgd.transport.credentials import WANTS_DESCRIPTION, Credentials, check_release
-from quorumsgd.transport.floods import FLOODING, SPARE_CONNECTIONS, WATCH_SECONDS, FloodGuard
+from quorumsgd.transport.floods import FLOODING, SPARE_CONNECTIONS, FloodGuard
 from quorumsgd.transport.frames import Refused, parse_object
 from quorumsgd.transport.grpc.directory import ServerDirectory
 from quorumsgd.transport.grpc.protocol import FOR_GOOD, FOR_NOW, HANDSHAKE_SECONDS, METHOD, SERVICE, options
@@ -56,9 +55,10 @@ class Hub:
         self._dials: dict[Peer, tuple[float, int]] = {}  # when one was last let in, and how many came too soon after
         self._awaiting_hello: dict[Peer, Any] = {}
         self._reported: dict[tuple[Peer, str], float] = {}
-        self._guard = FloodGuard(address.port, len(peers))
         self._server = self._serve(address, deadline)
-        threading.Thread(target=self._watch, daemon=True).start()
+        FloodGuard(address.port, len(peers)).watch(
+            self._review_streams, lambda ip, peer: self._report(peer, "flood", ip, FLOODING)
+        )
 
     def _serve(self, address: Address, deadline: float) -> grpc.Server:
         certificate = self._credentials.certificate
@@ -193,13 +193,10 @@ class Hub:
             self._reported[peer, kind] = time.monotonic()
             self.transports[peer.role].report(TurnedAway(peer.rank, f"refused at {source}: {reason}"))
 
-    def _watch(self) -> None:
-        while True:
-            time.sleep(WATCH_SECONDS)
-            self._revocations.refresh([])
-            streams = self._streams()
-            for stream in streams:
-                self._end_if_flawed(stream)
-            with suppress(OSError):  # such as too many open files, which the next look may not meet
-                for ip, peer in self._guard.shut_out_floods({stream.source: stream.peer for stream in streams}):
-                    self._report(peer, "flood", ip, FLOODING)
+    def _review_streams(self) -> dict[str, Peer]:
+        """End those whose certificates have become void, and return where each comes from."""
+        self._revocations.refresh([])
+        streams = self._streams()
+        for stream in streams:
+            self._end_if_flawed(stream)
+        return {stream.source: stream.peer for stream in streams}

@@ -1,6 +1,5 @@
 """For a cluster that knows only its master's address: each process announces its own there for the servers."""
 
-import logging
 import socket
 import threading
 import time
@@ -10,13 +9,11 @@ from quorumsgd.config.cluster import Address, Peer
 from quorumsgd.errors import InputError, printable
 from quorumsgd.system.clock import Clock
 from quorumsgd.transport import sockets
-from quorumsgd.transport.base import MASTER
+from quorumsgd.transport.base import MASTER, WarnOnce
 from quorumsgd.transport.credentials import Credentials
-from quorumsgd.transport.floods import FLOODING, SPARE_CONNECTIONS, WATCH_SECONDS, FloodGuard
+from quorumsgd.transport.floods import FLOODING, SPARE_CONNECTIONS, FloodGuard
 from quorumsgd.transport.frames import Refused
 from quorumsgd.transport.tensorpipe.handshake import Handshake, OtherJob, accept_forever
-
-log = logging.getLogger("quorumsgd")
 
 
 class Directory:
@@ -27,11 +24,13 @@ class Directory:
     ) -> None:
         self._credentials, self._peers, self._own_port, self._deadline = credentials, peers, own_port, deadline
         self._addresses: dict[Peer, Address] = {}
-        self._refusals: set[str] = set()
+        self._warn_once = WarnOnce()
         self._sources: dict[Peer, str] = {}  # the host:port of each one's connection
         accept_forever(listener, self._attend, places=len(peers) + SPARE_CONNECTIONS)
-        guard = FloodGuard(listener.getsockname()[1], len(peers))
-        threading.Thread(target=self._watch, args=(guard,), daemon=True).start()
+        FloodGuard(listener.getsockname()[1], len(peers)).watch(
+            lambda: {source: peer for peer, source in list(self._sources.items())},
+            lambda ip, peer: self._warn_once(f"{peer} was refused at {ip}: {FLOODING}."),
+        )
 
     def locate(self, peer: Peer) -> Address | None:
         return self._addresses.get(peer)
@@ -42,7 +41,8 @@ class Directory:
             handshake = Handshake(connection, self._credentials)
             handshake.introduce(self._peers)
             address = Address(ip, handshake.hear_port("announce"))  # never a host of the caller's choosing
-            if (holder := self._addresses.setdefault(handshake.peer, address)) is not address:
+            holder = self._addresses.setdefault(handshake.peer, address)
+            if holder is not address:
                 handshake.say("verdict", {"taken": holder.host})
                 raise Refused(f"{handshake.peer} is running already on {holder.host}")
             try:
@@ -53,18 +53,6 @@ class Directory:
                 del self._addresses[handshake.peer]
         except Refused as refusal:
             self._warn_once(f"refused a process on {ip}: {refusal}.")
-
-    def _watch(self, guard: FloodGuard) -> None:
-        while True:
-            time.sleep(WATCH_SECONDS)
-            with suppress(OSError):  # such as too many open files, which the next look may not meet
-                for ip, peer in guard.shut_out_floods({source: peer for peer, source in list(self._sources.items())}):
-                    self._warn_once(f"{peer} was refused at {ip}: {FLOODING}.")
-
-    def _warn_once(self, text: str) -> None:
-        if text not in self._refusals and len(self._refusals) < 1000:
-            self._refusals.add(text)
-            log.warning(text)
 
     def _answer_questions(self, handshake: Handshake) -> None:
         while handshake.peer.role == "server":
