@@ -13,6 +13,7 @@ from quorumsgd.config.schema import Config
 from quorumsgd.deploy.keys import KeyOptions
 from quorumsgd.deploy.supervisor import RESULTS
 from quorumsgd.errors import Diverged, InputError, Interrupted, RunError, printable, reading
+from quorumsgd.plan.requirements import check_combination, setting_parts
 from quorumsgd.record.layout import CONFIG, results_folder, server_folder
 from quorumsgd.record.migrations import as_it_began, upgraded_deploy_record
 from quorumsgd.system.clock import Clock
@@ -64,7 +65,7 @@ def deployed(config: Config, cluster: dict[str, Any] | None) -> dict[str, Any]:
     data = config_data(config) | {"cluster": cluster, "transport": transport, "keys": "keys"}
     if "patience" not in config.model_fields_set:
         del data["patience"]  # so that it gets a cluster's default
-    settle(load_config(data))
+    check_combination(setting_parts(settle(load_config(data))))
     return data
 
 

@@ -11,6 +11,7 @@ from quorumsgd.compute.scoring import Binary, Classes
 from quorumsgd.data.samples import all_targets
 from quorumsgd.plan.loss import value_of
 from quorumsgd.plan.prepare import Plan
+from quorumsgd.traits import Trait
 
 QUANTILES = np.arange(1, 10) / 10  # the best constant under an absolute or a pinball loss is one of the targets'
 LEAST_SHARE = 1e-12  # in place of 0, whose logarithm no loss takes
@@ -20,7 +21,7 @@ def constant_scores(plan: Plan) -> dict[str, float]:
     """Return `accuracy` and `test_loss`, or those of them that can be known."""
     data, learner, scoring = plan.data, plan.learner, plan.learner.scoring
     size = plan.config.eval_batch or plan.config.batch
-    if not data.has_test or not plan.method.uses_labels:
+    if not data.has_test or not plan.method.traits.offers(Trait.LABELS):
         return {}
     if isinstance(scoring, Classes):
         labels = data.test.labels

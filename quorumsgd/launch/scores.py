@@ -22,6 +22,7 @@ from quorumsgd.plan.prepare import Plan
 from quorumsgd.plan.trial import learner_on
 from quorumsgd.record.summary import on_validation
 from quorumsgd.streams import global_stream
+from quorumsgd.traits import Trait
 
 
 def scores_of(plan: Plan, learner: Learner, step: int, folder: Path | None) -> dict[str, float]:
@@ -63,7 +64,7 @@ def never_predicted(plan: Plan, learner: Learner) -> list[Any]:
 def _test_classes(plan: Plan) -> set[int]:
     """Return none, unless each sample has one class."""
     data, scoring = plan.data, plan.learner.scoring
-    if scoring is None or not data.has_test or not plan.method.uses_labels:
+    if scoring is None or not data.has_test or not plan.method.traits.offers(Trait.LABELS):
         return set()
     if isinstance(scoring, Classes):
         labels = torch.tensor([] if data.test.labels is None else data.test.labels)
