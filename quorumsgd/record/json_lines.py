@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
@@ -45,8 +46,12 @@ class JsonLinesFiles(Callback):
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
-    """Return the records of such a file, without any that a crash has torn. A file that is not there has none."""
-    lines = path.read_bytes().splitlines() if path.exists() else []
+    """A file that is not there has no records."""
+    return records_in(path.read_bytes().splitlines()) if path.exists() else []
+
+
+def records_in(lines: Iterable[bytes]) -> list[dict[str, Any]]:
+    """Leave out any that a crash has torn."""
     return list(filter(None, map(_parsed, lines)))
 
 
@@ -86,7 +91,8 @@ class _File:
 
 def _parsed(line: bytes) -> dict[str, Any] | None:
     with suppress(ValueError):
-        if isinstance(record := json.loads(line), dict) and isinstance(record.get("step"), int):
+        record = json.loads(line)
+        if isinstance(record, dict) and isinstance(record.get("step"), int):
             return record
     return None
 

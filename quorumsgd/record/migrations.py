@@ -148,7 +148,7 @@ def upgraded_state(version: int, state: dict[str, Any], parts: Collection[str]) 
     if version > 1:
         return state
     config = state["config"]
-    added = {"lowest_f": config["f"], "steps_below_f": 0, "data": None, "own_data": {}}
+    added: dict[str, Any] = {"lowest_f": config["f"], "steps_below_f": 0, "data": None, "own_data": {}}
     return _filled_in(state, added | {"complete": len(parts) > config["workers"]})
 
 

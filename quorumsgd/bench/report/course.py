@@ -1,15 +1,12 @@
 """The little that a grid's report needs of a cell's `metrics.jsonl`. The lines of all cells would not fit in memory."""
 
-import json
 import math
 import statistics
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from quorumsgd.record.json_lines import METRICS
+from quorumsgd.record.json_lines import METRICS, records_in
 
 MOST_POINTS = 100  # of a curve
 TIMED_ROUNDS = 50
@@ -34,12 +31,12 @@ def read_course(folder: Path, scores: Sequence[str], wanted_steps: Sequence[int]
     except OSError:
         return Course()
     mark = f'"{scores[0]}"'.encode()
-    evaluated = _parsed([line for line in lines if mark in line])
+    evaluated = records_in(line for line in lines if mark in line)
     kept = [
         *evaluated[:: -math.ceil(len(evaluated) / MOST_POINTS) or 1],
         *(r for r in evaluated if r["step"] in wanted_steps),
     ]
-    timed = _parsed(lines[:: math.ceil(len(lines) / TIMED_ROUNDS) or 1])
+    timed = records_in(lines[:: math.ceil(len(lines) / TIMED_ROUNDS) or 1])
     return Course(
         {name: {record["step"]: record[name] for record in kept if name in record} for name in scores},
         {
@@ -47,11 +44,3 @@ def read_course(folder: Path, scores: Sequence[str], wanted_steps: Sequence[int]
             for heading, (factor, names) in (COSTS if timed else {}).items()
         },
     )
-
-
-def _parsed(lines: Sequence[bytes]) -> list[dict[str, Any]]:
-    records = []
-    for line in lines:
-        with suppress(ValueError):  # a run that was killed may leave half a line
-            records.append(json.loads(line))
-    return [record for record in records if isinstance(record, dict) and "step" in record]
