@@ -13,6 +13,7 @@ import yaml
 from torch.utils.data import IterableDataset, TensorDataset
 
 from quorumsgd.config.load import load_config
+from quorumsgd.deploy.job import deployed
 from quorumsgd.errors import Infeasible, InputError
 from quorumsgd.launch.local import prepare_local
 from quorumsgd.link.codecs.int8 import Int8
@@ -166,3 +167,8 @@ def test_a_codec_is_held_to_the_traits_that_it_declares():
 def test_the_settings_can_be_checked_without_torch():
     code = "import sys, quorumsgd.plan.requirements; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_batched_job_is_not_deployed():
+    with pytest.raises(InputError, match="batched needs all workers in one process, but transport is rpc"):
+        deployed(load_config({"batched": True, "transport": "inprocess"}), None)
