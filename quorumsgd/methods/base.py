@@ -177,7 +177,6 @@ class Method(ABC):
         }
     )
     workers_optimize: ClassVar[bool] = False  # whether the workers step `optimizer` themselves
-    uses_labels: ClassVar[bool] = True
     is_private: ClassVar[bool] = False
     loss_score: ClassVar[str] = "test_loss"  # the score of `evaluate` that overflows when the model has diverged
 

@@ -52,7 +52,6 @@ class Adversarial(Method):
         },
     )
     workers_optimize = True
-    uses_labels = False
     loss_score = "frechet"
 
     def adopt(self, model: nn.Module, model_name: str, method_name: str) -> nn.Module:

@@ -35,9 +35,11 @@ class FederatedGan(Adversarial):
 
     def settle(self, job: Job) -> Self:
         trusting = job.chain.rule.is_plain_mean and not job.chain.before
-        auto_sampling, auto_weighting = ("balanced", "kl") if trusting else ("random", "uniform")
-        sampling = auto_sampling if self.sampling == "auto" else self.sampling
-        weighting = auto_weighting if self.weighting == "auto" else self.weighting
+        sampling, weighting = self.sampling, self.weighting
+        if sampling == "auto":
+            sampling = "balanced" if trusting else "random"
+        if weighting == "auto":
+            weighting = "kl" if trusting else "uniform"
         if weighting != "uniform" and not trusting:
             raise InputError(
                 f"method.weighting is {weighting}, which takes the place of the rule and trusts each worker's counts. "
