@@ -72,14 +72,15 @@ def keys_command(arguments: Namespace) -> None:
     if config.transport != "grpc" and (arguments.renew or arguments.days is not None):
         raise InputError("--renew and --days are for certificates. Set transport to grpc.")
     days = DEFAULT_DAYS if arguments.days is None else arguments.days
+    options = config.options(keys.KeyOptions)
     if arguments.renew:
-        path = keys.renew(folder, config, arguments.renew, days)
+        path = keys.renew(folder, options, arguments.renew, days)
         print(
             f"wrote {path}. The old certificate is void at each server that has this folder's {REVOKED} "
             "beside its own file, or once it has seen the new one."
         )
         return
-    files = keys.write_keys(folder, config, days)
+    files = keys.write_keys(folder, options, days)
     written = ", ".join(file.name for file in files) if len(files) <= 8 else f"{len(files)} key files"
     print(f"wrote {written} to {folder}. Give each process only its own, and set keys to its folder.")
     if config.transport == "grpc":
