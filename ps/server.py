@@ -2,15 +2,15 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from quorumsgd.errors import Diverged, Halted, Interrupted
 from quorumsgd.messages import Tensors
 from quorumsgd.ps.divergence import DivergenceCheck
 from quorumsgd.ps.replicas.agreement import Ahead, Behind, Replicas
-from quorumsgd.ps.replicas.published_states import Progress
 from quorumsgd.ps.round import Round
 from quorumsgd.ps.saving import Saver
 from quorumsgd.ps.totals import Totals
@@ -56,18 +56,18 @@ class Server:
         self._totals = Totals(self.options.rule_f, self.options.round_f)
         self._has_started = False
         self._initial_scores: dict[str, float] = {}
-        # Where it may start. Step 0 is an option only until the second checkpoint, so that no liar can undo more.
         self._starts: dict[int, Checkpoint | None] = {each.step: each for each in self.start.checkpoints}
         self._initial: Tensors | None = None
-        if not self._starts or self.replicas and max(self._starts) <= self.options.checkpoint_every:
+        # Other servers can take this one back to step 0 only until its second checkpoint, so that no liar undoes more.
+        if self.replicas is not None and self.start.step <= self.options.checkpoint_every:
+            self._initial = self.state.state_dict()
+        if self._initial is not None or not self._starts:
             self._starts.setdefault(0, None)
-            self._initial = self.state.state_dict() if self.replicas else None
 
     def run(self) -> None:
         self._initial_scores = self.recorder.scores(0, self.state.learner.snapshot)
         self.divergence.at_start()
         try:
-            self._go_back(max(self._starts))
             self._train()
             self.divergence.at_end(self._totals.done)
             self._finish("finished")
@@ -83,22 +83,40 @@ class Server:
             raise
 
     def _train(self) -> None:
-        while not self._has_started or self._has_steps_left():
+        action: Callable[[], None] = partial(self._begin, max(self._starts))
+        while True:
             try:
-                if self._has_started:
-                    self._step()
-                else:
-                    self._await_everyone()
+                action()
+                if not self._has_steps_left():
+                    return
+                action = self._step
             except Behind as others:
-                self._catch_up(others)
+                action = partial(self._catch_up, others.records, others.are_under_way)
             except Ahead as ahead:
-                log.warning(f"this server goes back to step {ahead.step}, since too few have a later one.")
-                self._starts = {step: start for step, start in self._starts.items() if step <= ahead.step}
-                remove_later(self.start.folder / "checkpoint", ahead.step)  # their steps leave the metrics
-                self._go_back(ahead.step)
+                action = partial(self._begin_earlier, ahead.step)
 
     def _has_steps_left(self) -> bool:
-        return self._totals.done < self.options.steps and not (self.best and self.best.is_out_of_patience)
+        has_stopped_early = self.best is not None and self.best.has_stopped
+        return self._totals.done < self.options.steps and not has_stopped_early
+
+    def _begin(self, step: int) -> None:
+        self._go_back(step)
+        seconds = self._totals.seconds
+        if self.replicas is not None:
+            self.replicas.start_at(step, list(self._starts))
+            self.replicas.await_common_start(has_ended=not self._has_steps_left())
+        if self._has_steps_left():
+            self._decide_on_early_stop()  # a resume may have changed early_stop or steps
+        if self._has_steps_left():
+            self.round.collector.await_workers(step + 1)
+        self._totals.set_clock(seconds)
+        self._announce_start()
+
+    def _begin_earlier(self, step: int) -> None:
+        log.warning(f"this server goes back to step {step}, since too few have a later one.")
+        self._starts = {earlier: start for earlier, start in self._starts.items() if earlier <= step}
+        remove_later(self.start.folder / "checkpoint", step)  # their steps leave the metrics
+        self._begin(step)
 
     def _go_back(self, step: int) -> None:
         checkpoint = self._starts[step]
@@ -110,21 +128,6 @@ class Server:
         if self.best is not None and checkpoint is not None:
             self.best.go_on_from(step, self.state.learner.snapshot, self.recorder.scores)
         self.callbacks.went_back(step)
-        if self.replicas is not None:
-            self.replicas.publish(self._progress_at_start(step))
-
-    def _progress_at_start(self, step: int) -> Progress:
-        earlier = tuple(sorted((start for start in self._starts if start < step), reverse=True))
-        return Progress(step, earlier, is_settled=False, is_under_way=False)
-
-    def _await_everyone(self) -> None:
-        seconds = self._totals.seconds
-        if self.replicas is not None:
-            self.replicas.await_common_start()
-        if self._has_steps_left():
-            self.round.collector.await_workers(self._totals.done + 1)
-        self._totals.set_clock(seconds)
-        self._announce_start()
 
     def _announce_start(self) -> None:
         self._has_started = True
@@ -142,55 +145,68 @@ class Server:
         if self._is_due(SUSPICION_EVERY, step):
             self.callbacks.judged({"step": step, "suspicion": self.tallies.take_recent_suspicion()})
         self.callbacks.stepped(record, self.tallies.suspects())
-        self._record(
-            record, evaluate=self._is_due(self.options.eval_every, step) or self.callbacks.wants_evaluation(step)
-        )
+        is_evaluation_due = self._is_due(self.options.eval_every, step)
+        self._record(record, evaluate=is_evaluation_due or self.callbacks.wants_evaluation(step))
+        if is_evaluation_due:
+            self._decide_on_early_stop()
+        self._save_if_due()
 
-    def _catch_up(self, others: Behind) -> None:
+    def _catch_up(self, told: Sequence[Record], are_under_way: bool) -> None:
+        """Account for the steps that the other servers have made without this one, which has their state now."""
         assert self.replicas is not None
-        step, options = others.records[-1]["step"], self.options
-        log.warning(
-            f"server {self.replicas.rank} was at step {self._totals.done}, and takes the others' state of {step}."
-        )
-        self.state.load_state_dict(others.state)
-        if others.are_under_way:
-            self.replicas.publish(Progress(step))
+        if are_under_way:
             self.worker_states.stop_restoring()
         else:
-            self.replicas.publish(self._progress_at_start(step)._replace(is_settled=True))
-            self.worker_states.start_from(step, None)  # a worker acts only on what enough servers ask of it
+            self.worker_states.start_from(told[-1]["step"], None)  # a worker acts only on what enough servers ask
         if not self._has_started:
             self._announce_start()
-        unknown = {"loss": math.nan, "replies": 0, "f": options.rule_f, "drift": 0.0}
-        *missed, last = (unknown | record for record in others.records)
-        for record in (*missed, last):
+        unknown = {"loss": math.nan, "replies": 0, "f": self.options.rule_f, "drift": 0.0}
+        records = [{**unknown, **record} for record in told]
+        for record in records:
             record["seconds"] = max(record.get("seconds", 0), self._totals.last_seconds)
             self._totals.add(record)
+        *missed, last = records
         self._totals.set_clock(max(last["seconds"], self._totals.seconds))
-        self._report_lowered_f([*missed, last])
+        self._report_lowered_f(records)
         for record in missed:
             self.recorder.record(record)
-        self._record(last, evaluate=any(self._is_due(options.eval_every, record["step"]) for record in others.records))
+        if self.best is not None:
+            self.recorder.drain()
+            self.best.catch_up(missed, self.replicas.fetch_best, self.recorder.scores)
+        self._record(last, evaluate=any(self._is_due(self.options.eval_every, record["step"]) for record in records))
+        self._decide_on_early_stop()
+        self._save_if_due()
 
-    def _report_lowered_f(self, records: list[dict[str, Any]]) -> None:
-        if lowered := [record for record in records if record["f"] < self.options.rule_f]:
+    def _report_lowered_f(self, records: Sequence[Record]) -> None:
+        lowered = [record for record in records if record["f"] < self.options.rule_f]
+        if lowered:
             detail = f"the other servers ran {len(lowered)} of the steps that this one missed with a lower f"
             self.roster.events.record(lowered[0]["step"], None, "lowered_f", detail)
 
     def _record(self, record: Record, evaluate: bool) -> None:
         self.recorder.record(record, self.state.learner.snapshot() if evaluate else None)
-        if evaluate and self.options.early_stop:
-            self.recorder.drain()  # so that the step at which it stops does not depend on the evaluation's pace
-        if self._is_due(self.options.checkpoint_every, record["step"]) or not self._has_steps_left():
+
+    def _decide_on_early_stop(self) -> None:
+        if self.best is None or not self.options.early_stop or self._totals.done in (0, self.options.steps):
+            return
+        self.recorder.drain()  # so that the step at which it stops does not depend on the evaluation's pace
+        if self.replicas is None:
+            self.best.has_stopped = self.best.is_out_of_patience
+        else:
+            self.best.has_stopped = self.replicas.agree_to_stop(self.best.is_out_of_patience)
+
+    def _save_if_due(self) -> None:
+        if self._is_due(self.options.checkpoint_every, self._totals.done) or not self._has_steps_left():
             self.saver.save(self._totals)
 
     def _is_due(self, every: int, step: int) -> bool:
-        return step == self.options.steps or every > 0 and step % every == 0
+        return step == self.options.steps or (every > 0 and step % every == 0)
 
     def _finish(self, status: str) -> None:
         learner, done = self.state.learner, self._totals.done
         scores = self.recorder.scores(done, learner.snapshot)
-        if status == "finished" and (unknown := [name for name, score in scores.items() if not math.isfinite(score)]):
+        unknown = [name for name, score in scores.items() if not math.isfinite(score)]
+        if status == "finished" and unknown:
             log.warning(f"the score {unknown[0]} is {scores[unknown[0]]}. Check the held-out samples and their labels.")
         facts = {"status": status, "steps": done, "accuracy": None, **scores, "initial": self._initial_scores}
         facts |= self._totals.facts() | self.notes(done)

@@ -1,4 +1,4 @@
-"""Agreement among several servers: on the step to start from, on the model, and on the state of one that lags."""
+"""Agreement among several servers: on the step to start from, on the model and the state, and on an early stop."""
 
 import logging
 from collections import Counter
@@ -6,32 +6,38 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from quorumsgd.aggregators.chain import Chain
 from quorumsgd.aggregators.copies import merge_copies
-from quorumsgd.config.plugin import Plugin
-from quorumsgd.messages import Message, Tensors, copy_held_by, section
+from quorumsgd.messages import Message, Tensors, are_equal, copy_held_by, section
 from quorumsgd.ps.replicas.history import agreed_records
-from quorumsgd.ps.replicas.published_states import LEVEL, MODEL, STATE, STATUS, Progress, PublishedStates, model_of
-from quorumsgd.ps.stalls import NoQuorum
+from quorumsgd.ps.replicas.median_state import in_commonest_layout, median_state, padded_like
+from quorumsgd.ps.replicas.peers import Peers
+from quorumsgd.ps.replicas.published_states import (
+    GO,
+    LEVEL,
+    MODEL,
+    POLL_SECONDS,
+    STATE,
+    STOP,
+    Progress,
+    PublishedStates,
+    model_of,
+)
+from quorumsgd.ps.replicas.stop_vote import PeerRounds, agree_on_stop
 from quorumsgd.ps.state import ServerState
 from quorumsgd.ps.waiting import RETRY_SECONDS
 from quorumsgd.record.callbacks import Record
-from quorumsgd.transport.base import Joined, Left, StopRequest
-from quorumsgd.transport.caller import Caller
+from quorumsgd.transport.base import StopRequest
 
 log = logging.getLogger("quorumsgd")
 
-POLL_SECONDS = 0.1
 DEADLINES_WITHOUT_HOLDING = 10  # for a server that was waited for in vain
 
 
 @dataclass
 class Behind(Exception):
-    """The other servers have gone on."""
+    """The other servers have gone on, and this one has taken their state."""
 
-    state: Tensors
     records: list[dict[str, Any]]  # of the steps that this server has missed
     are_under_way: bool  # otherwise they have only just resumed, and are yet to set the workers back
 
@@ -43,45 +49,38 @@ class Ahead(Exception):
     step: int
 
 
-@dataclass(frozen=True)
-class ReplicaOptions:
-    steps: int
-    servers: int
-    f_servers: int
-    copies_needed: int
-    agree_every: int
-    deadline: float
-    patience: float
-    audit: object
-
-
 @dataclass
 class Replicas:
-    options: ReplicaOptions
     rank: int
-    caller: Caller  # to the other servers
+    peers: Peers
     published: PublishedStates
     state: ServerState
     model_rule: Chain
     serve: Callable[[Tensors, int], Tensors]  # only a Byzantine server alters anything
+    workers_wait_for_quorum: bool  # of servers. Otherwise each server makes the steps between two merges on its own
     stop: StopRequest
 
     def __post_init__(self) -> None:
-        self._started = self.published.clock.now()
+        self.options, self._now = self.peers.options, self.published.clock.now
+        self._started = self._now()
+        self._starts: Collection[int] = ()
         self._not_held_until: dict[int, float] = {}
 
-    def publish(self, progress: Progress) -> Tensors:
-        state = self.state.state_dict()
-        self.published.publish(progress, self.serve(state, progress.step))
-        return state
+    def start_at(self, step: int, starts: Collection[int]) -> None:
+        """Tell the others where this server stands, and all the steps that it could start from."""
+        self._starts = starts
+        self.published.forget_votes()
+        self._publish(self._progress_at_start(step, is_settled=False))
 
-    def await_common_start(self) -> None:
+    def await_common_start(self, has_ended: bool) -> None:
         """Return once enough servers stand at this one's step, or raise Behind or Ahead."""
-        options, step, started = self.options, self._progress.step, self.published.clock.now()
+        options, step, started = self.options, self._progress.step, self._now()
+        if has_ended:
+            self.published.close_vote(step, STOP)
         while True:
             others = self._realign()
             level = {self.rank} | {rank for rank, progress in others.items() if progress.step == step}
-            if step == options.steps:  # nothing is left to do, but another server may need this one's state
+            if has_ended:  # another server may still need this one's state
                 is_ready = len(level) == options.servers or self._all_have_had_time()
             else:
                 level |= self._set_out_early(others, step)
@@ -89,8 +88,8 @@ class Replicas:
             if is_ready:
                 return
             self.stop.check()
-            if self.published.clock.now() - started > options.patience:
-                raise self._no_quorum(step + 1, level)
+            if self._now() - started > options.patience:
+                raise self.peers.no_quorum(step + 1, level)
             self.published.pause(POLL_SECONDS)
 
     def check_in_step(self, *_: object) -> None:
@@ -99,49 +98,105 @@ class Replicas:
 
     def finish_step(self, record: Record) -> dict[str, float]:
         """Publish the step, and take over the servers' common model if it is time to. Return what to record of that."""
-        step = record["step"]
+        options, step = self.options, record["step"]
+        may_stop = options.early_stop is not None and step % options.eval_every == 0
+        if not may_stop:
+            self.published.close_vote(step, GO)  # for a server that joins at this step
         self.published.history.recorded(record)
-        own = self.publish(Progress(step))
+        is_merge = step % options.agree_every == 0 or step == options.steps or may_stop
+        own = self._publish(Progress(step), is_merge)
         self._hold_for_those_catching_up(step)
-        if step % self.options.agree_every and step < self.options.steps:
-            return {}
-        common = self._agree(step, model_of(own))
-        self.state.learner.load(common)
-        return {"drift": float((common["parameters"] - own["parameters"]).norm())}
+        return {"drift": self._merge(step, own)} if is_merge else {}
+
+    def agree_to_stop(self, wishes_to: bool) -> bool:
+        """Return whether the run ends at this step, or raise Behind or Ahead."""
+        step = self._progress.step
+        rounds = PeerRounds(step, self.rank, self.peers, self.published, self._check_at_stall)
+        outcome = agree_on_stop(STOP if wishes_to else GO, rounds, self.options.servers, self.options.f_servers)
+        self.published.close_vote(step, outcome)
+        return outcome == STOP
+
+    def fetch_best(self, step: int) -> Tensors | None:
+        """Return the model of a step that this server has missed, if enough others keep it as their best."""
+        faulty = self.options.f_servers
+        copies = self.peers.fetch(Message(MODEL, step, values={"best": True}), 2 * faulty + 1)
+        return median_state(list(copies.values()), faulty)
 
     @property
     def _progress(self) -> Progress:
         assert self.published.progress is not None
         return self.published.progress
 
-    def _set_out_early(self, others: dict[int, Progress], step: int) -> set[int]:
-        """Audited workers hold no vote, so a server may have gone on to the next merge, to wait there for this one."""
-        next_merge = step - step % self.options.agree_every + self.options.agree_every
-        early = {rank for rank, each in others.items() if each.is_under_way and step < each.step <= next_merge}
-        return early if self.options.audit else set()
+    def _progress_at_start(self, step: int, is_settled: bool) -> Progress:
+        earlier = sorted((start for start in self._starts if start < step), reverse=True)
+        return Progress(step, tuple(earlier), is_settled, is_under_way=False)
 
-    def _agree(self, step: int, own: Tensors) -> Tensors:
-        needed, started = self.options.copies_needed, self.caller.now()
-        while len(copies := {self.rank: own} | self._fetch(Message(MODEL, step), needed - 1)) < needed:
-            self._raise_if_behind(self._progress_of_others(), recorded=step - 1)
+    def _publish(self, progress: Progress, is_merge: bool = False) -> Tensors:
+        state = self.state.state_dict()
+        self.published.publish(progress, self.serve(state, progress.step), is_merge)
+        return state
+
+    def _check_at_stall(self) -> None:
+        self.check_in_step()
+        self.stop.check()
+
+    def _set_out_early(self, others: dict[int, Progress], step: int) -> set[int]:
+        """Return the servers that have gone on towards the next merge, to wait there for this one."""
+        if self.workers_wait_for_quorum:
+            return set()
+        next_merge = step - step % self.options.agree_every + self.options.agree_every
+        return {rank for rank, each in others.items() if each.is_under_way and step < each.step <= next_merge}
+
+    def _merge(self, step: int, own: Tensors) -> float:
+        """Take over the servers' common model, and return how far this one's was from it."""
+        model = self._common_model(step, model_of(own))
+        drift = float((model["parameters"] - own["parameters"]).norm())
+        if drift != 0:
+            self._merge_states(step, own, model)
+        self.state.learner.load(model)
+        return drift
+
+    def _common_model(self, step: int, own: Tensors) -> Tensors:
+        needed, started = self.options.copies_needed, self._now()
+        while True:
+            copies = {self.rank: own} | self.peers.fetch(Message(MODEL, step), needed - 1)
+            if len(copies) >= needed:
+                return merge_copies([copies[rank] for rank in sorted(copies)], self.model_rule, self.options.f_servers)
+            self._catch_up_if_behind(self.peers.progress(), recorded=step - 1)
             self.stop.check()
-            if self.caller.now() - started > self.options.patience or not self.caller.wait(RETRY_SECONDS):
-                raise self._no_quorum(step, copies)
-        return merge_copies([copies[rank] for rank in sorted(copies)], self.model_rule, self.options.f_servers)
+            if self._now() - started > self.options.patience or not self.peers.caller.wait(RETRY_SECONDS):
+                raise self.peers.no_quorum(step, copies)
+
+    def _merge_states(self, step: int, own: Tensors, model: Tensors) -> None:
+        """What moved the model away has also entered the optimizer and the rule, which would move it away again.
+
+        A state that matters shows in the model, so if too few copies come now, the next merge tries again.
+        """
+        faulty = self.options.f_servers
+        replies = self.peers.fetch(Message(STATE, step, values={"after": step - 1}), 2 * faulty)
+        copies = {self.rank: own} | {rank: section("state", reply) for rank, reply in replies.items()}
+        state = median_state([copies[rank] for rank in sorted(copies)], faulty)
+        if state is not None and not are_equal({**state, **model}, {**own, **model}):
+            self.state.load_state_dict(state)
 
     def _hold_for_those_catching_up(self, step: int) -> None:
         """Fetching a state can take longer than making a step, so a server that lags could otherwise never arrive."""
         asked = self.published.take_those_catching_up()
-        if held := {rank for rank in asked if self._not_held_until.get(rank, 0) <= self.caller.now()}:
-            replies = self._ask(Message(LEVEL, step), len(held), held)
-            for rank in held - {rank for rank, reply in replies.items() if reply.step >= step}:
-                self._not_held_until[rank] = self.caller.now() + DEADLINES_WITHOUT_HOLDING * self.options.deadline
+        held = {rank for rank in asked if self._not_held_until.get(rank, 0) <= self._now()}
+        if not held:
+            return
+        replies = self.peers.ask(Message(LEVEL, step), len(held), held)
+        arrived = {rank for rank, reply in replies.items() if reply.step >= step}
+        for rank in held - arrived:
+            self._not_held_until[rank] = self._now() + DEADLINES_WITHOUT_HOLDING * self.options.deadline
 
     def _realign(self) -> dict[int, Progress]:
-        others, own = self._progress_of_others(), self._progress
-        self._raise_if_behind(others, recorded=own.step)
-        if not own.is_under_way and (len(others) == self.options.servers - 1 or self._all_have_had_time()):
-            if (common := self._common_step([own, *others.values()])) in own.earlier:
+        others, own = self.peers.progress(), self._progress
+        self._catch_up_if_behind(others, recorded=own.step)
+        have_all_answered = len(others) == self.options.servers - 1
+        if not own.is_under_way and (have_all_answered or self._all_have_had_time()):
+            common = self._common_step([own, *others.values()])
+            if common in own.earlier:
                 raise Ahead(common)
             self.published.progress = own._replace(is_settled=True)
         return others
@@ -150,76 +205,41 @@ class Replicas:
         """Return the newest step that enough servers can start from, or else that enough can pass on to the rest."""
         holders = Counter(step for each in reports for step in {each.step, *each.earlier})
         for least in (self.options.copies_needed, self.options.f_servers + 1):
-            if steps := [step for step, count in holders.items() if count >= least]:
+            steps = [step for step, count in holders.items() if count >= least]
+            if steps:
                 return max(steps)
         return self._progress.step
 
     def _all_have_had_time(self) -> bool:
-        return self.published.clock.now() - self._started > self.options.deadline
+        return self._now() - self._started > self.options.deadline
 
-    def _raise_if_behind(self, others: dict[int, Progress], recorded: int) -> None:
-        """Take the highest step that some honest server has reached and will not go back from."""
-        faulty, own = self.options.f_servers, self._progress
+    def _catch_up_if_behind(self, others: dict[int, Progress], recorded: int) -> None:
+        """Take the highest step that some honest server has reached and will not go back from, and raise Behind."""
+        faulty = self.options.f_servers
         steps = sorted((each.step for each in others.values() if each.is_settled), reverse=True)
-        if len(steps) <= faulty or not own.step < (step := steps[faulty]) <= self.options.steps:
+        if len(steps) <= faulty or not self._progress.step < steps[faulty] <= self.options.steps:
             return
-        copies = list(self._fetch(Message(STATE, step, values={"after": recorded}), 2 * faulty + 1).values())
-        if (state := self._trusted([section("state", copy) for copy in copies])) is not None:
-            records = agreed_records([section("history", copy) for copy in copies], recorded, step, faulty)
-            raise Behind(state, records, sum(each.is_under_way for each in others.values()) > faulty)
+        step = steps[faulty]
+        copies = self.peers.fetch(Message(STATE, step, values={"after": recorded}), 2 * faulty + 1).values()
+        state = self._trusted([section("state", copy) for copy in copies])
+        if state is None:
+            return
+        log.warning(f"server {self.rank} was at step {recorded}, and takes the others' state of {step}.")
+        self.state.load_state_dict(state)
+        are_under_way = sum(each.is_under_way for each in others.values()) > faulty
+        self._publish(Progress(step) if are_under_way else self._progress_at_start(step, is_settled=True))
+        records = agreed_records([section("history", copy) for copy in copies], recorded, step, faulty)
+        raise Behind(records, are_under_way)
 
     def _trusted(self, copies: Sequence[Tensors]) -> Tensors | None:
         """Return a state in which each number lies between honest servers' numbers, if these copies give one."""
         faulty = self.options.f_servers
-        if len(copies) <= faulty:
-            return None
-        if (state := copy_held_by(copies, faulty + 1)) is not None:
+        state = copy_held_by(copies, faulty + 1)
+        if state is not None:
             return state
-        if (lacking := 2 * faulty + 1 - len(copies)) > 0:
+        alike = in_commonest_layout(copies)
+        if faulty < len(alike) <= 2 * faulty and self.options.servers > 3 * faulty:
             # The faulty may be silent while the others cannot go on without this one. Its own old state is honest too.
-            if self.options.servers <= 3 * faulty or (layout := _layout_held_by(copies, faulty + 1)) is None:
-                return None
-            log.warning(
-                f"only {len(copies)} servers gave their state, and they differ, so this one's joins the median."
-            )
-            copies = [*copies, *[_in_layout(self.state.state_dict(), layout)] * lacking]
-        return merge_copies(copies, Chain.build([Plugin("median")], faulty), faulty)
-
-    def _progress_of_others(self) -> dict[int, Progress]:
-        replies = self._ask(Message(STATUS, 0), 2 * self.options.f_servers + 1)
-        return {rank: Progress.told_by(reply) for rank, reply in replies.items()}
-
-    def _fetch(self, request: Message, wanted: int) -> dict[int, Tensors]:
-        replies = self._ask(request, wanted)
-        return {rank: reply.tensors for rank, reply in sorted(replies.items()) if reply.step == request.step}
-
-    def _ask(self, request: Message, wanted: int, ranks: Collection[int] | None = None) -> dict[int, Message]:
-        replies: dict[int, Message] = {}
-        requests = dict.fromkeys(sorted(self.caller.connected() if ranks is None else ranks), request)
-        for rank, outcome in self.caller.ask(requests, lambda: len(replies) >= wanted):
-            if isinstance(outcome, Message) and outcome.op == request.op:
-                replies[rank] = outcome
-        self.caller.take_timings()
-        is_last_step = request.step >= self.options.steps  # after which they leave in any order
-        for change in self.caller.take_changes():
-            if not isinstance(change, Joined) and not is_last_step:
-                log.warning(f"server {change.peer} was {'lost: ' if isinstance(change, Left) else ''}{change.detail}.")
-        return replies
-
-    def _no_quorum(self, step: int, present: Collection[int]) -> NoQuorum:
-        missing = ", ".join(str(rank) for rank in range(self.options.servers) if rank not in present)
-        return NoQuorum(
-            f"no quorum of servers at step {step}: {self.options.copies_needed} are needed, and servers {missing} are "
-            "absent or at another step.\nStart them all, with --resume. If they only need longer, raise patience."
-        )
-
-
-def _layout_held_by(copies: Sequence[Tensors], holders: int) -> Tensors | None:
-    layouts = [{name: (tensor.shape, tensor.dtype) for name, tensor in copy.items()} for copy in copies]
-    return next((copy for copy, layout in zip(copies, layouts, strict=True) if layouts.count(layout) >= holders), None)
-
-
-def _in_layout(state: Tensors, layout: Tensors) -> Tensors:
-    """An early state lacks what an optimizer or a rule makes in its first step, and zeros stand in for that."""
-    fitting = {name: own for name, own in state.items() if name in layout and own.shape == layout[name].shape}
-    return {name: fitting[name] if name in fitting else torch.zeros_like(like) for name, like in layout.items()}
+            log.warning(f"only {len(alike)} servers gave their state, and they differ, so this one's joins the median.")
+            alike += [padded_like(self.state.state_dict(), alike[0])] * (2 * faulty + 1 - len(alike))
+        return median_state(alike, faulty)

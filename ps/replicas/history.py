@@ -53,7 +53,8 @@ def agreed_records(copies: Sequence[Tensors], after: int, last: int, faulty: int
     for name in sorted(name for name, count in holders.items() if count > faulty):
         columns = [copy[name].tolist() for copy in copies if name in copy and copy[name].shape == (len(records),)]
         for record, *values in zip(records, *columns, strict=True):
-            if len(known := [value for value in values if math.isfinite(value)]) > faulty:
+            known = [value for value in values if math.isfinite(value)]
+            if len(known) > faulty:
                 median = statistics.median_low(known)
                 record[name] = max(0, int(median)) if name in COUNTS else median
     return records

@@ -38,8 +38,9 @@ from quorumsgd.ps.launcher import Launcher
 from quorumsgd.ps.matrices import ReplyMatrices
 from quorumsgd.ps.momenta import Momenta
 from quorumsgd.ps.reduce import SegmentReducers
-from quorumsgd.ps.replicas.agreement import ReplicaOptions, Replicas
+from quorumsgd.ps.replicas.agreement import Replicas
 from quorumsgd.ps.replicas.history import History
+from quorumsgd.ps.replicas.peers import Peers, ReplicaOptions
 from quorumsgd.ps.replicas.published_states import PublishedStates
 from quorumsgd.ps.reply_checks import ResultChecks, absurd_loss
 from quorumsgd.ps.roster import QuorumOptions, Roster
@@ -154,7 +155,7 @@ class ServerSetup:
             link = AttackedLink(link, plan.spec, caller, plan.campaigns, reducers.by_segment, self._serve)
         checks = ResultChecks(link.row_dtype, learner.dtype, absurd_loss(config.scale_targets))
         divergence = DivergenceCheck(config.rule_f, learner, partial(evaluator.own_loss, recorder), checks.absurd_loss)
-        replicas = self._replicas(state)
+        replicas = self._replicas(state, best)
         stall_checks: list[StallCheck] = [replicas.check_in_step] if replicas else []
         stalls = StallReporter(roster, config.options(Timeouts), StatusFile(folder))
         cleanup.callback(stalls.status.remove)
@@ -253,13 +254,21 @@ class ServerSetup:
         thread = None if self.workers.is_static else cleanup.enter_context(self.background(config.threads))
         return Auditor(config.audit.replies, recomputer, roster, thread)
 
-    def _replicas(self, state: ServerState) -> Replicas | None:
+    def _replicas(self, state: ServerState, best: Best | None) -> Replicas | None:
         if self.servers is None or self.published is None:
             return None
         config = self.plan.config
-        caller, options = Caller(self.servers, config.deadline / 2, self.stop), config.options(ReplicaOptions)
+        self.published.best = best
+        peers = Peers(config.options(ReplicaOptions), Caller(self.servers, config.deadline / 2, self.stop))
         return Replicas(
-            options, self.rank, caller, self.published, state, self.plan.model_chain, self._serve, self.stop
+            self.rank,
+            peers,
+            self.published,
+            state,
+            self.plan.model_chain,
+            self._serve,
+            workers_wait_for_quorum=not config.audit,
+            stop=self.stop,
         )
 
     @property

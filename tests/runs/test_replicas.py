@@ -21,7 +21,6 @@ from tests.runs.jobs import ENDLESS, cluster, start_server, start_workers, undis
 
 ALONE = {"workers": 3, "f": 1, "steps": 25, "attack": {"name": "ipm"}, "rule": "centered_clipping", "optimizer": "adam"}
 FOUR = ALONE | {"servers": 4, "f_servers": 1, "server_attack": "reverse"}
-ADAM_STEP = 1e-3 * 1810**0.5  # the length of a full one: its rate in each parameter
 X = torch.tensor([1.0, -2])
 
 
@@ -77,9 +76,24 @@ def test_the_run_survives_the_loss_of_a_server_and_resumes_as_a_whole(commands, 
     assert [(record["step"], record["drift"]) for record in metrics(out)] == [(step, 0) for step in range(1, 201)]
 
 
+def test_server_processes_with_a_liar_stop_early_as_one_server_does_also_across_a_resume(commands, tmp_path):
+    stopping = {"steps": 2000, "eval_every": 5, "keep_best": "accuracy", "early_stop": 3}
+    alone = run(ALONE | stopping | {"transport": "inprocess"}, tmp_path / "alone")
+    assert alone["stopped_early"]
+    best = (tmp_path / "alone/best.safetensors").read_bytes()
+    config, out = commands.config(**FOUR | stopping | {"agree_every": 4}), tmp_path / "out"
+    commands.start("run", config, "--out", "out", "--set", "early_stop=1").succeeds()
+    assert summary(out)["steps"] < alone["steps"]
+    commands.start("run", config, "--out", "out", "--resume").succeeds()
+    for folder in (out, out / "server-1", out / "server-2"):
+        for key in ("steps", "stopped_early", "best", "model_sha256"):
+            assert summary(folder)[key] == alone[key]
+        assert (folder / "best.safetensors").read_bytes() == best
+
+
 def test_a_restarted_and_a_thawed_server_catch_up(commands, tmp_path):
     out = tmp_path / "out"
-    cluster(commands, **FOUR | {"steps": ENDLESS, "deadline": 3, "attack": "reverse", "keys": "keys"})
+    cluster(commands, **FOUR | {"steps": ENDLESS, "deadline": 3, "attack": "reverse", "min_f": 0, "keys": "keys"})
     commands.start("keys", "job.yaml").succeeds()
     start_workers(commands, range(3))
     servers = [start_server(commands, rank=rank) for rank in range(4)]
@@ -91,10 +105,10 @@ def test_a_restarted_and_a_thawed_server_catch_up(commands, tmp_path):
         seen = len(metrics(out / "server-1"))
 
         def in_step():
-            """While it hurries it may miss a worker's reply, and its Adam state then differs a little for long."""
+            """Under `min_f: 0` it may make a step without a worker's reply, which gives it another Adam state."""
             losses = {record["step"]: record["loss"] for record in metrics(out)}
             records = [record for record in metrics(out / "server-1")[seen + 20 :] if "caught_up" not in record]
-            return any(r["drift"] < ADAM_STEP / 10 and r["loss"] == losses.get(r["step"]) for r in records)
+            return any(r["drift"] < 1e-4 and r["loss"] == losses.get(r["step"]) for r in records)
 
         until(in_step)
 

@@ -51,11 +51,25 @@ def tolerable_faults_never_end_a_run(job):
 
 def each_step_is_recorded_once(job):
     for folder in finished_folders(job).values():
-        assert (summary(folder)["status"], summary(folder)["steps"]) == ("finished", job.config.steps)
-        records = metrics(folder)
-        assert [record["step"] for record in records] == list(range(1, job.config.steps + 1)), "steps are not each once"
-        assert records[-1]["test_loss"] == summary(folder)["test_loss"] is not None, "the last step has no score"
-        assert (folder / f"checkpoint/step-{job.config.steps:08d}").is_dir(), "the last step has no checkpoint"
+        result, records = summary(folder), metrics(folder)
+        last = result["steps"] if job.config.early_stop else job.config.steps
+        assert (result["status"], result["steps"]) == ("finished", last)
+        assert [record["step"] for record in records] == list(range(1, last + 1)), "steps are not each once"
+        assert records[-1]["test_loss"] == result["test_loss"] is not None, "the last step has no score"
+        assert (folder / f"checkpoint/step-{last:08d}").is_dir(), "the last step has no checkpoint"
+
+
+def sound_servers_stop_together_and_for_a_reason(job):
+    sound = [folder for rank, folder in finished_folders(job).items() if rank not in job.schedule.faulty_servers]
+    assert len({summary(folder)["steps"] for folder in sound}) == 1, "the servers have stopped at different steps"
+    if summary(sound[0])["steps"] < job.config.steps:
+        assert any(_is_out_of_patience(job.config, metrics(folder)) for folder in sound), "it stopped for no reason"
+
+
+def _is_out_of_patience(config, records):
+    name, sign = config.keep_best, -1 if config.keep_best == "test_loss" else 1
+    scores = [sign * each[name] for each in records if each["step"] % config.eval_every == 0 and name in each]
+    return scores.index(max(scores)) < len(scores) - config.early_stop
 
 
 def a_resume_starts_from_a_complete_checkpoint(job):
@@ -140,6 +154,7 @@ def undisturbed(keys):
 INVARIANTS = (
     tolerable_faults_never_end_a_run,
     each_step_is_recorded_once,
+    sound_servers_stop_together_and_for_a_reason,
     a_resume_starts_from_a_complete_checkpoint,
     a_signal_saves_the_step,
     f_is_never_lowered_unseen,

@@ -22,6 +22,7 @@ from quorumsgd.launch.build_worker import as_service, build_worker
 from quorumsgd.messages import BUSY, POLL, Delayed, Message, error_reply
 from quorumsgd.methods.base import Site
 from quorumsgd.plan.same_job import check_same_job
+from quorumsgd.ps.replicas.published_states import GO, STOP, VOTE
 from quorumsgd.ps.verify import audit
 from quorumsgd.record.callbacks import Callback
 from quorumsgd.record.checkpoint import sound_checkpoints
@@ -125,6 +126,8 @@ def _wrong(kind, answer, request):
         return error_reply(request, "it failed with an error")
     if kind == "wrong step":
         return replace(answer, step=max(0, answer.step + (2 if answer.step % 3 != 2 else -2)))
+    if kind == "reversed" and answer.op == VOTE:
+        return replace(answer, values={VOTE: GO if answer.values[VOTE] == STOP else STOP})
     change = {"reversed": lambda x: -3 * x, "nan": lambda x: x * math.nan, "wrong shape": lambda x: x.repeat(2)}[kind]
     tensors = {name: change(x) if x.is_floating_point() and x.ndim == 1 else x for name, x in answer.tensors.items()}
     return replace(answer, tensors=tensors)

@@ -64,6 +64,9 @@ def draw(seed):
         keys["compress"] = chance.choice(["int8", "int4", {"name": "top_k", "share": 0.5}])
     if chance.random() < 0.1:
         faults += _long_steps(chance, keys, ranks)
+    if servers > 1 and seed % 4 == 0:
+        keys |= {"keep_best": "lottery", "eval_every": chance.choice([1, 2]), "early_stop": chance.choice([1, 2])}
+        faults += [_false_votes(chance, rank, servers) for rank in faulty_servers]
     return Schedule(keys, faults, seed, is_tolerable, frozenset(faulty_servers))
 
 
@@ -108,6 +111,11 @@ def _worker_fault(chance, rank, servers, may_lie):
     spell = _spell(chance, [None, None, "export", "restore", "training"])
     server = chance.choice([None, chance.randrange(servers)])
     return Fault(kind, f"worker-{rank}", **_moment(chance), **spell, server=server)
+
+
+def _false_votes(chance, rank, servers):
+    kind, server = chance.choice(["reversed", "reversed", "error", "delay"]), chance.choice([None, *range(servers)])
+    return Fault(kind, f"server-{rank}", seconds=chance.choice(SECONDS), op="vote", server=server)
 
 
 def _server_fault(chance, rank, keys):
