@@ -26,7 +26,7 @@ from quorumsgd.launch.limits import Limits
 from quorumsgd.link.base import Link
 from quorumsgd.link.ef21 import Ef21Link
 from quorumsgd.messages import ROW, Stateful, Tensors
-from quorumsgd.methods.base import Site
+from quorumsgd.methods.base import PrivateMethod, Site
 from quorumsgd.plan.callbacks import build_callback
 from quorumsgd.plan.prepare import Plan
 from quorumsgd.plan.same_job import provenance
@@ -118,7 +118,7 @@ class ServerSetup:
     def _server(self, cleanup: ExitStack) -> Server:
         plan, config, folder, stop = self.plan, self.plan.config, self.start.folder, self.stop
         learner = learner_on(plan, self.device)
-        if plan.method.is_private:  # a worker in this process may write to a frozen parameter
+        if isinstance(plan.method, PrivateMethod):  # a worker in this process may write to a frozen parameter
             learner = learner.copy(learner.device, may_share=False)
 
         # Who is in, and who follows the run.
@@ -174,7 +174,7 @@ class ServerSetup:
             [*stall_checks, divergence.at_stall],
             stop,
         )
-        releases = Releases(folder, self.start.step) if plan.method.is_private else None
+        releases = Releases(folder, self.start.step) if isinstance(plan.method, PrivateMethod) else None
         round_ = Round(
             plan.job,
             plan.method,
@@ -297,7 +297,7 @@ class ServerSetup:
     def _notes(self, evaluator: Evaluator, releases: Releases | None, done: int) -> dict[str, Any]:
         plan = self.plan
         notes = {"preprocessing": plan.data.preprocessing(), **plan.method.notes(plan.job), **evaluator.verdict()}
-        if releases is None:
+        if releases is None or not isinstance(plan.method, PrivateMethod):
             return notes
         # The steps that are left count too. Whether a run stops early or diverges depends on the workers' data, and
         # the accountant's bound is for a number of rounds that does not.
