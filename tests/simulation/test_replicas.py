@@ -67,7 +67,7 @@ def test_a_server_that_has_run_on_keeps_the_last_merges_model_for_a_slower_one()
     faults += [Fault("error", "server-3", step=3), Fault("error", "server-2", step=3, op="status")]
     keys = ADAM | {"audit": 1, "agree_every": 4, "steps": 12}
     records = check(Schedule(keys, faults), lambda job: metrics(job.out / "server-1"))
-    assert not any("caught_up" in each for each in records)
+    assert "caught_up" not in records[3] and records[3]["drift"] == 0
 
 
 def test_a_liar_who_echoes_each_servers_state_cannot_keep_them_apart():
