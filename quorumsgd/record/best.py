@@ -5,10 +5,11 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
+from quorumsgd.compute.learner import Learner
 from quorumsgd.messages import Tensors
 from quorumsgd.record.callbacks import Callback, Record
 from quorumsgd.record.checkpoint import Checkpoint, Draft
@@ -28,19 +29,10 @@ class Goal(NamedTuple):
     every: int  # steps between those that count for it, so that a stop and a resume add none
 
 
-class Evaluator(Protocol):
-    @property
-    def model(self) -> nn.Module: ...
-
-    def snapshot(self) -> Tensors: ...
-
-    def load(self, tensors: Tensors) -> None: ...
-
-
 class Best(Callback):
     """Each checkpoint has its own copy, since the file may be of a later step than a resume goes back to."""
 
-    def __init__(self, goal: Goal, evaluator: Evaluator, folder: Path) -> None:
+    def __init__(self, goal: Goal, evaluator: Learner, folder: Path) -> None:
         self.goal, self._evaluator, self._path = goal, evaluator, folder / BEST
         self.facts: dict[str, Any] | None = None
         self.has_stopped = False  # whether the run ends here. Several servers decide that together
