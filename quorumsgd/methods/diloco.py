@@ -1,24 +1,22 @@
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
-
-from torch import Tensor
 
 from quorumsgd.compute.fine_tuning import chosen_optimizer
 from quorumsgd.compute.learner import Gradient, flat
-from quorumsgd.config.plugin import read_plugin
-from quorumsgd.messages import CUT_SHORT, ROW, Tensors, prefixed, section
-from quorumsgd.methods.base import Job, Method, Question, RoundContext, Site
-from quorumsgd.methods.own_optimizer import OwnOptimizer, errors_under
+from quorumsgd.compute.optimizer import OptimizerFactory, resolve_optimizer
+from quorumsgd.config.plugin import Plugin, read_plugin
+from quorumsgd.messages import CUT_SHORT, prefixed, section
+from quorumsgd.methods.base import Job, Question, RoundContext, Site
+from quorumsgd.methods.local_steps import LocalSteps
 from quorumsgd.registry import METHODS
 from quorumsgd.registry.options import Count, Positive
-from quorumsgd.task import Form, Result, State, Task
-from quorumsgd.traits import Trait
+from quorumsgd.task import Result, State, Task
 
 
 @METHODS.register("diloco")
 @dataclass(frozen=True, kw_only=True)
-class DiLoCo(Method):
+class DiLoCo(LocalSteps):
     """Each worker takes `local_steps` with its own `inner` optimizer, and `optimizer` steps with their change."""
 
     local_steps: Count = 50
@@ -27,20 +25,12 @@ class DiLoCo(Method):
     cut_short: bool = False
 
     defaults = {"worker_momentum": 0, "optimizer": {"name": "sgd", "lr": 0.7, "momentum": 0.9, "nesterov": True}}
-    traits = Method.traits.changed(needs={Trait.NO_MOMENTUM: "an update is a change of the model, and no gradient"})
 
     def settle(self, job: Job) -> Self:
-        with errors_under("method.inner"):
-            return replace(self, inner=self._inner(job).checked(job.initial.model))
-
-    def batches_per_round(self, workers: int) -> int:
-        return self.local_steps * workers
+        return self._with_optimizer_spelled_out(job, "inner")
 
     def kept_numbers(self, job: Job) -> int:
         return job.initial.numbers_with_optimizer()
-
-    def forms(self, job: Job) -> dict[str, Form]:
-        return {"train": Form({ROW: job.initial.size}, beside=job.initial.buffer_lengths)}
 
     def round(self, context: RoundContext, step: int) -> dict[str, float]:
         config = context.job.config
@@ -56,7 +46,7 @@ class DiLoCo(Method):
         learner, allowed, started = site.learner, task.values.get("seconds"), time.monotonic()
         learner.load(task.tensors)
         start = flat(learner.parameters, learner.dtype)
-        optimizer = self._inner(site.job).build(learner.model)
+        optimizer = self._optimizer(site.job, learner.model)
         optimizer.load_state_dict(section("inner", state))
         losses: list[float] = []
         for done in range(self.local_steps):
@@ -72,10 +62,7 @@ class DiLoCo(Method):
             return result._replace(values={**result.values, CUT_SHORT: len(losses)})
         return result
 
-    def root(self, trusted: Site, model: Tensors, step: int) -> Tensor:
-        return self.handle(trusted, Task("train", step, trusted.rank, model), {}).tensors[ROW]
-
-    def _inner(self, job: Job) -> OwnOptimizer:
+    def _resolve_optimizer(self, job: Job) -> tuple[Plugin, OptimizerFactory]:
         given = read_plugin(self.inner, "optimizer", "auto")
         plugin = chosen_optimizer(given, job.config.model, job.initial.model, from_scratch="adamw")
-        return OwnOptimizer(plugin, job, self.inner_clip_grad_norm)
+        return resolve_optimizer(plugin, job.config._folders, self.inner_clip_grad_norm)

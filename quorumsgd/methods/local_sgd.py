@@ -1,23 +1,23 @@
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 from torch import Tensor
 
+from quorumsgd.compute.optimizer import OptimizerFactory, resolve_optimizer
 from quorumsgd.config.plugin import Plugin, read_plugin
 from quorumsgd.errors import InputError
-from quorumsgd.messages import ROW, Tensors
-from quorumsgd.methods.base import Fraction, Job, Method, Question, RoundContext, Site, share_of
-from quorumsgd.methods.own_optimizer import OwnOptimizer, errors_under
+from quorumsgd.methods.base import Fraction, Job, Question, RoundContext, Site, share_of
+from quorumsgd.methods.local_steps import LocalSteps
 from quorumsgd.registry import METHODS
 from quorumsgd.registry.options import Count, NonNegative, Positive
-from quorumsgd.task import Form, Result, State, Task
+from quorumsgd.task import Result, State, Task
 from quorumsgd.traits import Trait
 
 
 @METHODS.register("local_sgd", "fedavg")
 @dataclass(frozen=True, kw_only=True)
-class LocalSgd(Method):
+class LocalSgd(LocalSteps):
     """A `fraction` of the workers each take `local_steps` steps, and the server subtracts their aggregated change."""
 
     local_steps: Count = 4
@@ -27,10 +27,7 @@ class LocalSgd(Method):
     server_optimizer: dict[str, Any] | str | None = None
 
     defaults = {"worker_momentum": 0}
-    traits = Method.traits.changed(
-        needs={Trait.NO_MOMENTUM: "an update is a change of the model, and no gradient"},
-        offers=(Trait.REPEATABLE, Trait.ONE_POINT),
-    )
+    traits = LocalSteps.traits.changed(offers=(Trait.REPEATABLE, Trait.ONE_POINT))
     workers_optimize = True
 
     def settle(self, job: Job) -> Self:
@@ -38,8 +35,7 @@ class LocalSgd(Method):
             return self
         if self.server_lr != 1:
             raise InputError("method has both server_lr and server_optimizer. Set the rate as server_optimizer.lr.")
-        with errors_under("method.server_optimizer"):
-            return replace(self, server_optimizer=self._optimizer(job).checked(job.initial.model))
+        return self._with_optimizer_spelled_out(job, "server_optimizer")
 
     def draws_workers(self, workers: int) -> bool:
         return self.rows_per_round(workers) < workers
@@ -47,16 +43,10 @@ class LocalSgd(Method):
     def rows_per_round(self, workers: int) -> int:
         return share_of(self.fraction, workers)
 
-    def batches_per_round(self, workers: int) -> int:
-        return self.local_steps * self.rows_per_round(workers)
-
     def step_size(self, job: Job) -> Callable[[int], float]:
         if self.server_optimizer is None:
             return lambda step: self.server_lr
-        return self._optimizer(job).build(job.initial.model).rate
-
-    def forms(self, job: Job) -> dict[str, Form]:
-        return {"train": Form({ROW: job.initial.size}, beside=job.initial.buffer_lengths)}
+        return self._optimizer(job, job.initial.model).rate
 
     def round(self, context: RoundContext, step: int) -> dict[str, float]:
         drawn = context.job.drawn_ranks(step)
@@ -70,19 +60,16 @@ class LocalSgd(Method):
         numbers = range((task.step - 1) * self.local_steps + 1, task.step * self.local_steps + 1)
         return site.local_change(task, numbers, self.proximal).result()
 
-    def root(self, trusted: Site, model: Tensors, step: int) -> Tensor:
-        return self.handle(trusted, Task("train", step, trusted.rank, model, trusted.job.rate(step)), {}).tensors[ROW]
-
     def _descend(self, context: RoundContext, change: Tensor, step: int) -> None:
         if self.server_optimizer is None:
             context.learner.subtract(self.server_lr * change)
             return
-        optimizer = self._optimizer(context.job).build(context.learner.model)
+        optimizer = self._optimizer(context.job, context.learner.model)
         optimizer.load_state_dict(context.state)
         optimizer.apply(change, step)
         context.state = optimizer.state_dict()
 
-    def _optimizer(self, job: Job) -> OwnOptimizer:
+    def _resolve_optimizer(self, job: Job) -> tuple[Plugin, OptimizerFactory]:
         plugin = read_plugin(self.server_optimizer, "optimizer", "sgd")
         whole_change = {"lr": 1.0} if plugin.is_named("sgd") else {}
-        return OwnOptimizer(Plugin(plugin.name, {**whole_change, **plugin.options}), job)
+        return resolve_optimizer(Plugin(plugin.name, {**whole_change, **plugin.options}), job.config._folders)

@@ -70,9 +70,6 @@ SETTINGS = (
     Setting("split", Plugin("iid"), "dirichlet", _needs(Trait.SERVER_DATA)),
 )
 
-PRIVATE_DATA = _lacks(Trait.SERVER_DATA, "each worker has its own data")
-STREAM = Traits(lacks=dict.fromkeys((Trait.SERVER_DATA, Trait.DRAWS_BY_CLASS), "it is a stream"))
-
 # What serves instead, by the keys of two parts that conflict.
 ADVICE = {
     ("audit", "compress"): " With wire: bfloat16, replies can be audited.",
@@ -130,8 +127,10 @@ def attack_parts(name: str, attack: "Attack") -> list[Part]:
 
 def data_parts(name: str, is_on_server: bool, is_stream: bool) -> list[Part]:
     if is_stream:
-        return [Part("data", name, STREAM, "give the data __len__ and __getitem__")]
-    return [] if is_on_server else [Part("data", name, PRIVATE_DATA, "give the server the data")]
+        traits = Traits(lacks={Trait.SERVER_DATA: "it is a stream", Trait.DRAWS_BY_CLASS: "it is a stream"})
+        return [Part("data", name, traits, "give the data __len__ and __getitem__")]
+    traits = _lacks(Trait.SERVER_DATA, "each worker has its own data")
+    return [] if is_on_server else [Part("data", name, traits, "give the server the data")]
 
 
 class Conflict(NamedTuple):
