@@ -177,7 +177,6 @@ class Method(ABC):
         }
     )
     workers_optimize: ClassVar[bool] = False  # whether the workers step `optimizer` themselves
-    is_private: ClassVar[bool] = False
     loss_score: ClassVar[str] = "test_loss"  # the score of `evaluate` that overflows when the model has diverged
 
     @abstractmethod
@@ -247,8 +246,6 @@ class Method(ABC):
 
 class PrivateMethod(Method):
     """It calls `count_release` for each noisy model."""
-
-    is_private = True
 
     @abstractmethod
     def privacy(self, rounds: int) -> dict[str, Any]:
