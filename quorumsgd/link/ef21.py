@@ -90,20 +90,22 @@ class Ef21Link:
         decoded = with_tensors(tasks, self._with_estimated_model)
         requests, connections = as_requests(decoded), self.idle_connections()
         shared: dict[tuple[int, int | None, int | None], Message] = {}
-        for rank in connections.keys() & requests.keys():
-            plain, channel = requests[rank], self._channels.get(requests[rank].op)
+        for rank, plain in requests.items():  # also one that is away, since it may be back when the requests go out
+            channel = self._channels.get(plain.op)
             if channel is None:
                 continue
-            is_known = rank in channel.sent and channel.sent[rank][0] == connections[rank]
+            is_away = rank not in connections
+            is_known = rank in channel.sent and (is_away or channel.sent[rank][0] == connections[rank])
             behind = channel.versions_behind(rank) if is_known else None
-            row_version, estimate = self._row_estimate(plain.op, rank, is_known)
+            row_version, estimate = self._row_estimate(plain.op, rank, is_known, is_away)
             key = id(decoded[rank].tensors), behind, row_version
             if key not in shared:
                 shared[key] = _compressed(plain, channel, behind, row_version)
             requests[rank] = shared[key]
             if estimate is not None:
                 requests[rank] = replace(shared[key], tensors={**shared[key].tensors, ROW_ESTIMATE: estimate})
-            channel.sent[rank] = connections[rank], channel.version
+            if not is_away:
+                channel.sent[rank] = connections[rank], channel.version
         return requests, decoded
 
     def receive(self, tasks: Tasks, replies: Replies) -> Results:
@@ -170,13 +172,15 @@ class Ef21Link:
         channel.codes = deque([codes, *channel.codes][: max(1, min(worth_sending, MOST_CODES))])
         return model
 
-    def _row_estimate(self, op: str, rank: int, is_known: bool) -> tuple[int | None, Tensor | None]:
+    def _row_estimate(self, op: str, rank: int, is_known: bool, is_away: bool) -> tuple[int | None, Tensor | None]:
         """Return the version of the estimate that a worker's code must apply to, and a copy if it needs one."""
         channel, estimate = self._channels[op], self._rows[op][rank]
         if rank in self._asked_whole:
             return None, None
-        if is_known and rank in channel.row_versions:
+        if (is_known or is_away) and rank in channel.row_versions:
             return channel.row_versions[rank], None
+        if is_away:  # no copy is made for it, so if it does come it is out of step
+            return -channel.version, None
         if not estimate.any():
             channel.row_versions[rank] = ZEROS
             return ZEROS, None
