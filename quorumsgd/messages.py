@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, Protocol
 
 import torch
@@ -43,7 +44,7 @@ class Message:
     tensors: Tensors = field(default_factory=dict)
     values: Mapping[str, Scalar] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
 

@@ -91,5 +91,5 @@ def with_tensors(tasks: Mapping[int, Task], change: Callable[[Task], Tensors]) -
         key = task.op, id(task.tensors)
         if key not in made:
             made[key] = change(task)
-        changed[rank] = task._replace(tensors=made[key])
+        changed[rank] = task if made[key] is task.tensors else task._replace(tensors=made[key])
     return changed
