@@ -27,4 +27,4 @@ def test_a_worker_that_connects_as_the_requests_go_out_is_out_of_step_and_no_lia
 
     assert exchange() == Failure("rejected", OUT_OF_STEP, proven=False)
     connections[0] = 1
-    torch.testing.assert_close(exchange().tensors[ROW], torch.full((64,), 2.0))
+    torch.testing.assert_close(exchange().tensors[ROW], torch.full((64,), 2.0), atol=1 / 127, rtol=0)  # half a level
