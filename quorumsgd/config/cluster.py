@@ -5,7 +5,9 @@ from contextlib import suppress
 from ipaddress import IPv6Address
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator
+from pydantic import PlainSerializer, PlainValidator
+
+from quorumsgd.config.values import Section
 
 Role = Literal["server", "worker"]
 _ADDRESS = re.compile(
@@ -50,9 +52,7 @@ def read_address(value: Any) -> Address:
 AddressField = Annotated[Address, PlainValidator(read_address), PlainSerializer(str)]
 
 
-class Cluster(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
+class Cluster(Section):
     servers: tuple[AddressField, ...] = ()  # under rpc a lone server does not listen, and needs no address
     workers: tuple[AddressField, ...] = ()  # under grpc they do not listen
     master: AddressField | None = None  # in place of the lists: where everyone announces itself to server 0

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from quorumsgd.config.schema import Config, default_name
+from quorumsgd.config.values import read_audit
 from quorumsgd.config.yaml_text import MOST_BYTES, dump_yaml, parse_yaml
 from quorumsgd.errors import InputError, shown
 from quorumsgd.registry.options import plain
@@ -77,7 +78,7 @@ def set_key(keys: dict[str, Any], path: str, new: Any, source: str) -> None:
         if isinstance(value, str) and default_name(names[0]):
             value = {"name": value}
         elif isinstance(value, int | float) and names[: depth + 1] == ["audit"]:
-            value = {"replies": int(value)} if value else None
+            value = read_audit(value)
         if not isinstance(value, Mapping | list | None):
             raise InputError(f"{path}: {'.'.join(names[: depth + 1])} has no parts. Set it as a whole.")
         target[slot] = list(value) if isinstance(value, list) else dict(value or {})  # an alias may share it

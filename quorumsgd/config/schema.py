@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
-    BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
@@ -19,11 +18,9 @@ from pydantic import (
     field_validator,
 )
 
-from quorumsgd.config.audit import Audit, AuditField
 from quorumsgd.config.cluster import AddressField, Cluster
-from quorumsgd.config.numbers import Real, Whole
 from quorumsgd.config.plugin import Plugin, read_chain, read_list, read_one_or_several, read_plugin
-from quorumsgd.config.target_scale import TargetScale
+from quorumsgd.config.values import Audit, Real, Section, TargetScale, Whole, read_audit
 from quorumsgd.errors import InputError, check_format, shown, suggest
 from quorumsgd.registry import METHODS
 from quorumsgd.registry.options import invalid
@@ -80,10 +77,10 @@ A_WEEK = 7 * 24 * 3600
 CLUSTER_PATIENCE = 600.0
 
 
-class Config(BaseModel):
+class Config(Section):
     """One experiment. It takes the keys of a config file as keyword arguments, and every key has a default."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True)
+    model_config = ConfigDict(validate_default=True)
 
     format: Annotated[Whole, FREE] = Field(
         FORMAT, ge=1, description="The version of the config format. Keys that are unset have that version's defaults."
@@ -110,7 +107,7 @@ class Config(BaseModel):
         (Plugin("auto"),),
         description="The rule, or a chain that ends in one. `auto` is `average` for f = 0, else `scaled_caf`.",
     )
-    audit: AuditField = Field(
+    audit: Annotated[Audit | None, BeforeValidator(read_audit)] = Field(
         None,
         description="How many replies the server [recomputes](defences.md#audits) each round, "
         "or `{replies: 1, tolerance: 0.01}`.",
@@ -357,7 +354,7 @@ def _worded(error: ValidationError) -> InputError:
     key = ".".join(map(str, problem["loc"]))
     if problem["type"] != "extra_forbidden":
         return invalid(key, problem["input"], [problem])
-    parts: dict[str | int, type[BaseModel]] = {"cluster": Cluster, "audit": Audit}
+    parts: dict[str | int, type[Section]] = {"cluster": Cluster, "audit": Audit}
     known = (parts.get(problem["loc"][0], Config) if len(problem["loc"]) > 1 else Config).model_fields
     advice = f"Did you mean {_ELSEWHERE[key]}?" if key in _ELSEWHERE else suggest(problem["loc"][-1], known)
     return InputError(f"there is no config key {shown(key)}. {advice}")
