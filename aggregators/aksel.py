@@ -1,5 +1,3 @@
-from dataclasses import dataclass
-
 import torch
 
 from quorumsgd.aggregators.base import Aggregate, Context, Rule, lowest, mean_of
@@ -8,7 +6,6 @@ from quorumsgd.registry import RULES
 
 
 @RULES.register("aksel")
-@dataclass(frozen=True, kw_only=True)
 class Aksel(Rule):
     """The mean of the half of the rows, rounded up, that lie nearest to the coordinate-wise median.
 

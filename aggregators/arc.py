@@ -1,5 +1,3 @@
-from dataclasses import dataclass
-
 import numpy as np
 
 from quorumsgd.aggregators.base import Context, PreAggregator, clipping_factors
@@ -9,7 +7,6 @@ from quorumsgd.registry import RULES
 
 
 @RULES.register("arc")
-@dataclass(frozen=True, kw_only=True)
 class AdaptiveRobustClipping(PreAggregator):
     """Scales the k = floor(2f (n - f) / n) longest rows down to the length of the next longest.
 

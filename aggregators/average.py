@@ -1,5 +1,3 @@
-from dataclasses import dataclass
-
 import numpy as np
 
 from quorumsgd.aggregators.base import Aggregate, Bound, Context, Rule, mean_of
@@ -8,7 +6,6 @@ from quorumsgd.registry import RULES
 
 
 @RULES.register("average", "mean")
-@dataclass(frozen=True, kw_only=True)
 class Average(Rule):
     """The mean of the rows. It is not robust: one worker can steer it anywhere.
 

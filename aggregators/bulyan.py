@@ -1,5 +1,3 @@
-from dataclasses import dataclass
-
 import numpy as np
 
 from quorumsgd.aggregators.base import Aggregate, Bound, Context, Rule, equal_weights
@@ -9,7 +7,6 @@ from quorumsgd.registry import RULES
 
 
 @RULES.register("bulyan")
-@dataclass(frozen=True, kw_only=True)
 class Bulyan(Rule):
     """Selects n - 2f rows by repeated Krum, then averages each coordinate's n - 4f values nearest to their median.
 

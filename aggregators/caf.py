@@ -1,5 +1,3 @@
-from dataclasses import dataclass
-
 import numpy as np
 
 from quorumsgd.aggregators.base import Aggregate, Context, Rule, mean_of
@@ -9,7 +7,6 @@ from quorumsgd.registry import RULES
 
 
 @RULES.register("caf")
-@dataclass(frozen=True, kw_only=True)
 class CovarianceAgnosticFilter(Rule):
     """Repeatedly down-weights the rows that stick out along the top eigenvector of the covariance.
 

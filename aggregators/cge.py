@@ -1,12 +1,9 @@
-from dataclasses import dataclass
-
 from quorumsgd.aggregators.base import Aggregate, Context, Rule, lowest, mean_of
 from quorumsgd.aggregators.rows import Rows
 from quorumsgd.registry import RULES
 
 
 @RULES.register("cge")
-@dataclass(frozen=True, kw_only=True)
 class ComparativeGradientElimination(Rule):
     """The mean of the n - f rows of smallest norm.
 

@@ -1,5 +1,3 @@
-from dataclasses import dataclass
-
 import numpy as np
 
 from quorumsgd.aggregators.base import Aggregate, Bound, Context, Rule, lowest, mean_of
@@ -14,7 +12,6 @@ def krum_scores(distances: Floats, neighbours: int) -> Floats:
 
 
 @RULES.register("krum")
-@dataclass(frozen=True, kw_only=True)
 class Krum(Rule):
     """The row with the lowest sum of squared distances to its n - f - 2 nearest other rows.
 

@@ -1,12 +1,9 @@
-from dataclasses import dataclass
-
 from quorumsgd.aggregators.base import Aggregate, Context, Rule
 from quorumsgd.aggregators.rows import Rows
 from quorumsgd.registry import RULES
 
 
 @RULES.register("meamed")
-@dataclass(frozen=True, kw_only=True)
 class MeaMed(Rule):
     """For each coordinate, the mean of the n - f values nearest to the median.
 

@@ -1,12 +1,9 @@
-from dataclasses import dataclass
-
 from quorumsgd.aggregators.base import Aggregate, Context, Rule
 from quorumsgd.aggregators.rows import Rows
 from quorumsgd.registry import RULES
 
 
 @RULES.register("median")
-@dataclass(frozen=True, kw_only=True)
 class Median(Rule):
     """The median of each coordinate; of an even count, the midpoint of the two middle values.
 

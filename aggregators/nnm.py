@@ -1,5 +1,3 @@
-from dataclasses import dataclass
-
 import numpy as np
 
 from quorumsgd.aggregators.base import Context, PreAggregator, equal_weights, lowest
@@ -9,7 +7,6 @@ from quorumsgd.registry import RULES
 
 
 @RULES.register("nnm")
-@dataclass(frozen=True, kw_only=True)
 class NearestNeighbourMixing(PreAggregator):
     """Replaces each row by the mean of its n - f nearest rows, itself included.
 

@@ -1,4 +1,4 @@
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -20,7 +20,6 @@ FILTERED_SHARE = 0.3  # of the weights, once there is a history; more would cost
 
 
 @RULES.register("reputation")
-@dataclass(frozen=True, kw_only=True)
 class Reputation(Rule):
     """Clips the rows as `arc` does, and averages them by the credit that each worker's recent rows have earned.
 

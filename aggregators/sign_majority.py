@@ -1,5 +1,3 @@
-from dataclasses import dataclass
-
 import torch
 
 from quorumsgd.aggregators.base import Aggregate, Context, Rule
@@ -9,7 +7,6 @@ from quorumsgd.registry import RULES
 
 
 @RULES.register("sign_majority")
-@dataclass(frozen=True, kw_only=True)
 class SignMajority(Rule):
     """For each coordinate, the sign of the sum of the rows' signs. It needs a small learning rate.
 

@@ -1,12 +1,9 @@
-from dataclasses import dataclass
-
 from quorumsgd.aggregators.base import Aggregate, Context, Rule
 from quorumsgd.aggregators.rows import Rows
 from quorumsgd.registry import RULES
 
 
 @RULES.register("trimmed_mean", "trmean")
-@dataclass(frozen=True, kw_only=True)
 class TrimmedMean(Rule):
     """The mean of each coordinate without its f smallest and f largest values.
 

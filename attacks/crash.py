@@ -1,12 +1,9 @@
-from dataclasses import dataclass
-
 from quorumsgd.attacks.base import Setting, WireAttack
 from quorumsgd.messages import Answer, Crash, Message
 from quorumsgd.registry import ATTACKS
 
 
 @ATTACKS.register("crash")
-@dataclass(frozen=True, kw_only=True)
 class CrashAtOnce(WireAttack):
     """Exits on the request for step `start`, with no reply and no shutdown."""
 

@@ -1,5 +1,3 @@
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
@@ -8,7 +6,6 @@ from quorumsgd.registry import ATTACKS
 
 
 @ATTACKS.register("inf")
-@dataclass(frozen=True, kw_only=True)
 class Infinity(Attack):
     """Sends +Inf in every coordinate."""
 

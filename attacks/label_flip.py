@@ -1,4 +1,4 @@
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from quorumsgd.attacks.base import Attack, Setting
 from quorumsgd.data.samples import Batch
@@ -7,7 +7,6 @@ from quorumsgd.registry import ATTACKS
 
 
 @ATTACKS.register("label_flip")
-@dataclass(frozen=True, kw_only=True)
 class LabelFlip(Attack):
     """Trains honestly on its own data with each label y of C classes turned into C - 1 - y.
 

@@ -1,5 +1,3 @@
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
@@ -8,7 +6,6 @@ from quorumsgd.registry import ATTACKS
 
 
 @ATTACKS.register("nan")
-@dataclass(frozen=True, kw_only=True)
 class NotANumber(Attack):
     """Sends NaN in every coordinate."""
 

@@ -1,5 +1,3 @@
-from dataclasses import dataclass
-
 from torch import Tensor
 
 from quorumsgd.attacks.base import InformedAttack, View
@@ -8,7 +6,6 @@ from quorumsgd.registry import ATTACKS
 
 
 @ATTACKS.register("optimal_alie")
-@dataclass(frozen=True, kw_only=True)
 class OptimalAlie(InformedAttack):
     """`alie`, with `z` searched each round to move the configured rule furthest from the honest mean.
 

@@ -1,5 +1,3 @@
-from dataclasses import dataclass
-
 from torch import Tensor
 
 from quorumsgd.attacks.base import Attack, View
@@ -7,7 +5,6 @@ from quorumsgd.registry import ATTACKS
 
 
 @ATTACKS.register("sign_flip")
-@dataclass(frozen=True, kw_only=True)
 class SignFlip(Attack):
     """Sends its own gradient, negated.
 

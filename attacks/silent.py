@@ -1,5 +1,4 @@
 import math
-from dataclasses import dataclass
 
 from quorumsgd.attacks.base import Setting, WireAttack
 from quorumsgd.messages import Answer, Delayed, Message
@@ -7,7 +6,6 @@ from quorumsgd.registry import ATTACKS
 
 
 @ATTACKS.register("silent")
-@dataclass(frozen=True, kw_only=True)
 class Silent(WireAttack):
     """Stays up and never answers, from step `start` on."""
 

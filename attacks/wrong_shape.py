@@ -1,4 +1,4 @@
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from quorumsgd.attacks.base import Setting, WireAttack
 from quorumsgd.messages import Answer, Message
@@ -6,7 +6,6 @@ from quorumsgd.registry import ATTACKS
 
 
 @ATTACKS.register("wrong_shape")
-@dataclass(frozen=True, kw_only=True)
 class WrongShape(WireAttack):
     """Sends its gradient without the last coordinate, from step `start` on."""
 
