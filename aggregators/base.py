@@ -69,11 +69,9 @@ class Stage:
     """A step of a chain. Its fields are its options; it has no other state and does no I/O."""
 
     bound: ClassVar[Bound] = Bound(2, 1)
-
-    @property
-    def needs(self) -> frozenset[str]:
-        """Which of the context's `layers`, `parameters` and `loss_after` it cannot do without."""
-        return frozenset()
+    needs: frozenset[str] = frozenset()  # which of the context's `layers`, `parameters` and `loss_after` it must have
+    keeps_state: bool = False
+    follows_workers: bool = False  # whether its state is about each worker
 
     def min_rows(self, f: int) -> int:
         return self.bound.per_f * f + self.bound.extra
@@ -85,8 +83,6 @@ class Stage:
 class Rule(Stage, ABC):
     kind: ClassVar[str] = "rule"
     drops_any_number: ClassVar[bool] = False  # of non-finite rows; otherwise more than f are an error
-    keeps_state: ClassVar[bool] = False
-    follows_workers: ClassVar[bool] = False  # whether its state is about each worker
     needs_every_round: ClassVar[bool] = False  # whether it compares a worker's row with that of the step before
     state_has_columns: ClassVar[bool] = False  # whether its state has a number for each column
     unsliceable: ClassVar[str | None] = None  # why processes that each hold some of the columns cannot apply it

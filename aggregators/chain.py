@@ -54,7 +54,7 @@ class Chain:
             last = resolved[-1].name
             raise InputError(f"{key}: {last} is a pre-aggregator. End the chain in a rule, as in {last}+median.")
         for place, stage in enumerate(before):
-            followers = [later for later in range(place + 1, len(stages)) if _follows_workers(stages[later])]
+            followers = [later for later in range(place + 1, len(stages)) if stages[later].follows_workers]
             if followers and not stage.keeps_order:
                 follower, shuffler = resolved[followers[0]].name, resolved[place].name
                 raise InputError(f"{key}: {follower} remembers each worker, and {shuffler} shuffles them. Remove it.")
@@ -79,11 +79,11 @@ class Chain:
 
     @property
     def keeps_state(self) -> bool:
-        return self.rule.keeps_state or any("state" in stage.wanted for stage in self.own_stages)
+        return any(stage.keeps_state for stage in (*self.before, self.rule))
 
     @property
     def follows_workers(self) -> bool:
-        return any(map(_follows_workers, (*self.before, self.rule)))
+        return any(stage.follows_workers for stage in (*self.before, self.rule))
 
     @property
     def unsliceable(self) -> str | None:
@@ -100,7 +100,8 @@ class Chain:
         return "" if self.before or self.own_stages else f" ({self.rule.bound})"
 
     def check(self, n: int, f: int) -> None:
-        if n < (least := self.min_rows(f)):
+        least = self.min_rows(f)
+        if n < least:
             raise Infeasible(
                 f"rule {self.name} with f={f} needs at least {least} rows{self.bound_note()}, but n is {n}.\n"
                 f"Pass {least} rows or more{self.smaller_f(n, f)}."
@@ -205,10 +206,6 @@ class Chain:
                 f"rule {self.name} with f={f} got {dropped} of {given} rows that are non-finite (NaN or Inf) "
                 f"or too large to square, such as row {indices[0]}.\n{fix}"
             ) from None
-
-
-def _follows_workers(stage: Stage) -> bool:
-    return "ranks" in stage.wanted if isinstance(stage, FunctionStage) else getattr(stage, "follows_workers", False)
 
 
 def _split(plugin: Plugin, key: str, folders: Sequence[Path]) -> list[tuple[Entry, Mapping[str, Any]]]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -61,28 +60,23 @@ def function_stage(entry: Entry, arguments: Mapping[str, Any], is_last: bool) ->
     return (FunctionRule if is_rule else FunctionPreAggregator)(entry, arguments)
 
 
-@dataclass(frozen=True)
+@dataclass
 class FunctionStage(Stage):
     entry: Entry
     arguments: Mapping[str, Any]
 
     kind = "rule"
 
-    @cached_property
-    def wanted(self) -> frozenset[str]:
-        return self.entry.wanted(self.arguments)
-
-    @property
-    def needs(self) -> frozenset[str]:
-        return self.wanted & {"layers", "parameters", "loss_after"}
+    def __post_init__(self) -> None:
+        self.wanted = self.entry.wanted(self.arguments)
+        self.needs = self.wanted & {"layers", "parameters", "loss_after"}
+        self.keeps_state = "state" in self.wanted
+        self.follows_workers = "ranks" in self.wanted
+        self._title = f"{self.kind} {self.entry.name}"
 
     def min_rows(self, f: int) -> int:
         least = getattr(self.entry.factory, "min_rows", None)
         return 1 if least is None else int(least(f))
-
-    @property
-    def _title(self) -> str:
-        return f"{self.kind} {self.entry.name}"
 
     def _call(self, rows: Rows, f: int, context: Context) -> tuple[Any, dict[str, Tensor]]:
         """Return what the function returns, and its state afterwards."""
@@ -101,7 +95,8 @@ class FunctionStage(Stage):
         return returned, kept_state(state, self._title)
 
     def _finite(self, tensor: Tensor, rows: Rows) -> Tensor:
-        if not all_finite(tensor := tensor.detach().to(rows.device, rows.dtype)):
+        tensor = tensor.detach().to(rows.device, rows.dtype)
+        if not all_finite(tensor):
             raise InputError(f"{self._title} returned NaN or Inf for finite rows. Make it return finite values.")
         return tensor
 

@@ -29,10 +29,7 @@ class Zeno(Rule):
 
     bound = Bound(1, 1)
     unsliceable = "it needs a server's validation loss"
-
-    @property
-    def needs(self) -> frozenset[str]:
-        return frozenset({"loss_after"})
+    needs = frozenset({"loss_after"})
 
     def __call__(self, rows: Rows, f: int, context: Context) -> Aggregate:
         assert context.loss_after is not None

@@ -37,6 +37,7 @@ class Backdoor(Attack):
 
     kind = "data"
     needs_labels = True
+    has_goal = True
 
     def check(self, setting: Setting) -> str | None:
         self._trigger.check(setting, type(self).__name__.lower())
@@ -48,10 +49,6 @@ class Backdoor(Attack):
 
     def forge(self, view: View) -> Tensor:
         return view.gradient * self.scale
-
-    @property
-    def has_goal(self) -> bool:
-        return True
 
     def measure(self, evaluate: Evaluate, setting: Setting) -> dict[str, float]:
         return self._trigger.success(evaluate, setting.data)

@@ -136,11 +136,8 @@ class Attack:
 
     kind: ClassVar[str] = "gradient"
     needs_labels: ClassVar[bool] = False  # whether it works through the labels, which some methods ignore
-
-    @property
-    def knows_honest(self) -> bool:
-        """Whether `forge` needs the honest rows, which a relay then brings."""
-        return False
+    knows_honest: bool = False  # whether `forge` needs the honest rows, which a relay then brings
+    spare_state_bytes: int = 0  # how much it may keep for each segment, beside its `state_rows`
 
     @property
     def has_goal(self) -> bool:
@@ -154,11 +151,6 @@ class Attack:
     @property
     def state_rows(self) -> int:
         """How many rows the attack keeps in the worker's state."""
-        return 0
-
-    @property
-    def spare_state_bytes(self) -> int:
-        """How much it may keep besides, for each segment."""
         return 0
 
     def check(self, setting: Setting) -> str | None:
@@ -182,9 +174,7 @@ class Attack:
 
 
 class InformedAttack(Attack):
-    @property
-    def knows_honest(self) -> bool:
-        return True
+    knows_honest = True
 
 
 class WireAttack(Attack):

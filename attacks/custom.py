@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -41,14 +41,15 @@ def build_attack(entry: Entry, arguments: Mapping[str, Any]) -> Attack:
     return (FunctionDataAttack if entry.wanted(arguments) & DATA else FunctionAttack)(entry, arguments)
 
 
-@dataclass(frozen=True)
+@dataclass
 class FunctionAttack(Attack):
     entry: Entry
     arguments: Mapping[str, Any]
 
-    @property
-    def knows_honest(self) -> bool:
-        return bool(self._wanted & {"honest", "defence"})
+    def __post_init__(self) -> None:
+        self._wanted = self.entry.wanted(self.arguments)
+        self.knows_honest = bool(self._wanted & {"honest", "defence"})
+        self.spare_state_bytes = STATE_BYTES if "state" in self._wanted else 0
 
     def same_for_all(self, setting: Setting) -> bool:
         return not self._wanted & {"gradient", "generator", "rank", "state"}
@@ -56,10 +57,6 @@ class FunctionAttack(Attack):
     @property
     def state_rows(self) -> int:
         return STATE_ROWS if "state" in self._wanted else 0
-
-    @property
-    def spare_state_bytes(self) -> int:
-        return STATE_BYTES if "state" in self._wanted else 0
 
     def check(self, setting: Setting) -> str | None:
         if self._wanted & {"layers", "parameters"}:
@@ -85,10 +82,6 @@ class FunctionAttack(Attack):
         view.state.clear()
         view.state.update(state)
         return row.detach().to(view.gradient)
-
-    @cached_property
-    def _wanted(self) -> frozenset[str]:
-        return self.entry.wanted(self.arguments)
 
     def _makers(self, view: View) -> dict[str, Callable[[], Any]]:
         """Each tensor is a copy, which the function may change."""

@@ -26,6 +26,7 @@ class FunctionDataAttack(Attack):
     arguments: Mapping[str, Any]
 
     kind = "data"
+    has_goal = True
 
     def check(self, setting: Setting) -> str | None:
         name, wanted = self.entry.name, self.entry.wanted(self.arguments)
@@ -42,10 +43,6 @@ class FunctionDataAttack(Attack):
 
     def poison(self, shard: Shard, setting: Setting) -> Shard:
         return replace(shard.without_prior(), alter=partial(self._altered, setting, shard.rank))
-
-    @property
-    def has_goal(self) -> bool:
-        return True
 
     def measure(self, evaluate: Evaluate, setting: Setting) -> dict[str, float]:
         """Of the test samples that it gives another class, the share that the model then puts in that class."""

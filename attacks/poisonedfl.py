@@ -38,13 +38,8 @@ class PoisonedFL(Attack):
     decay: Share = 0.7
     window: Count = 50
 
-    @property
-    def state_rows(self) -> int:
-        return 3
-
-    @property
-    def spare_state_bytes(self) -> int:
-        return 64
+    state_rows = 3
+    spare_state_bytes = 64
 
     def check(self, setting: Setting) -> str | None:
         setting.model_facts("poisonedfl")

@@ -23,9 +23,7 @@ class SlowFlip(Attack):
     scale: float = 4.0
     rate: Share = 0.003
 
-    @property
-    def state_rows(self) -> int:
-        return 1
+    state_rows = 1
 
     def check(self, setting: Setting) -> str | None:
         return None if self.scale and self.rate else "nothing is subtracted. Set attack.scale and attack.rate above 0."
