@@ -8,7 +8,7 @@ from torch import Tensor
 
 from quorumsgd.aggregators.kernels import compiler, programs
 from quorumsgd.aggregators.kernels.emitter import FRAME_SLOTS, STRIDE
-from quorumsgd.aggregators.kernels.plain import SMALLEST_FLOAT32_SUM, Flag, Floats, Indices, Kernels, mirrored
+from quorumsgd.aggregators.kernels.plain import SMALLEST_FLOAT32_SUM, Flag, Floats, Indices, Kernels, mirrored, round_up
 from quorumsgd.aggregators.kernels.threads import run_kernel
 
 LARGEST_NETWORK = 128  # beyond this many rows a network takes seconds to compile, and torch sorts instead
@@ -34,7 +34,7 @@ class CpuKernels(Kernels):
         self._size = matrix.element_size()
         self._body = self.d // STRIDE * STRIDE
         most_spans = 64 if self.n <= LARGEST_NETWORK else 8  # each span has its own n x n sums
-        self._span_width = _round_up(max(4 * programs.PIECE, -(-self.d // most_spans)), programs.PIECE)
+        self._span_width = round_up(max(4 * programs.PIECE, -(-self.d // most_spans)), programs.PIECE)
         self._spans = -(-self._body // self._span_width)
 
     def rank_mean(self, low: int, high: int, keep: int | None, dtype: torch.dtype) -> tuple[Tensor, Flag]:
@@ -102,7 +102,7 @@ class CpuKernels(Kernels):
     def _pair_sums(
         self, sum_size: int, term: str, centre: int, scales: Floats | None = None, column_scales: Tensor | None = None
     ) -> Floats:
-        take = self._in_groups(self._machine.tile)
+        take = self.take[self._in_groups(self._machine.tile).ravel()]
         sums = np.zeros((self._spans + 1, len(take), len(take)))
         scales = np.empty(0) if scales is None else np.resize(scales, len(take))
         kernel = self._compiled(programs.pair_sums, sum_size, term)
@@ -110,15 +110,11 @@ class CpuKernels(Kernels):
         return mirrored(sums.sum(axis=0)[: self.n, : self.n])
 
     def _row_sums(self, term: str, point: Tensor | None) -> Floats:
-        take = self._in_groups(programs.CHAINS)
+        take = self.take[self._in_groups(programs.CHAINS).ravel()]
         sums = np.zeros((self._spans + 1, len(term.split()), len(take)))
         kernel = self._compiled(programs.row_sums, self._size if point is None else point.element_size(), term)
         self._launch(kernel, take, [sums.ctypes.data, len(take)], None if point is None else point.contiguous())
         return np.asarray(sums.sum(axis=0)[:, : self.n])
-
-    def _in_groups(self, size: int) -> Indices:
-        """Return the rows to take, with the last one repeated to fill a group."""
-        return self.take[np.minimum(np.arange(_round_up(self.n, size)), self.n - 1)]
 
     def _compiled(self, program: compiler.Program, *parameters: Any) -> Any:
         return compiler.compiled(self._machine, program, self._size, *parameters)
@@ -145,7 +141,3 @@ class CpuKernels(Kernels):
         slots = np.array(frame + arguments, np.int64)
         run_kernel(kernel, slots.ctypes.data, min(self._spans, self.n * self.d // ELEMENTS_PER_THREAD))
         return not slots[FRAME_SLOTS.index("non_finite")]
-
-
-def _round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple

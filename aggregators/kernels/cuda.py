@@ -1,6 +1,5 @@
 """The kernels on CUDA: lays out the arguments of the Triton programs, and launches them."""
 
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -9,8 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from quorumsgd.aggregators.kernels import triton_mix, triton_sort, triton_sums
-from quorumsgd.aggregators.kernels.network import Comparator, comparators
-from quorumsgd.aggregators.kernels.plain import Flag, Floats, Indices, Kernels, mirrored
+from quorumsgd.aggregators.kernels.network import comparators
+from quorumsgd.aggregators.kernels.plain import Flag, Floats, Indices, Kernels, mirrored, round_up
 
 THREADS = 128  # in a program; unless it mixes, each takes one column at a time
 ROW_STEP = 4  # sums are compiled for multiples of this many rows, so a worker that drops out seldom costs a new one
@@ -27,7 +26,7 @@ class TritonKernels(Kernels):
     def rank_mean(self, low: int, high: int, keep: int | None, dtype: torch.dtype) -> tuple[Tensor, Flag]:
         if self.n > LARGEST_NETWORK:
             return super().rank_mean(low, high, keep, dtype)
-        network = _network(self.n, range(low, high) if keep is None else None)
+        network = comparators(self.n, range(low, high) if keep is None else None)
         out, finite = self.matrix.new_empty(self.d, dtype=dtype), self._true()
         arguments = (self._offsets(np.arange(self.n)), out, finite, self.d)
         constants = {"N": self.n, "LOW": low, "HIGH": high, "KEEP": keep, "NETWORK": network, "COLUMNS": THREADS}
@@ -39,7 +38,7 @@ class TritonKernels(Kernels):
             return super().clamped_sum(weights, trim)
         out, finite = self.matrix.new_empty(self.d), self._true()
         arguments = (self._offsets(np.arange(self.n)), self._put(weights), out, finite, self.d)
-        constants = {"N": self.n, "TRIM": trim, "NETWORK": _network(self.n, None), "COLUMNS": THREADS}
+        constants = {"N": self.n, "TRIM": trim, "NETWORK": comparators(self.n, None), "COLUMNS": THREADS}
         self._launch(triton_sort.clamped_sum, _ceil_div(self.d, THREADS), *arguments, **constants)
         return out, finite
 
@@ -76,7 +75,7 @@ class TritonKernels(Kernels):
     def _row_sums(self, term: str, point: Tensor | None) -> Floats:
         if point is not None and point.shape != (self.d,):
             raise ValueError(f"the point has shape {tuple(point.shape)}, but the rows have {self.d} columns")
-        groups = self._in_groups(min(_round_up(self.n, ROW_STEP), LARGEST_ROW_GROUP))
+        groups = self._in_groups(min(round_up(self.n, ROW_STEP), LARGEST_ROW_GROUP))
         spans, steps = self._spans(len(groups))
         sums = self.matrix.new_empty((spans, groups.size), dtype=torch.float64)
         point = None if point is None else point.contiguous()
@@ -90,7 +89,7 @@ class TritonKernels(Kernels):
     ) -> Floats:
         kind = tl.float64 if exact or self.matrix.dtype == torch.float64 else tl.float32
         triangle = self.n <= LARGEST_TRIANGLE[kind]
-        size = _round_up(self.n, ROW_STEP) if triangle else BLOCK_SIDE[kind]
+        size = round_up(self.n, ROW_STEP) if triangle else BLOCK_SIDE[kind]
         groups = self._in_groups(size)
         blocks = groups[np.transpose(np.triu_indices(len(groups)))]  # each is a left and a right group
         lefts, rights = np.triu_indices(size) if triangle else np.indices((size, size)).reshape(2, -1)
@@ -105,10 +104,6 @@ class TritonKernels(Kernels):
         square[blocks[:, 0, lefts], blocks[:, 1, rights]] = sums.sum(dim=0).cpu().numpy()
         return mirrored(square)
 
-    def _in_groups(self, size: int) -> Indices:
-        """Return the numbers of the rows, `size` to a line, with the last one repeated to fill its group."""
-        return np.minimum(np.arange(_round_up(self.n, size)), self.n - 1).reshape(-1, size)
-
     def _spans(self, programs_per_span: int) -> tuple[int, int]:
         """Return into how many spans to cut the columns, and the number of tiles in each."""
         tiles = _ceil_div(self.d, THREADS)
@@ -118,23 +113,11 @@ class TritonKernels(Kernels):
     def _offsets(self, rows: Indices) -> Tensor:
         return self._put(self.take[rows].astype(np.int64) * self.matrix.stride(0))
 
-    def _true(self) -> Tensor:
-        return self.matrix.new_ones((), dtype=torch.bool)
-
     def _launch(self, program: Any, count: int, *arguments: Any, **constants: Any) -> None:
         with torch.cuda.device_of(self.matrix):
             # The programs fuse where they mean to. A scale fused into a difference would set equal rows apart.
             program[(count,)](self.matrix, *arguments, **constants, num_warps=THREADS // 32, enable_fp_fusion=False)
 
 
-@cache
-def _network(n: int, wanted: range | None) -> tuple[Comparator, ...]:
-    return tuple(comparators(n, wanted))
-
-
 def _ceil_div(number: int, divisor: int) -> int:
     return -(-number // divisor)
-
-
-def _round_up(number: int, multiple: int) -> int:
-    return _ceil_div(number, multiple) * multiple

@@ -28,7 +28,9 @@ class Machine:
     @property
     def vector_bytes(self) -> int:
         flags = self.features.split(",")
-        return 64 if "+avx512f" in flags else 32 if "+avx" in flags else 16
+        if "+avx512f" in flags:
+            return 64
+        return 32 if "+avx" in flags else 16
 
     @property
     def tile(self) -> int:

@@ -1,6 +1,7 @@
 """Sorting networks: fixed lists of comparisons, which sort many columns at once without a branch."""
 
 from collections.abc import Iterator
+from functools import cache
 
 Comparator = tuple[int, int]
 
@@ -21,16 +22,17 @@ def _merge(wires: list[int]) -> Iterator[Comparator]:
         yield from zip(wires[1:-1:2], wires[2::2], strict=True)
 
 
-def comparators(n: int, wanted: range | None) -> list[Comparator]:
+@cache
+def comparators(n: int, wanted: range | None) -> tuple[Comparator, ...]:
     """Return Batcher's odd-even merge sort, or just the part that brings the ranks `wanted` together in any order."""
     # Wires beyond n would hold +Inf and never move.
     network = [pair for pair in _sort(0, 1 << (n - 1).bit_length()) if pair[1] < n]
     if wanted is None:
-        return network
+        return tuple(network)
     needed: list[Comparator] = []
     read_later: set[int] = set()
     for a, b in reversed(network):
         if a in read_later or b in read_later or (a in wanted) != (b in wanted):
             needed.append((a, b))
             read_later |= {a, b}
-    return needed[::-1]
+    return tuple(reversed(needed))

@@ -39,7 +39,7 @@ class Kernels:
     def rank_mean(self, low: int, high: int, keep: int | None, dtype: torch.dtype) -> tuple[Tensor, Flag]:
         """Average each column's ranks low..high-1 or, with `keep`, the `keep` values nearest to that average."""
         out = self.matrix.new_empty(self.d, dtype=dtype)
-        finite = self.matrix.new_ones((), dtype=torch.bool)
+        finite = self._true()
         for columns, block in self._blocks():
             mean = block.sort(dim=0).values[low:high].double().mean(dim=0)
             if keep is not None:
@@ -52,7 +52,7 @@ class Kernels:
     def clamped_sum(self, weights: Floats, trim: int) -> tuple[Tensor, Flag]:
         """Sum the weighted rows in float64, and clamp each column's sum to its ranks trim..n-1-trim."""
         out, factors = self.matrix.new_empty(self.d), self._put(weights)
-        finite = self.matrix.new_ones((), dtype=torch.bool)
+        finite = self._true()
         for columns, block in self._blocks():
             ranked = block.sort(dim=0).values
             out[columns] = (factors @ block.double()).clamp(ranked[trim], ranked[-1 - trim])
@@ -122,11 +122,22 @@ class Kernels:
         for columns in column_blocks(self.n, self.d, self.matrix.device):
             yield columns, self.matrix[:, columns].index_select(0, index)
 
+    def _in_groups(self, size: int) -> Indices:
+        """Return the numbers of the rows, `size` to a line, with the last one repeated to fill its group."""
+        return np.minimum(np.arange(round_up(self.n, size)), self.n - 1).reshape(-1, size)
+
+    def _true(self) -> Tensor:
+        return self.matrix.new_ones((), dtype=torch.bool)
+
     def _put(self, array: NDArray[Any]) -> Tensor:
         return move(torch.from_numpy(np.ascontiguousarray(array)), self.matrix.device)
 
     def _zeros(self, *shape: int) -> Tensor:
         return self.matrix.new_zeros(shape, dtype=torch.float64)
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
 
 
 def _flag(finite: Tensor) -> Flag:

@@ -73,7 +73,7 @@ def _column_of_all_rows(e: Emitter, table: Value, n: int, column: Value, size: i
     return [e.load(row, column, size, e.machine.vector_bytes // size) for row in rows]
 
 
-def _sorted(e: Emitter, values: list[Value], network: list[Comparator]) -> list[Value]:
+def _sorted(e: Emitter, values: list[Value], network: tuple[Comparator, ...]) -> list[Value]:
     wires = list(values)
     for a, b in network:
         wires[a], wires[b] = e.pick("<", wires[a], wires[b]), e.pick(">", wires[a], wires[b])

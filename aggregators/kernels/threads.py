@@ -1,8 +1,8 @@
 """Runs a compiled kernel on several threads."""
 
 import ctypes
-import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -40,11 +40,7 @@ def run_kernel(kernel: Any, slots: int, most_threads: int) -> None:
     elif parallel := _openmp_parallel():
         parallel(kernel, slots, threads, 0)
     else:
-        helpers = [threading.Thread(target=kernel, args=(slots,)) for _ in range(threads - 1)]
-        for helper in helpers:
-            helper.start()
-        try:
+        with ThreadPoolExecutor(threads - 1) as pool:
+            for _ in range(threads - 1):
+                pool.submit(kernel, slots)
             kernel(slots)
-        finally:
-            for helper in helpers:
-                helper.join()
