@@ -116,6 +116,7 @@ def _checked_layers(layers: Any, length: int) -> dict[str, slice]:
 
 def _on_any_samples(loss_after: Callable[[Tensor], Any]) -> LossAfter:
     def loss(vector: Tensor, samples: int | None = None) -> float:
-        return value if not math.isnan(value := float(loss_after(vector))) else math.inf
+        value = float(loss_after(vector))
+        return math.inf if math.isnan(value) else value
 
     return loss

@@ -33,9 +33,8 @@ class CenteredClipping(Rule):
         centre = move(context.state["centre"], rows.device).to(rows.dtype) if context.state else None
         for _ in range(self.iterations):
             offsets = np.sqrt(rows.distances_to(centre))
-            weights = clipping_factors(offsets, float(np.median(offsets)) if self.tau == "auto" else self.tau) / len(
-                rows
-            )
+            radius = float(np.median(offsets)) if self.tau == "auto" else self.tau
+            weights = clipping_factors(offsets, radius) / len(rows)
             pulled = rows.weighted_sum(weights)
             centre = pulled if centre is None else pulled.add_(centre, alpha=1 - weights.sum())
         assert centre is not None

@@ -3,10 +3,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-import torch
 
 from quorumsgd.aggregators.base import Aggregate, Context, Rule
-from quorumsgd.aggregators.kernels.plain import column_blocks
 from quorumsgd.aggregators.rows import Rows
 from quorumsgd.errors import InputError
 from quorumsgd.registry import RULES
@@ -43,8 +41,7 @@ class RobustLearningRate(Rule):
 
     def __call__(self, rows: Rows, f: int, context: Context) -> Aggregate:
         mean = rows.weighted_sum(np.full(len(rows), 1 / len(rows)))
-        blocks = column_blocks(len(rows), rows.d, rows.device)
-        votes = torch.cat([rows.columns(block).sign_().sum(dim=0) for block in blocks])
+        votes = rows.sign_sums()
         return Aggregate(mean.where(votes.abs() >= self._threshold(len(rows), f), -mean))
 
     def _threshold(self, n: int, f: int) -> int:

@@ -133,6 +133,10 @@ class Rows:
         rows, scales = self._unscaled()
         return rows._per_column(lambda kernels: kernels.variances(np.ones(len(self)) if scales is None else scales))
 
+    def sign_sums(self) -> Tensor:
+        blocks = column_blocks(len(self), self.d, self.device)
+        return torch.cat([self.columns(block).sign_().sum(dim=0) for block in blocks])
+
     def mean_over_columns(self, vector: Tensor) -> Tensor:
         if self._input.slices is None:
             return vector.mean()

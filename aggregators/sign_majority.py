@@ -1,7 +1,4 @@
-import torch
-
 from quorumsgd.aggregators.base import Aggregate, Context, Rule
-from quorumsgd.aggregators.kernels.plain import column_blocks
 from quorumsgd.aggregators.rows import Rows
 from quorumsgd.registry import RULES
 
@@ -16,5 +13,4 @@ class SignMajority(Rule):
     """
 
     def __call__(self, rows: Rows, f: int, context: Context) -> Aggregate:
-        blocks = column_blocks(len(rows), rows.d, rows.device)
-        return Aggregate(torch.cat([rows.columns(block).sign_().sum(dim=0) for block in blocks]).sign_())
+        return Aggregate(rows.sign_sums().sign_())

@@ -30,10 +30,9 @@ class Dba(Backdoor):
 
     def poison(self, shard: Shard, setting: Setting) -> Shard:
         parts, count = min(self.parts, setting.attackers), self._marked(shard)
+        part = (shard.rank - setting.first) % parts
 
         def marked(batch: Batch, *_: object) -> Batch:
-            return self._trigger.applied_in_part(
-                batch, setting.data, count, (shard.rank - setting.first) % parts, parts
-            )
+            return self._trigger.applied_in_part(batch, setting.data, count, part, parts)
 
         return replace(shard.without_prior(), alter=marked)

@@ -48,10 +48,8 @@ class LotkaVolterra(Attack):
     def poison(self, shard: Shard, setting: Setting) -> Shard:
         if self.folder is not None:
             prepared, numbered = _prepared(self.folder, setting)
-            if numbered and len(prepared) == len(
-                shard.samples
-            ):  # written from this data, so the worker keeps its share
-                return replace(shard, samples=prepared)
+            if numbered and len(prepared) == len(shard.samples):
+                return replace(shard, samples=prepared)  # written from this data, so the worker keeps its share
             dealt = numpy_stream(setting.seed, "prepared").permutation(len(prepared))[shard.rank :: setting.workers]
             return replace(shard.without_prior(), samples=prepared, indices=dealt, balance=None)
         faulty = np.zeros(len(shard.samples), bool)
@@ -113,7 +111,6 @@ def _prepared(folder: Path, setting: Setting) -> tuple[Images, bool]:
     by_stem = {Path(path).stem: (path, label) for path, label in listing}
     numbered = by_stem.keys() == set(map(str, range(len(listing))))
     listing = [by_stem[str(index)] for index in range(len(listing))] if numbered else listing
-    augment = isinstance(train := setting.data.train, Images) and train.augment
-    return Images(
-        ImageFiles(listing, setting.image_shape("lotka_volterra")), replace(pixels, full=255), augment
-    ), numbered
+    files = ImageFiles(listing, setting.image_shape("lotka_volterra"))
+    augment = isinstance(setting.data.train, Images) and setting.data.train.augment
+    return Images(files, replace(pixels, full=255), augment), numbered

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -30,33 +30,31 @@ def strongest(view: View, row_at: RowAt, *parts: Tensor, horizon: int = 1, along
     f = chain.highest_f(view.attackers + len(view.honest), view.setting.f)
     if f is None:  # too few honest rows came for the rule to run at all
         return row_at(1, *parts)
-    defence = Defence(view)
-    trials = _Trials(view, defence, row_at, parts, f, rounds=horizon if chain.keeps_state else 1, along=along)
+    trials = _Trials(view, row_at, parts, f, rounds=horizon if chain.keeps_state else 1, along=along)
     best = trials.most_damaging(COARSE_STRENGTHS)
     for ratio in REFINING_RATIOS:
         best = trials.most_damaging([best, best / ratio, best * ratio])
-    defence.check_unchanged()
+    trials.defence.check_unchanged()
     return row_at(best, *parts)
 
 
+@dataclass
 class _Trials:
     """Applies a copy of the rule, with its state, to the honest rows and the attackers' rows of some strength."""
 
-    def __init__(
-        self,
-        view: View,
-        defence: Defence,
-        row_at: RowAt,
-        parts: Sequence[Tensor],
-        f: int,
-        rounds: int,
-        along: Tensor | None,
-    ) -> None:
-        self._view, self._row_at, self._parts, self._f, self._rounds = view, row_at, parts, f, rounds
-        self._along = None if along is None else along.double()
+    view: View
+    row_at: RowAt
+    parts: Sequence[Tensor]
+    f: int
+    rounds: int
+    along: Tensor | None
+
+    def __post_init__(self) -> None:
+        view = self.view
+        self.defence = Defence(view)
+        self.along = None if self.along is None else self.along.double()
         self._rows = torch.cat([view.honest.new_zeros(view.attackers, view.honest.shape[1]), view.honest])
-        self._defence = defence
-        self._span = _span_of(view, parts) if view.honest.is_cuda and not view.setting.chain.own_stages else None
+        self._span = _span_of(view, self.parts) if view.honest.is_cuda and not view.setting.chain.own_stages else None
         self._damages: dict[float, float] = {}
 
     def most_damaging(self, strengths: Sequence[float]) -> float:
@@ -72,31 +70,29 @@ class _Trials:
         return max(strengths, key=self._damages.__getitem__)
 
     def _damage(self, strength: float) -> Tensor:
-        view, context = self._view, self._defence.context
-        self._rows[: view.attackers] = row = self._row_at(strength, *self._parts)
+        view, context = self.view, self.defence.context
+        self._rows[: view.attackers] = row = self.row_at(strength, *self.parts)
         result = Aggregate(view.mean)  # a non-finite row would be rejected, and do no damage
         if self._span is not None or all_finite(row):
-            for _ in range(self._rounds):
+            for _ in range(self.rounds):
                 result = self._aggregate(strength, context)
                 context = replace(context, state=result.state)
         shift = result.vector.double() - view.mean
-        damage: Tensor = shift.norm() if self._along is None else shift @ self._along
+        damage: Tensor = shift.norm() if self.along is None else shift @ self.along
         return damage
 
     def _aggregate(self, strength: float, context: Context) -> Aggregate:
         if self._span is None:
-            return self._defence.aggregate(self._rows, self._f, context, checked=True)
-        return self._view.setting.chain.apply(
-            self._span.rows(self._rows, self._combination(strength)), self._f, context
-        )
+            return self.defence.aggregate(self._rows, self.f, context, checked=True)
+        return self.view.setting.chain.apply(self._span.rows(self._rows, self._combination(strength)), self.f, context)
 
     def _combination(self, strength: float) -> Floats:
         """Return each row of the trial in terms of the span's vectors."""
         assert self._span is not None
-        sizes = [len(self._view.honest), *(len(torch.atleast_2d(part)) for part in self._parts)]
+        sizes = [len(self.view.honest), *(len(torch.atleast_2d(part)) for part in self.parts)]
         units = torch.eye(len(self._span.vectors), dtype=torch.float64)
         honest, *parts = units[: sum(sizes)].split(sizes)
-        attackers = self._row_at(strength, *parts).expand(self._view.attackers, -1)
+        attackers = self.row_at(strength, *parts).expand(self.view.attackers, -1)
         return torch.cat([attackers, honest]).numpy()
 
 

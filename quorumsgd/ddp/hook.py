@@ -110,7 +110,8 @@ class HookState:
     def _aggregate(self, matrix: Tensor) -> Tensor:
         self._steps += 1
         live = self._live_ranks()
-        if (result := self._result(matrix, live)) is None:
+        result = self._result(matrix, live)
+        if result is None:
             self.weights = None
             self._warn("too many", f"too many ranks have non-finite gradients for f={self._f}, so the result is NaN.")
             return torch.full_like(matrix[0], math.nan)  # as in plain DDP, so that a GradScaler skips the step
@@ -181,7 +182,8 @@ def ddp_hook(model: nn.Module, rule: Any = "auto", f: int = 0, **options: Any) -
     chain = chain_of(rule, f, options)
     if chain.unsliceable:
         raise InputError(f"ddp_hook cannot apply rule {chain.name}, since {chain.unsliceable}. Use auto or median.")
-    if n < (least := max(chain.min_rows(f), 2 * f + 1)):
+    least = max(chain.min_rows(f), 2 * f + 1)
+    if n < least:
         raise InputError(
             f"rule {chain.name} with f={f} needs at least {least} ranks, but there are {n}. Start more, or lower f."
         )
@@ -190,11 +192,7 @@ def ddp_hook(model: nn.Module, rule: Any = "auto", f: int = 0, **options: Any) -
         log.warning("ddp_hook has f=0, so it is built to withstand no wrong gradient. Pass f.")
     exchange = Exchange(_reduced_parameters(model), model.process_group)
     _check_same_call(exchange, [[plugin.as_data() for plugin in chain.plugins], f, seed])
-    return HookState(model, exchange, chain, f, seed), _robust_all_reduce
-
-
-def _robust_all_reduce(state: HookState, bucket: GradBucket) -> Future[Tensor]:
-    return state._take(bucket)
+    return HookState(model, exchange, chain, f, seed), HookState._take
 
 
 def _reduced_parameters(model: DistributedDataParallel) -> list[Tensor]:
@@ -211,7 +209,9 @@ def _check_same_call(exchange: Exchange, arguments: Any) -> None:
     """Ranks that apply different rules would wait for each other for good, or mix up their sums."""
     digests = np.zeros(exchange.n)
     digests[exchange.rank] = zlib.crc32(json.dumps(arguments, sort_keys=True).encode())
-    if len(others := np.flatnonzero((digests := exchange.sum(digests)) != digests[0])):
+    digests = exchange.sum(digests)
+    others = np.flatnonzero(digests != digests[0])
+    if len(others):
         raise InputError(
             f"rank {others[0]} has called ddp_hook with other arguments than rank 0. Pass the same on all."
         )
