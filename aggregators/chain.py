@@ -195,7 +195,8 @@ class Chain:
         problem = f"pre-aggregator {self.plugins[index].name} returned {made} rows for {given}, and {rest.name}"
         if rest.follows_workers:
             raise InputError(f"{problem} remembers each worker. Return one row for each.")
-        if made < (least := rest.min_rows(f)):
+        least = rest.min_rows(f)
+        if made < least:
             raise InputError(f"{problem} needs {least} with f={f}. Return more, or end the chain in another rule.")
         rest.check(made, f)
 

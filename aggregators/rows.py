@@ -316,7 +316,8 @@ class Rows:
     def _find_unusable(self, limit: float) -> None:
         matrix, in_play = self._input.matrix, self._input.in_play
         largest = torch.maximum(matrix.amax(dim=1), -matrix.amin(dim=1)).double().cpu().numpy()[in_play]
-        if len(unusable := in_play[self._over_slices(np.where(largest < limit, 0.0, 1.0)) > 0]):
+        unusable = in_play[self._over_slices(np.where(largest < limit, 0.0, 1.0)) > 0]
+        if len(unusable):
             raise UnusableRows(unusable)
         self._input.checked = True
 

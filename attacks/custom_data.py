@@ -60,7 +60,8 @@ class FunctionDataAttack(Attack):
             if isinstance(batch.inputs, Tensor) and isinstance(batch.targets, Tensor) and batch.targets.ndim == 1:
                 seed = derive_seed(setting.seed, "poisoned test", 0, number)
                 inputs, targets = self._applied(batch, seed, setting.first, setting.steps)
-                if (changed := targets != batch.targets).any():
+                changed = targets != batch.targets
+                if changed.any():
                     yield Batch(inputs[changed], targets[changed])
 
     def _applied(self, batch: Batch, seed: int, rank: int, step: int) -> Batch:

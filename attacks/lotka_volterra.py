@@ -55,7 +55,8 @@ class LotkaVolterra(Attack):
         faulty = np.zeros(len(shard.samples), bool)
         shuffled = numpy_stream(setting.seed, "faulty", shard.rank).permutation(shard.indices)
         faulty[shuffled[: round(self.share * len(shuffled))]] = True
-        if isinstance(images := shard.samples, Images):
+        images = shard.samples
+        if isinstance(images, Images):
             return replace(shard, samples=Images(_Warped(images, faulty, self.time), images.pixels, images.augment))
 
         def alter(batch: Batch, indices: Indices, number: int) -> Batch:
