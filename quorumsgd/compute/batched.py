@@ -1,6 +1,6 @@
 """Many gradients in one call of `torch.func.vmap`: one for each example, or one for each worker."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.func import functional_call, grad_and_value, vmap
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
 
 from quorumsgd.compute.learner import Learner
 from quorumsgd.data.samples import Batch
@@ -39,15 +40,14 @@ class Stacks(NamedTuple):
 
 def example_gradients(learner: Learner, batch: Batch, seed: int) -> tuple[Tensor, float]:
     """Return a row for each example, and the mean loss."""
-    batches = Batch(*learner.on_device(each_of(lambda whole: whole.unsqueeze(1), batch)))
+    batches = tree_map(lambda whole: whole.unsqueeze(1), learner.on_device(batch))
     with global_stream(seed, learner.device):
         losses, parts = gradients(learner, Stacks(learner.parameters, stacked_buffers(learner, batch.size), batches))
     return as_matrix(parts, learner.dtype), losses.mean().item()
 
 
 def stacked_buffers(learner: Learner, count: int) -> list[Tensor]:
-    buffers = dict(learner.model.named_buffers()) if learner.buffer_names else {}
-    return [torch.stack([buffers[name]] * count) for name in learner.buffer_names]
+    return [torch.stack([buffer] * count) for buffer in learner.buffer_tensors()]
 
 
 def as_matrix(stacks: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
@@ -103,12 +103,3 @@ def gradients(learner: Learner, stacks: Stacks, dropouts: OwnMasks | None = None
     each = vmap(grad_and_value(loss), stacked, randomness="different" if dropouts is None else "same")
     parts, losses = each(parameters, buffers, *stacks.batches, list(stacks.masks), stacks.log_priors)
     return losses.detach(), [part.detach().reshape(len(part), -1) for part in parts.values()]
-
-
-def each_of(join: Callable[..., Tensor], *nests: Any) -> Any:
-    """Apply a function to the matching tensors of some batches."""
-    if isinstance(nests[0], Mapping):
-        return {key: each_of(join, *(nest[key] for nest in nests)) for key in nests[0]}
-    if isinstance(nests[0], Sequence):
-        return [each_of(join, *parts) for parts in zip(*nests, strict=True)]
-    return join(*nests)

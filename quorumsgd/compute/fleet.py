@@ -57,10 +57,8 @@ class Fleet:
 
     def _all_gradients(self, model: Tensors, number: int) -> Block:
         """Also for absent workers, since the number of rows could change the rounding."""
-        shards, buffers = (
-            [shard.at(self.step) for shard in self._shards],
-            stacked_buffers(self.learner, len(self._shards)),
-        )
+        shards = [shard.at(self.step) for shard in self._shards]
+        buffers = stacked_buffers(self.learner, len(shards))
         rows, losses, finite = self._gradients(shards, number, self._parameters(model), buffers)
         return self._block(model, range(len(shards)), rows, losses, buffers, finite)
 

@@ -51,6 +51,7 @@ class Learner:
     scoring: Scoring | None = None
     draws_in_evaluation: bool = False
     rebuild: Callable[[], nn.Module] | None = None  # without it, a copy is a deep one
+    _checked: dict[str, tuple[int, int]] = field(default_factory=dict, init=False)  # each constant's id and version
 
     @cached_property
     def parameters(self) -> list[nn.Parameter]:
@@ -68,7 +69,7 @@ class Learner:
 
     @cached_property
     def buffer_lengths(self) -> dict[str, int]:
-        return {"buffers": sum(buffer.numel() for buffer in self._buffers())} if self.buffer_names else {}
+        return {"buffers": sum(buffer.numel() for buffer in self.buffer_tensors())} if self.buffer_names else {}
 
     def numbers_with_optimizer(self) -> int:
         """A bound on a snapshot together with an optimizer's state, of at most three tensors and some counters each."""
@@ -87,7 +88,7 @@ class Learner:
 
     def frozen(self) -> dict[str, Tensor]:
         """Return the part of the `state_dict` that is not known to change, so that every process must have the same."""
-        trained = {id(tensor) for tensor in (*self.parameters, *self._buffers(self.statistics))}
+        trained = {id(tensor) for tensor in (*self.parameters, *self.buffer_tensors(self.statistics))}
         stored = self.model.state_dict(keep_vars=True).items()
         dense = {name: value for name, value in stored if isinstance(value, Tensor) and value.layout == torch.strided}
         return {name: value.detach() for name, value in dense.items() if id(value) not in trained and value.numel()}
@@ -98,13 +99,18 @@ class Learner:
         unsaved = {name: buffer for name, buffer in self.model.named_buffers() if name not in known}
         return {name: (buffer.real if buffer.is_complex() else buffer).to_dense() for name, buffer in unsaved.items()}
 
+    def buffer_tensors(self, names: Sequence[str] | None = None) -> list[Tensor]:
+        names = self.buffer_names if names is None else names
+        buffers = dict(self.model.named_buffers()) if names else {}  # anew, since a module may replace its buffer
+        return [buffers[name] for name in names]
+
     def buffers(self) -> dict[str, Tensor]:
-        return {"buffers": flat(self._buffers(), self.dtype)} if self.buffer_names else {}
+        return {"buffers": flat(self.buffer_tensors(), self.dtype)} if self.buffer_names else {}
 
     @torch.no_grad()
     def load(self, tensors: Tensors) -> None:
         """Take over the parts of a snapshot that are given."""
-        for name, targets in (("parameters", self.parameters), ("buffers", self._buffers())):
+        for name, targets in (("parameters", self.parameters), ("buffers", self.buffer_tensors())):
             if name in tensors:
                 parts = move(tensors[name], self.device).split([target.numel() for target in targets])
                 for target, part in zip(targets, parts, strict=True):
@@ -171,8 +177,9 @@ class Learner:
                 parameter.grad = None
 
     def _check_constants(self) -> None:
-        for name, buffer in zip(self.constants, self._buffers(tuple(self.constants)), strict=True):
-            if self._checked.get(name) != (seen := (id(buffer), buffer._version)):
+        for name, buffer in zip(self.constants, self.buffer_tensors(tuple(self.constants)), strict=True):
+            seen = id(buffer), buffer._version
+            if self._checked.get(name) != seen:
                 if not math.isclose(checksum(buffer), self.constants[name], rel_tol=1e-9):
                     raise RunError(
                         f"the model has changed its buffer {name}, which was taken for a constant, since the trial "
@@ -185,18 +192,9 @@ class Learner:
         return self.parameters[0].dtype if self.parameters else torch.float32
 
     @cached_property
-    def _checked(self) -> dict[str, tuple[int, int]]:
-        return {}
-
-    @cached_property
     def _training_model(self) -> Callable[..., Any]:
         # With `fallback_random`, dropout draws the masks that it would draw uncompiled.
         return torch.compile(self.model, options={"fallback_random": True}) if self.compiles else self.model
-
-    def _buffers(self, names: Sequence[str] | None = None) -> list[Tensor]:
-        names = self.buffer_names if names is None else names
-        buffers = dict(self.model.named_buffers()) if names else {}  # anew, since a module may replace its buffer
-        return [buffers[name] for name in names]
 
     def on_device(self, value: Any, dtype: torch.dtype | None = None) -> Any:
         dtype = dtype or self.dtype

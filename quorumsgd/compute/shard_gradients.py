@@ -9,15 +9,18 @@ from itertools import takewhile
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
+from torch.utils.data import default_collate
 
-from quorumsgd.compute.batched import Dropout, OwnMasks, Stacks, as_matrix, each_of, gradients
+from quorumsgd.compute.batched import Dropout, OwnMasks, Stacks, as_matrix, gradients
 from quorumsgd.compute.learner import Learner
 from quorumsgd.compute.replay import Replayed
-from quorumsgd.data.resident import resident
-from quorumsgd.data.samples import Batch, Samples, is_plain
+from quorumsgd.data.samples import Batch, Images, Indices, Labelled, Samples, is_plain
 from quorumsgd.data.shard import Shard
 from quorumsgd.hardware.devices import move
 from quorumsgd.streams import global_stream
+
+MOST_BYTES_ON_GPU = 1 << 30
 
 
 @dataclass
@@ -92,13 +95,25 @@ class ShardGradients:
         plain = plain[::-1] if is_plain(self.common) else []
         stacks = []
         if others := shards[: len(shards) - len(plain)]:
-            stacks.append(each_of(lambda *parts: torch.stack(parts), *(shard.batch(number) for shard in others)))
+            stacks.append(default_collate([shard.batch(number) for shard in others]))
         if plain:
-            joined = self._resident.batch(np.concatenate([shard.batch_indices(number) for shard in plain]))
-            stacks.append([whole.view(len(plain), -1, *whole.shape[1:]) for whole in joined])
+            joined = self._fetch(np.concatenate([shard.batch_indices(number) for shard in plain]))
+            stacks.append(Batch(*(whole.view(len(plain), -1, *whole.shape[1:]) for whole in joined)))
         stacks = self.learner.on_device(stacks)
-        return Batch(*(stacks[0] if len(stacks) == 1 else each_of(lambda *parts: torch.cat(parts), *stacks)))
+        return Batch(*(stacks[0] if len(stacks) == 1 else tree_map(lambda *parts: torch.cat(parts), *stacks)))
+
+    def _fetch(self, indices: Indices) -> Batch:
+        if self._on_gpu is None:
+            return self.common.batch(indices)
+        chosen = move(torch.from_numpy(indices), self.learner.device)
+        inputs, targets = (whole[chosen] for whole in self._on_gpu)
+        return Batch(self.common.pixels.normalise(inputs) if isinstance(self.common, Images) else inputs, targets)
 
     @cached_property
-    def _resident(self) -> Samples:
-        return resident(self.common, self.learner.device)
+    def _on_gpu(self) -> Batch | None:
+        """A copy of all common samples, if they are small, so that only the numbers of each batch are uploaded."""
+        samples, device = self.common, self.learner.device
+        assert isinstance(samples, Labelled)
+        if device.type == "cpu" or len(samples) * samples.stored(np.arange(1)).nbytes > MOST_BYTES_ON_GPU:
+            return None
+        return Batch(samples.stored(np.arange(len(samples))).to(device), torch.from_numpy(samples.targets).to(device))
