@@ -98,8 +98,9 @@ def gradients(learner: Learner, stacks: Stacks, dropouts: OwnMasks | None = None
         with dropouts or nullcontext():
             return learner.loss_of(*learner.forward(Batch(inputs, targets), call), log_prior)
 
-    are_shared = stacks.parameters[0].ndim == learner.parameters[0].ndim
-    stacked = (None if are_shared else 0, 0, 0, 0, 0, None if stacks.log_priors is None else 0)
-    each = vmap(grad_and_value(loss), stacked, randomness="different" if dropouts is None else "same")
+    parameters_axis = None if stacks.parameters[0].ndim == learner.parameters[0].ndim else 0
+    priors_axis = None if stacks.log_priors is None else 0
+    axes = (parameters_axis, 0, 0, 0, 0, priors_axis)
+    each = vmap(grad_and_value(loss), axes, randomness="different" if dropouts is None else "same")
     parts, losses = each(parameters, buffers, *stacks.batches, list(stacks.masks), stacks.log_priors)
     return losses.detach(), [part.detach().reshape(len(part), -1) for part in parts.values()]

@@ -48,7 +48,9 @@ def resolve_optimizer(
     if needs := _UNMET_NEEDS.get(entry.factory):
         raise InputError(f"optimizer {entry.name} needs {needs}, and gets one dense vector a step. Use adam.")
     given = ({"lr": 0.1} if entry.factory is torch.optim.SGD else {}) | dict(plugin.options)
-    words = NO_DECAY.read(given.pop("no_decay"), "optimizer.no_decay") if _takes_no_decay(entry, given) else []
+    words = []
+    if "no_decay" in given and "no_decay" not in entry.options:  # the user's own optimizer may have such an option
+        words = NO_DECAY.read(given.pop("no_decay"), "optimizer.no_decay")
     words = [words] if isinstance(words, str) else words
     arguments = entry.read({name: _numbers(value, name) for name, value in given.items()}, "optimizer", folders)
     if "lr" in entry.options and not entry.options["lr"].required:
@@ -65,10 +67,6 @@ def undecayed(model: nn.Module, words: Sequence[str]) -> set[int]:
         for name, parameter in module.named_parameters(prefix, recurse=False)
         if any(word.lower() in f"{name} {type(module).__name__}".lower() for word in words) and parameter.requires_grad
     }
-
-
-def _takes_no_decay(entry: Entry, given: Mapping[str, Any]) -> bool:
-    return "no_decay" in given and "no_decay" not in entry.options  # the user's own optimizer may have such an option
 
 
 def _numbers(value: Any, name: str) -> Any:
@@ -116,8 +114,8 @@ def _clip(parameters: list[nn.Parameter], longest: float) -> None:
 
 class FlatOptimizer:
     def __init__(self, model: nn.Module, build: OptimizerFactory, schedule: Schedule) -> None:
-        self._parameters = parameters = _trainable(model)
-        self._sizes = [parameter.numel() for parameter in parameters]
+        self._parameters = _trainable(model)
+        self._sizes = [parameter.numel() for parameter in self._parameters]
         self._optimizer = build(model)
         self._rates = [group["lr"] for group in self._optimizer.param_groups]
         self._in_groups = [parameter for group in self._optimizer.param_groups for parameter in group["params"]]

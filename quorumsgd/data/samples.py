@@ -74,10 +74,6 @@ class Pixels:
         mean, std = (move(statistic, images.device) for statistic in self._per_channel)
         return images.to(torch.float32, copy=True).div_(self.full).sub_(mean).div_(std)
 
-    def shade(self, brightness: float) -> Tensor:
-        """Return what black (0) or white (1) becomes in each channel, with shape (channels, 1, 1)."""
-        return self.normalise(torch.full((len(self.mean), 1, 1), brightness * self.full))
-
     def augment(self, images: Tensor, seed: int) -> Tensor:
         if not self.pad and not self.flip:
             return images
@@ -243,7 +239,8 @@ class Data:
     def black_and_white(self) -> tuple[Tensor, Tensor]:
         """Their values after normalisation; where that is unknown, the extremes of some test images."""
         if self.pixels is not None:
-            return self.pixels.shade(0), self.pixels.shade(1)
+            black = torch.zeros(len(self.pixels.mean), 1, 1)
+            return self.pixels.normalise(black), self.pixels.normalise(black + self.pixels.full)
         images = self.test.batch(np.arange(min(256, len(self.test)))).inputs
         return images.amin(dim=(0, 2, 3)).view(-1, 1, 1), images.amax(dim=(0, 2, 3)).view(-1, 1, 1)
 

@@ -86,23 +86,21 @@ def _head(data: Data) -> dict[str, Any]:
 
 
 def _check_fit(model: Any, report: dict[str, Any], data: Data, is_causal: bool, name: str) -> None:
-    if (tokens := data.notes.get("vocabulary", 0)) > (known := model.get_input_embeddings().num_embeddings):
+    from transformers import MODEL_FOR_MASKED_LM_MAPPING as MASKED
+
+    tokens, known = data.notes.get("vocabulary", 0), model.get_input_embeddings().num_embeddings
+    if tokens > known:
         raise InputError(
             f"the tokenizer has {tokens:,} tokens, and model {name} {known:,}. Set data.tokenizer to its own."
         )
-    if data.notes.get("length", 0) > (most := getattr(model.config, "max_position_embeddings", None) or 2**62):
+    most = getattr(model.config, "max_position_embeddings", None)
+    if most and data.notes.get("length", 0) > most:
         raise InputError(f"data.length is {data.notes['length']}, and model {name} takes {most} tokens. Lower it.")
-    if is_causal and getattr(model.config, "is_decoder", None) is False and type(model.config) in _masked_kinds():
+    if is_causal and getattr(model.config, "is_decoder", None) is False and type(model.config) in MASKED:
         raise InputError(f"model {name} sees the tokens that it is to predict. Name a causal one, such as GPT-2.")
     body = f"{model.base_model_prefix}."
     if missing := sorted(key for key in report["missing_keys"] if key.startswith(body) and "pooler" not in key):
         log.warning(f"model {name} has no weights for {missing[0]} and {len(missing) - 1} more, which start at random.")
-
-
-def _masked_kinds() -> Any:
-    from transformers import MODEL_FOR_MASKED_LM_MAPPING
-
-    return MODEL_FOR_MASKED_LM_MAPPING
 
 
 @contextmanager
