@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from quorumsgd.aggregators.rows import LARGEST_SQUARABLE
-from quorumsgd.config.target_scale import TargetScale
+from quorumsgd.config.values import TargetScale
 from quorumsgd.errors import shown
 from quorumsgd.hardware.devices import all_finite
 from quorumsgd.messages import ROW, Failure

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from quorumsgd.compute.learner import Learner
 from quorumsgd.compute.output_scale import OutputScale
 from quorumsgd.config.schema import Config, Resolved
-from quorumsgd.config.target_scale import TargetScale
+from quorumsgd.config.values import TargetScale
 from quorumsgd.data.samples import Batch, Data
 from quorumsgd.data.user import UserSamples
 from quorumsgd.errors import InputError
