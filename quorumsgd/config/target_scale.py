@@ -1,1 +1,0 @@
-from quorumsgd.config.values import TargetScale as TargetScale
