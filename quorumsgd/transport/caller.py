@@ -69,7 +69,8 @@ class Caller:
                 end = min(end, self.now() + STOP_GRACE)
             limit = min(end, started + self._worth_waiting(pending, reply_seconds)) if enough() else end
             is_last_look = self.now() >= limit
-            for event in self._events(limit):
+            next_look = limit if self.transport.is_static else min(limit, self.now() + POLL_SECONDS)
+            for event in self._noted(next_look):
                 if event.peer in pending:
                     pending.remove(event.peer)
                     reply_seconds += [event.at - started] if isinstance(event, Reply) else []
@@ -171,7 +172,7 @@ class Caller:
         return self._grace * statistics.median(reply_seconds) if self._grace and reply_seconds else math.inf
 
     def _catch_up(self, until: float = -math.inf) -> None:
-        for _ in self._noted(self.transport.events(until)):
+        for _ in self._noted(until):
             pass  # a reply that nobody waits for any more can never pass for a new one
         for peer, line in [item for item in self._lines.items() if item[1].op is not None]:
             patience = DEADLINES_BEFORE_REDIAL * self._deadline * 2 ** self._redials[peer]  # each redial costs an id
@@ -179,13 +180,9 @@ class Caller:
                 self._redials[peer] += 1
                 self.transport.drop(peer, f"no reply for {patience:g} seconds, so it is dialled again")
 
-    def _events(self, until: float) -> Iterator[Reply | Left]:
-        next_look = until if self.transport.is_static else min(until, self.now() + POLL_SECONDS)
-        return self._noted(self.transport.events(next_look))
-
-    def _noted(self, events: Iterator[Reply | Change]) -> Iterator[Reply | Left]:
+    def _noted(self, until: float) -> Iterator[Reply | Left]:
         """Keep track of every event, and yield those that end a request."""
-        for event in events:
+        for event in self.transport.events(until):
             if isinstance(event, Reply):
                 if self._says_busy(event):
                     yield from self._poll(event.peer)

@@ -56,7 +56,8 @@ def first_addresses() -> dict[str, str]:
 
 
 def listen_at(ip: str, port: int) -> socket.socket:
-    (listener := reserve(ip, port)).listen(128)
+    listener = reserve(ip, port)
+    listener.listen(128)
     return listener
 
 
@@ -153,12 +154,13 @@ def sever(ip: str, port: int) -> None:
 def own_sockets() -> Iterator[tuple[int, socket.socket]]:
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         try:
-            handle = _handle_of(descriptor) if _is_socket(descriptor) else None
+            if not os.readlink(f"/proc/self/fd/{descriptor}").startswith("socket:"):
+                continue
+            handle = _handle_of(descriptor)
         except OSError:  # another thread closed it meanwhile
             continue
-        if handle is not None:
-            with handle:
-                yield descriptor, handle
+        with handle:
+            yield descriptor, handle
 
 
 def _handle_of(descriptor: int) -> socket.socket:
@@ -168,7 +170,3 @@ def _handle_of(descriptor: int) -> socket.socket:
     except OSError:
         os.close(copy)
         raise
-
-
-def _is_socket(descriptor: int) -> bool:
-    return os.readlink(f"/proc/self/fd/{descriptor}").startswith("socket:")

@@ -8,6 +8,7 @@ import struct
 import threading
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import accumulate
 from typing import Any
 
@@ -87,10 +88,8 @@ class Channel:
 
     def hang_up(self) -> None:
         """Wake the reader, and so end the gateway."""
-        try:
+        with suppress(OSError):
             self.connection.shutdown(socket.SHUT_RDWR)
-        except OSError:
-            return
 
     def _read(self, buffer: bytearray | memoryview) -> bytes:
         left = memoryview(buffer)

@@ -30,11 +30,6 @@ HASTY_DIALS = 20  # more than a sound peer makes in that time
 SECONDS_BETWEEN_REPORTS = 60  # of one kind of refusal of one rank
 
 
-class _Shut(Exception):
-    def __init__(self, code: grpc.StatusCode, detail: str) -> None:
-        self.ending = Ending(code, detail)
-
-
 class Hub:
     """It lasts as long as the process."""
 
@@ -96,17 +91,17 @@ class Hub:
                 stream = self._open(peer, holder, pieces, context, source)
                 self._introduce_servers(stream)
                 yield from stream.written()
-        except _Shut as shut:
-            context.set_code(shut.ending.code)
-            context.set_details(shut.ending.detail)
+        except Ending as ending:
+            context.set_code(ending.code)
+            context.set_details(ending.detail)
 
     def _admit(self, holder: Holder, source: str) -> Peer:
         peer = self._peers.get(holder.name)
         if peer is None:
-            raise _Shut(FOR_GOOD, f"the job has no {holder.name}. Have the server resumed with more workers.")
+            raise Ending(FOR_GOOD, f"the job has no {holder.name}. Have the server resumed with more workers.")
         if flaw := self._flaw_of(holder):
             self._report(peer, "certificate", source, flaw)
-            raise _Shut(FOR_GOOD, f"{flaw}. {renewal(holder.name)}")
+            raise Ending(FOR_GOOD, f"{flaw}. {renewal(holder.name)}")
         if holder.serial > self._serial_of(peer):
             self._revocations.refresh([holder])
         with self._lock:
@@ -116,7 +111,7 @@ class Hub:
         if is_hasty:
             if hasty >= HASTY_DIALS:
                 self._report(peer, "flood", source, FLOODING)
-            raise _Shut(FOR_NOW, "it dials too often")
+            raise Ending(FOR_NOW, "it dials too often")
         return peer
 
     def _hear_hello(self, peer: Peer, pieces: Iterator[bytes], context: Any, source: str) -> dict[str, Any]:
@@ -133,10 +128,10 @@ class Hub:
             if identity != WANTS_DESCRIPTION and (difference := self._credentials.difference(peer, identity)):
                 raise Refused(difference)
         except (StopIteration, grpc.RpcError):
-            raise _Shut(FOR_NOW, "it has said nothing") from None
+            raise Ending(FOR_NOW, "it has said nothing") from None
         except Refused as refusal:
             self._report(peer, "job", source, str(refusal))
-            raise _Shut(FOR_GOOD, f"{str(refusal)[:2000]}.\nStart it with the server's config and data.") from None
+            raise Ending(FOR_GOOD, f"{str(refusal)[:2000]}.\nStart it with the server's config and data.") from None
         finally:
             if self._awaiting_hello.get(peer) is context:
                 del self._awaiting_hello[peer]
@@ -148,7 +143,7 @@ class Hub:
         stream = Stream(transport, peer, holder, context, source)
         with transport.lock:
             if transport.ending is not None:
-                raise _Shut(*transport.ending)
+                raise Ending(transport.ending.code, transport.ending.detail)
             if (older := transport.streams.get(peer.rank)) and not self._end_if_flawed(older):
                 older.end(f"a process at {source} has taken its place", FOR_GOOD, "Give each process its own rank.")
             transport.streams[peer.rank] = stream

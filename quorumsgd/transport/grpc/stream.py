@@ -26,9 +26,9 @@ class Request(NamedTuple):
     reply_limit: Limit
 
 
-class Ending(NamedTuple):
-    code: grpc.StatusCode
-    detail: str
+class Ending(Exception):
+    def __init__(self, code: grpc.StatusCode, detail: str) -> None:
+        self.code, self.detail = code, detail
 
 
 class Stream:
