@@ -2,6 +2,7 @@
 
 import socket
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
 from quorumsgd.config.cluster import Peer, Role, all_peers
@@ -23,9 +24,14 @@ class Endpoint:
     directory: ServerDirectory | None = None  # under grpc, with a master and further servers
 
     @property
+    def by_role(self) -> dict[str, list[Peer]]:
+        """`peers_of` lists those of one role together."""
+        return {role: list(peers) for role, peers in groupby(self.peers, lambda peer: peer.role)}
+
+    @property
     def servers(self) -> list[Peer]:
         """Those among its peers."""
-        return [peer for peer in self.peers if peer.role == "server"]
+        return self.by_role.get("server", [])
 
 
 def has_port(role: Role, transport: str, servers: int) -> bool:

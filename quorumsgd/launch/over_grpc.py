@@ -8,7 +8,6 @@ from quorumsgd.record.resume import Start
 from quorumsgd.transport.base import Transport
 from quorumsgd.transport.grpc.dialler import Dialler
 from quorumsgd.transport.grpc.hub import Hub
-from quorumsgd.transport.pieces import ReplyLimit
 from quorumsgd.transport.revocations import Revocations
 from quorumsgd.transport.server_tracker import ServerTracker
 
@@ -28,7 +27,7 @@ def connect_worker(plan: Plan, endpoint: Endpoint, tracker: ServerTracker) -> No
 def connect_server(plan: Plan, endpoint: Endpoint, start: Start, tracker: ServerTracker | None) -> dict[str, Transport]:
     assert endpoint.port is not None
     peers, address = endpoint.peers, Address(*endpoint.port.getsockname()[:2])
-    limits: dict[str, ReplyLimit] = {peer.role: Limits(plan).by_role[peer.role] for peer in (peers[0], peers[-1])}
+    limits = {role: Limits(plan).by_role[role] for role in endpoint.by_role}
     revocations = Revocations(endpoint.keys_folder, start.folder if endpoint.keys_folder else None)
     hub = Hub(endpoint.credentials, address, peers, limits, revocations, endpoint.deadline, endpoint.directory)
     if tracker is not None:

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from quorumsgd.config.cluster import Peer
 from quorumsgd.errors import InputError
 from quorumsgd.launch.endpoint import Endpoint
 from quorumsgd.launch.limits import Limits
@@ -33,42 +32,32 @@ def connect_worker(plan: Plan, endpoint: Endpoint, tracker: ServerTracker) -> No
 
 def connect_server(plan: Plan, endpoint: Endpoint, start: Start, tracker: ServerTracker | None) -> dict[str, Transport]:
     """Return a transport for each role among its peers. Only one of several servers has a `tracker`."""
-    peers = endpoint.peers
-    by_role: dict[str, list[Peer]] = {}
-    for peer in peers:
-        by_role.setdefault(peer.role, []).append(peer)
     if endpoint.fork_server is not None:
-        return _through_gateways(plan, endpoint, endpoint.fork_server, by_role, tracker)
+        return _through_gateways(Limits(plan), endpoint, tracker)
     agent = _agent(endpoint)
     if tracker is None:
         sockets.close_listener(agent.ip, agent.port)
     else:
         _answer(endpoint, agent, tracker)
-    return {
-        role: RpcTransport(
-            agent, endpoint.credentials, some, endpoint.locate, endpoint.deadline, MOST_IDS * len(some) // len(peers)
-        )
-        for role, some in by_role.items()
-    }
+    transports: dict[str, Transport] = {}
+    for role, peers in endpoint.by_role.items():
+        ids = MOST_IDS * len(peers) // len(endpoint.peers)
+        transports[role] = RpcTransport(agent, endpoint.credentials, peers, endpoint.locate, endpoint.deadline, ids)
+    return transports
 
 
-def _through_gateways(
-    plan: Plan,
-    endpoint: Endpoint,
-    fork_server: ForkServer,
-    by_role: dict[str, list[Peer]],
-    tracker: ServerTracker | None,
-) -> dict[str, Transport]:
-    limits = Limits(plan)
+def _through_gateways(limits: Limits, endpoint: Endpoint, tracker: ServerTracker | None) -> dict[str, Transport]:
+    fork_server = endpoint.fork_server
+    assert fork_server is not None
     if tracker is not None and endpoint.port is not None:
         order = {
             "interface": sockets.interface_of(endpoint.port.getsockname()[0]),
             "largest": limits.largest_reply_of("server"),
         }
-        GatewayAcceptor(fork_server, endpoint.port, by_role["server"], tracker, order)
+        GatewayAcceptor(fork_server, endpoint.port, endpoint.servers, tracker, order)
     return {
         role: GatewayTransport(fork_server, some, endpoint.locate, limits.by_role[role], limits.largest_reply_of(role))
-        for role, some in by_role.items()
+        for role, some in endpoint.by_role.items()
     }
 
 
