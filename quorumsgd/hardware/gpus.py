@@ -27,15 +27,11 @@ def gpu_count() -> int:
 @contextmanager
 def counting_safely() -> Iterator[None]:
     """Keep the driver stopped even if a user's code or a library asks torch for MIG devices."""
-    if "MIG-" not in os.environ.get("CUDA_VISIBLE_DEVICES", ""):
+    with ExitStack() as undo:
+        if "MIG-" in os.environ.get("CUDA_VISIBLE_DEVICES", ""):
+            count = gpu_count()
+            _set_attribute(torch.cuda, "device_count", lambda: count, undo)
         yield
-        return
-    count, own = gpu_count(), torch.cuda.device_count
-    torch.cuda.device_count = _always(count)
-    try:
-        yield
-    finally:
-        torch.cuda.device_count = own
 
 
 def use_device(device: torch.device) -> None:
@@ -96,8 +92,8 @@ def torch_settings(deterministic: bool, allows_tf32: bool) -> Iterator[None]:
                 warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
             )
             torch.use_deterministic_algorithms(True)
-            _switch_off(torch.backends.cudnn, "benchmark", undo)
-            _switch_off(torch.utils.deterministic, "fill_uninitialized_memory", undo)  # a pass over each new tensor
+            _set_attribute(torch.backends.cudnn, "benchmark", False, undo)
+            _set_attribute(torch.utils.deterministic, "fill_uninitialized_memory", False, undo)  # it costs a pass
         if not allows_tf32:
             undo.enter_context(fp32_precision_kept())
             FULL_PRECISION.apply()
@@ -109,19 +105,15 @@ def _counted_in_child(visible: str, count: Callable[[], int]) -> int:
     return int(in_child(count, "counts the GPUs"))
 
 
-def _always(count: int) -> Callable[[], int]:
-    return lambda: count
-
-
 def _compute_on(device: torch.device) -> None:
     if device.type == "cuda":
         use_device(device)
         torch.ones(1, device=device).sum().item()
 
 
-def _switch_off(owner: object, flag: str, undo: ExitStack) -> None:
-    undo.callback(setattr, owner, flag, getattr(owner, flag))
-    setattr(owner, flag, False)
+def _set_attribute(owner: object, name: str, value: object, undo: ExitStack) -> None:
+    undo.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
 
 
 def _set_variable(name: str, value: str | None, undo: ExitStack | None = None) -> None:

@@ -1,5 +1,6 @@
 """Checkpoints: a folder for each step, of safetensors files and a JSON manifest, that appears whole or not at all."""
 
+import hashlib
 import json
 import logging
 import re
@@ -88,7 +89,8 @@ class Draft:
         final = self._folder / _name(self._step)
         with writing(final):
             files = {path.stem: _hash_file(path) for path in sorted(self._draft.glob("*.safetensors"))}
-            state = state | ({"without_state": sorted(self.without_state)} if self.without_state else {})
+            if self.without_state:
+                state = state | {"without_state": sorted(self.without_state)}
             content = json.loads(strict_json({"step": self._step, "files": files, "state": state}))
             manifest = {"format": FORMAT, "blake3": _hash_json(content), "content": content}
             (self._draft / MANIFEST).write_text(strict_json(manifest, indent=1))
@@ -171,8 +173,5 @@ def _hash_json(content: Any) -> str:
 
 
 def _hash_file(path: Path) -> str:
-    hasher = blake3()
     with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            hasher.update(chunk)
-    return hasher.hexdigest()
+        return hashlib.file_digest(file, blake3).hexdigest()  # type: ignore[arg-type]
