@@ -1,10 +1,12 @@
 """What a process that answers servers knows of them, on any transport."""
 
 import logging
+import os
 import threading
 
 from quorumsgd.config.cluster import Peer
 from quorumsgd.errors import InputError, RunError
+from quorumsgd.messages import Crash, Delayed, Message
 from quorumsgd.system.clock import Clock
 from quorumsgd.transport.base import Service, WarnOnce
 
@@ -51,6 +53,16 @@ class ServerTracker:
         self._alone_since = self._clock.now()
         (self._present.add if present else self._present.discard)(server)
         self.service.presence(server, present)
+
+    def reply_to(self, server: int, request: Message, gone: threading.Event) -> Message:
+        """Ask the service, and act out a crash or a delay. `gone` cuts the delay short."""
+        answer = self.service.handle(server, request)
+        if isinstance(answer, Crash):
+            os._exit(1)
+        if isinstance(answer, Delayed):
+            gone.wait(min(answer.seconds, threading.TIMEOUT_MAX))
+            return answer.reply
+        return answer
 
     @property
     def service(self) -> Service:

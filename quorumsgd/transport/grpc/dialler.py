@@ -1,7 +1,6 @@
 """The end that dials a server, and then answers it. It listens nowhere."""
 
 import json
-import os
 import socket
 import ssl
 import threading
@@ -17,7 +16,7 @@ import grpc
 
 from quorumsgd.config.cluster import Address, Peer
 from quorumsgd.errors import cause, printable
-from quorumsgd.messages import Crash, Delayed, error_reply
+from quorumsgd.messages import error_reply
 from quorumsgd.transport.base import MASTER
 from quorumsgd.transport.certificates import Certificate, renewal
 from quorumsgd.transport.credentials import WANTS_DESCRIPTION, Credentials, own_release
@@ -114,12 +113,7 @@ class Dialler:
                 if self._take_hints(first):
                     continue
                 request, reply_limit = join(first, call, limit)
-                answer = tracker.service.handle(self.server.rank, request)
-                if isinstance(answer, Crash):
-                    os._exit(1)
-                if isinstance(answer, Delayed):
-                    gone.wait(min(answer.seconds, threading.TIMEOUT_MAX))
-                    answer = answer.reply
+                answer = tracker.reply_to(self.server.rank, request, gone)
                 try:
                     yield from cut(answer, reply_limit)
                 except (RuntimeError, TypeError, ValueError) as error:  # such as a sparse tensor from a plug-in

@@ -1,12 +1,11 @@
 """The answering end of the RPC transport: a fixed port for introductions, and an RPC port that is mostly shut."""
 
-import os
 import socket
 import threading
 from dataclasses import dataclass, field
 
 from quorumsgd.config.cluster import Peer
-from quorumsgd.messages import HELLO, Crash, Delayed, Message
+from quorumsgd.messages import HELLO, Message
 from quorumsgd.transport import sockets
 from quorumsgd.transport.credentials import Credentials
 from quorumsgd.transport.frames import Frame, Refused, encode
@@ -90,13 +89,8 @@ class Callee:
         except Refused as refusal:
             self._tracker.note_refusal(f"a request: {refusal}")
             return NOTHING
-        server, service = caller.handshake.peer.rank, self._tracker.service
-        answer = Message(HELLO, 0) if request.op == HELLO else service.handle(server, request)
-        if isinstance(answer, Crash):
-            os._exit(1)
-        if isinstance(answer, Delayed):
-            caller.gone.wait(min(answer.seconds, threading.TIMEOUT_MAX))
-            answer = answer.reply
+        server = caller.handshake.peer.rank
+        answer = Message(HELLO, 0) if request.op == HELLO else self._tracker.reply_to(server, request, caller.gone)
         return caller.handshake.session.seal(encode(answer), REPLY, number)
 
     def _admit(self, frame: Frame) -> tuple[_Caller, int, Message]:
