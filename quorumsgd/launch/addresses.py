@@ -38,8 +38,9 @@ def public_ip(own: Address, interface: str | None) -> str:
     """Under grpc a server listens at all its addresses, since the listed one may be a NAT's. Loopback stays so."""
     if interface:
         return _interface_ip(interface)
+    host = "127.0.0.1" if own.host == "localhost" else own.host
     with suppress(ValueError):
-        if ipaddress.ip_address(host := "127.0.0.1" if own.host == "localhost" else own.host).is_loopback:
+        if sockets.is_loopback(host):
             return host
     return "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
 

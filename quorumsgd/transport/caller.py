@@ -71,10 +71,12 @@ class Caller:
             is_last_look = self.now() >= limit
             next_look = limit if self.transport.is_static else min(limit, self.now() + POLL_SECONDS)
             for event in self._noted(next_look):
-                if event.peer in pending:
-                    pending.remove(event.peer)
-                    reply_seconds += [event.at - started] if isinstance(event, Reply) else []
-                    yield event.peer, event.outcome if isinstance(event, Reply) else LOST
+                if event.peer not in pending:
+                    continue
+                pending.remove(event.peer)
+                if isinstance(event, Reply):
+                    reply_seconds.append(event.at - started)
+                yield event.peer, event.outcome if isinstance(event, Reply) else LOST
             if is_last_look:
                 break
         for peer in sorted(pending):
@@ -132,7 +134,8 @@ class Caller:
         """Return why not, for those that could not be sent."""
         unsent = {}
         for peer, request in requests.items():
-            if (line := self._lines.get(peer)) is None:
+            line = self._lines.get(peer)
+            if line is None:
                 unsent[peer] = LOST
             elif line.op is not None:
                 unsent[peer] = self._why_late(line)
