@@ -38,11 +38,12 @@ class JsonLinesFiles(Callback):
         self._suspicion.write(suspicion)
 
     def sync(self) -> None:
-        self._metrics.sync()
+        with writing(self._metrics.path):
+            os.fsync(self._metrics.file.fileno())
 
     def ended(self) -> None:
-        for file in (self._metrics, self._events, self._suspicion):
-            file.close()
+        for lines in (self._metrics, self._events, self._suspicion):
+            lines.file.close()
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
@@ -61,7 +62,7 @@ class _File:
     def __init__(self, path: Path) -> None:
         self.path = path
         with writing(path):
-            self._file = path.open("a+b", buffering=0)
+            self.file = path.open("a+b", buffering=0)
 
     def cut_after(self, last: float) -> list[int]:
         """Cut off a torn line, and the lines of later steps. Return the steps that are left."""
@@ -72,21 +73,14 @@ class _File:
                 if line.endswith(b"\n") and (record := _parsed(line)) and record["step"] <= last:
                     steps.append(record["step"])
                     kept = position
-            self._file.truncate(kept)
+            self.file.truncate(kept)
         return steps
 
     def write(self, record: Record) -> None:
         line = (strict_json(dict(record)) + "\n").encode()
         with writing(self.path):
             while line:
-                line = line[self._file.write(line) :]
-
-    def sync(self) -> None:
-        with writing(self.path):
-            os.fsync(self._file.fileno())
-
-    def close(self) -> None:
-        self._file.close()
+                line = line[self.file.write(line) :]
 
 
 def _parsed(line: bytes) -> dict[str, Any] | None:

@@ -4,13 +4,12 @@ import math
 import os
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from quorumsgd.errors import InputError, cause, reading
 from quorumsgd.record.callbacks import Callback, Record
-from quorumsgd.record.json_lines import METRICS
+from quorumsgd.record.json_lines import METRICS, records_in
 from quorumsgd.record.migrations import upgraded_mlflow_record
 from quorumsgd.registry import CALLBACKS
 from quorumsgd.system.files import write_text
@@ -103,8 +102,8 @@ class Mlflow(Callback):
                 if not line.endswith(b"\n"):  # it is being written
                     break
                 offset += len(line)
-                with suppress(ValueError):  # a line that a crash has torn
-                    metrics += [Metric(*fields) for fields in self._unsent(json.loads(line))]
+                for record in records_in([line]):
+                    metrics += [Metric(*fields) for fields in self._unsent(record)]
                 if len(metrics) > MOST_IN_A_BATCH:
                     yield metrics, offset
                     metrics = []
