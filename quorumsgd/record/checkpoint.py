@@ -174,4 +174,4 @@ def _hash_json(content: Any) -> str:
 
 def _hash_file(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, blake3).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, blake3).hexdigest()  # type: ignore[type-var]
