@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from quorumsgd.errors import reading
 from quorumsgd.record.layout import MODEL, SUMMARY
 from quorumsgd.record.migrations import upgraded_summary
 from quorumsgd.record.model_file import write_model
@@ -106,4 +107,5 @@ def bans_text(summary: Mapping[str, Any]) -> str:
 
 
 def read_summary(folder: Path) -> dict[str, Any]:
-    return upgraded_summary(json.loads((folder / SUMMARY).read_bytes()))
+    with reading(folder / SUMMARY, "Resume the run, which writes it again."):
+        return upgraded_summary(json.loads((folder / SUMMARY).read_bytes()))
