@@ -129,12 +129,11 @@ class Plan:
             indices = np.arange(len(samples or ()))
         if not samples:
             raise InputError(f"data {config.data.name} has no training samples for worker {rank}. Give it some.")
-        if isinstance(samples, Stream):
-            stream = StreamShard(samples, indices, config.batch, config.seed, number)
-            stream.shards = config.workers // self.method.ranks_per_shard
-            stream.kept = 2 * config.accumulate
-            return stream
         shard = Shard(samples, indices, config.batch, config.seed, number)
+        if isinstance(samples, Stream):
+            shard = StreamShard(samples, indices, config.batch, config.seed, number)
+            shard.shards = config.workers // self.method.ranks_per_shard
+            shard.kept = 2 * config.accumulate
         return balanced(shard, config, self.data) if config.balance_classes else shard
 
 

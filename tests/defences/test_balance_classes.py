@@ -159,3 +159,17 @@ def test_a_job_that_it_does_not_suit_is_refused_with_the_cause(keys, message):
 def test_a_method_that_it_does_not_suit_is_refused(method):
     with pytest.raises(InputError, match=f"balance_classes needs .*, but method is {method}: "):
         run(JOB | {"method": method})
+
+
+def test_a_private_stream_is_refused_and_not_trained_unbalanced():
+    pairs = torch.utils.data.TensorDataset(torch.rand(8, 2), torch.arange(8) % 2)
+
+    class Streamed(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return (pairs[number] for number in range(8))
+
+    def data(rank):
+        return (None, pairs) if rank is None else (Streamed(), None)
+
+    with pytest.raises(QuorumError, match="has no single class"):
+        run({"data": data, "balance_classes": True, "workers": 2, "steps": 1, "transport": "inprocess"})
