@@ -171,5 +171,5 @@ def test_a_private_stream_is_refused_and_not_trained_unbalanced():
     def data(rank):
         return (None, pairs) if rank is None else (Streamed(), None)
 
-    with pytest.raises(QuorumError, match="has no single class"):
+    with pytest.raises(InputError, match="has no single class"):
         run({"data": data, "balance_classes": True, "workers": 2, "steps": 1, "transport": "inprocess"})
