@@ -29,9 +29,7 @@ def run_cell(plan: Callable[[], Plan], folder: Path) -> None:
     handler = logging.FileHandler(folder / "log.txt", encoding="utf-8")
     log.handlers, log.propagate = [handler], False
     try:
-        results = run_plan(plan(), folder, True, Callback())
-        if results != folder:
-            record_failure(folder, f"server 0 did not finish. The results are in {results}.")
+        run_plan(plan(), folder, True, Callback())
     except Interrupted:
         pass
     except (Exception, SystemExit) as error:

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from quorumsgd.errors import check_format, reading
-from quorumsgd.record.migrations import upgraded_summary
+from quorumsgd.record.layout import results_folder
+from quorumsgd.record.summary import read_summary
 from quorumsgd.system.files import strict_json, write_text
 
 FORMAT = 1
@@ -61,7 +62,7 @@ class Manifest:
 def outcome_in(folder: Path) -> Outcome:
     """A summary that cannot be read counts as missing, so that the cell is resumed from its last checkpoint."""
     try:
-        summary = upgraded_summary(json.loads((folder / "summary.json").read_bytes()))
+        summary = read_summary(results_folder(folder))
         return Outcome(summary["status"], summary=summary)
     except (OSError, ValueError, LookupError, TypeError):
         pass

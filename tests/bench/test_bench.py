@@ -16,11 +16,13 @@ from quorumsgd.bench.grid import READY_MADE, read_grid
 from quorumsgd.bench.imports import imported_files
 from quorumsgd.bench.labels import label_of
 from quorumsgd.bench.naming import cell_folder
+from quorumsgd.bench.record import Manifest
+from quorumsgd.bench.report.results import Results
 from quorumsgd.launch.local import prepare_local
 from quorumsgd.plan.memo import Memo
 from quorumsgd.plan.prepare import check_names
 from quorumsgd.registry import ATTACKS
-from tests.commands import alive, metrics, until
+from tests.commands import alive, metrics, summary, until
 
 BASE = {"workers": 5, "f": 1, "steps": 6}
 OWN_RULE = """
@@ -28,6 +30,13 @@ import os, signal
 def broken(rows): raise ValueError("no such luck")
 def fatal(rows): os.kill(os.getpid(), signal.SIGKILL)
 def mean(rows): return rows.mean(0)
+"""
+ENDS_SERVER_0 = """
+import multiprocessing, os, signal
+def mean(rows):
+    if multiprocessing.current_process().name == "server-0":
+        os.kill(os.getpid(), signal.SIGKILL)
+    return rows.mean(0)
 """
 
 
@@ -62,6 +71,20 @@ def test_each_cell_is_the_run_of_its_config_and_every_outcome_is_recorded(comman
     assert (tmp_path / "out/report.html").exists()
     assert "; 0 would run" in bench(commands, "--dry-run", **grid).succeeds().output
     assert "; 4 would run" in bench(commands, "--dry-run", "--retry-failed", **grid).succeeds().output
+
+
+def test_a_cell_whose_first_server_has_died_has_the_result_of_the_next(commands, tmp_path):
+    (tmp_path / "own.py").write_text(ENDS_SERVER_0)
+    base = {"workers": 2, "steps": 3, "servers": 4, "f_servers": 1, "transport": "rpc", "eval_every": 1}
+    grid, out = {"base": base, "vary": {"rule": ["own.py:mean"]}}, tmp_path / "out"
+    bench(commands, **grid).succeeds()
+    (row,) = results(out)
+    cell = out / row["folder"]
+    assert not (cell / "summary.json").exists() and not (cell / "failure.txt").exists()
+    assert (row["status"], row["model_sha256"]) == ("finished", summary(cell / "server-1")["model_sha256"])
+    (reported,) = Results(Manifest.read(out), out).runs
+    assert set(reported.course.curves["accuracy"]) == {1, 2, 3}
+    assert "; 0 would run" in bench(commands, "--dry-run", "--retry-failed", **grid).succeeds().output
 
 
 def test_a_grown_grid_reuses_its_cells_and_a_changed_one_does_not(commands, tmp_path):

@@ -14,6 +14,7 @@ from quorumsgd.bench.record import Cell, Manifest, Outcome
 from quorumsgd.bench.report.course import Course, read_course
 from quorumsgd.bench.report.table import Number, Table
 from quorumsgd.config.schema import default_name
+from quorumsgd.record.layout import results_folder
 from quorumsgd.record.summary import SUCCESS, SUSPECT, on_validation
 
 Key = TypeVar("Key")
@@ -191,7 +192,7 @@ def _with_course(run: Run, score: Score) -> Run:
     """An attack's success counts when it stops, or else at the end. Of several, the highest counts."""
     summary, stops = run.outcome.summary, run.cell.stops
     later = max(stops) + AFTERMATH if stops else -1
-    course = read_course(run.folder, [score.name, SUCCESS], [*stops, later])
+    course = read_course(results_folder(run.folder), [score.name, SUCCESS], [*stops, later])
     rates, successes = course.curves.get(SUCCESS, {}), {}
     if SUCCESS in summary:
         at_stops = [rates.get(step, summary[SUCCESS]) for step in stops] or [summary[SUCCESS]]
