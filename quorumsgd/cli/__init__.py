@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pkgutil import resolve_name
 
 from quorumsgd.cli.arguments import build_parser
 from quorumsgd.errors import QuorumError
@@ -24,13 +25,7 @@ class _Console(logging.Handler):
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
-
-    def dispatch() -> None:
-        from quorumsgd.cli import commands
-
-        getattr(commands, f"{arguments.command}_command")(arguments)
-
-    status = guarded(dispatch)
+    status = guarded(lambda: resolve_name(arguments.handler)(arguments))
     if arguments.command in ("server", "worker"):
         exit_now(status)
     return status

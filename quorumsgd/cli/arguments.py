@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,8 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"quorumsgd {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-
-    def command(name: str, purpose: str, config: str | None = None) -> argparse.ArgumentParser:
-        return _add_command(commands, name, purpose, config)
-
+    command = partial(_add_command, commands, "commands")
+    operation = partial(_add_command, commands, "operate")
     run = command("run", "run a whole job on this host", config="?")
     run.add_argument("--out", type=_path, metavar="DIR", help="the run's folder (default: a new one under runs/)")
     server = command("server", "run one server of a cluster", config="?")
@@ -34,8 +33,9 @@ def build_parser() -> argparse.ArgumentParser:
     keys.add_argument("--out", type=_path, metavar="DIR", help="where to write them (default: the config's `keys`)")
     keys.add_argument("--renew", metavar="NAME", help="a new certificate, as for worker-3, that revokes the old one")
     keys.add_argument("--days", type=float, metavar="N", help="until a certificate expires (default: 365)")
-    status = command("status", "show a job's step, and the state of each worker")
-    evict, admit = command("evict", "shut a worker out of a job"), command("admit", "let an evicted worker back in")
+    status = operation("status", "show a job's step, and the state of each worker")
+    evict = operation("evict", "shut a worker out of a job")
+    admit = operation("admit", "let an evicted worker back in")
     for each in (status, evict, admit):
         each.add_argument("out", type=_path, metavar="DIR", help="the run's folder")
     status.add_argument("--json", action="store_true", help="print a JSON object")
@@ -50,16 +50,19 @@ def build_parser() -> argparse.ArgumentParser:
     corrupt = command("corrupt", "write the training images, warped, for the attack lotka_volterra", config="?")
     corrupt.add_argument("--out", type=_path, metavar="DIR", required=True, help="a new folder")
     command("check", "check a config, and print it with every default filled in", config="?")
-    listing = command("list", "list the plug-ins of one kind")
+    listing = _add_command(commands, "listing", "list", "list the plug-ins of one kind")
     listing.add_argument("kind", choices=list(REGISTRIES))
     listing.add_argument("--json", action="store_true", help="print a JSON list of objects")
     return parser
 
 
-def _add_command(group: Any, name: str, purpose: str, config: str | None = None) -> argparse.ArgumentParser:
-    """`config` is None for a command without one, "?" if it is optional, and "" if it is required."""
+def _add_command(
+    group: Any, module: str, name: str, purpose: str, config: str | None = None
+) -> argparse.ArgumentParser:
+    """`NAME_command` in `module` runs it. `config` is None without one, "?" if it is optional, and "" if required."""
     description = f"{purpose[0].upper()}{purpose[1:]}."
     sub: argparse.ArgumentParser = group.add_parser(name, help=purpose, description=description, allow_abbrev=False)
+    sub.set_defaults(handler=f"quorumsgd.cli.{module}:{name}_command")
     if config is not None:
         sub.add_argument("config", type=_path, metavar="CONFIG", nargs=config or None, help="a YAML config")
         purpose = "override a key, as in rule=krum or attack.z=2; may be repeated"
@@ -94,9 +97,10 @@ def _add_bench(bench: argparse.ArgumentParser) -> None:
 
 def _add_deploy(deploy: argparse.ArgumentParser) -> None:
     actions = deploy.add_subparsers(dest="action", required=True, metavar="ACTION")
-    ssh = _add_command(actions, "ssh", "run a job on hosts that you can reach with ssh", config="")
-    slurm = _add_command(actions, "slurm", "submit a job to Slurm", config="")
-    kubernetes = _add_command(actions, "kubernetes", "write manifests, a Dockerfile and a Compose file", config="")
+    command = partial(_add_command, actions, "deploy")
+    ssh = command("ssh", "run a job on hosts that you can reach with ssh", config="")
+    slurm = command("slurm", "submit a job to Slurm", config="")
+    kubernetes = command("kubernetes", "write manifests, a Dockerfile and a Compose file", config="")
     for target in (ssh, slurm, kubernetes):
         target.add_argument("--out", type=_path, metavar="DIR", required=True, help="the job's folder")
     for target in (ssh, slurm):
@@ -123,11 +127,11 @@ def _add_deploy(deploy: argparse.ArgumentParser) -> None:
         help="each server's gRPC port",
     )
     kubernetes.add_argument("--outside", type=int, default=0, metavar="N", help="the last N workers get no pod")
-    status = _add_command(actions, "status", "show the state of each process")
-    logs = _add_command(actions, "logs", "print each process's log")
+    status = command("status", "show the state of each process")
+    logs = command("logs", "print each process's log")
     logs.add_argument("--follow", action="store_true", help="go on until the job ends, and fetch its results")
     logs.add_argument("--only", metavar="NAME", help="one process, as in worker-3")
-    for action in (status, logs, _add_command(actions, "stop", "checkpoint and end the job, and fetch what it has")):
+    for action in (status, logs, command("stop", "checkpoint and end the job, and fetch what it has")):
         action.add_argument("out", type=_path, metavar="DIR", help="the job's folder")
 
 

@@ -1,6 +1,5 @@
-"""What each command does."""
+"""What each command does, except `deploy`, `list` and those that operate a running job."""
 
-import json
 import logging
 import tempfile
 import time
@@ -8,7 +7,6 @@ from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
 
-from quorumsgd.cli import operate
 from quorumsgd.config.load import config_yaml, load_config
 from quorumsgd.config.plugin import Plugin
 from quorumsgd.errors import InputError, RunError
@@ -87,18 +85,6 @@ def keys_command(arguments: Namespace) -> None:
         print(f"No process needs {AUTHORITY}.pem. Keep it safe, since it can sign for any rank.")
 
 
-def status_command(arguments: Namespace) -> None:
-    operate.print_status(arguments.out, arguments.json)
-
-
-def evict_command(arguments: Namespace) -> None:
-    operate.evict(arguments.out, arguments.rank)
-
-
-def admit_command(arguments: Namespace) -> None:
-    operate.admit(arguments.out, arguments.rank)
-
-
 def evaluate_command(arguments: Namespace) -> None:
     from quorumsgd.launch.scores import stored_scores
     from quorumsgd.launch.stored_model import find_model
@@ -117,12 +103,6 @@ def export_command(arguments: Namespace) -> None:
     stored = find_model(arguments.folder, arguments.best, arguments.step)
     print(f"wrote {arguments.out}: {export(stored, arguments.out, arguments.set)}.")
     stored.report_how_the_run_ended()
-
-
-def deploy_command(arguments: Namespace) -> None:
-    from quorumsgd.cli import deploy
-
-    getattr(deploy, f"{arguments.action}_action")(arguments)
 
 
 def bench_command(arguments: Namespace) -> None:
@@ -163,7 +143,8 @@ def corrupt_command(arguments: Namespace) -> None:
     from quorumsgd.attacks.faulty_images import write_faulty_images
     from quorumsgd.plan.prepare import prepare
 
-    if not isinstance(attack := config.attack, Plugin):
+    attack = config.attack
+    if not isinstance(attack, Plugin):
         raise InputError("corrupt takes its options from one attack, and the config lists several. Set attack to one.")
     options = {key: value for key, value in attack.options.items() if key != "folder"}  # which is yet to come
     plan = prepare(config.model_copy(update={"attack": Plugin(attack.name, options)}))
@@ -179,16 +160,6 @@ def check_command(arguments: Namespace) -> None:
     from quorumsgd.plan.prepare import prepare
 
     print(config_yaml((prepare if config.cluster else prepare_local)(config).config), end="")
-
-
-def list_command(arguments: Namespace) -> None:
-    from quorumsgd.cli.listing import describe, print_table
-
-    entries = describe(arguments.kind)
-    if arguments.json:
-        print(json.dumps(entries, indent=2))
-    else:
-        print_table(entries)
 
 
 def _rounded(value: object) -> str:

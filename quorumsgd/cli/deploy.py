@@ -13,14 +13,14 @@ from quorumsgd.deploy.ssh import SshJob
 from quorumsgd.errors import InputError, printable, suggest
 
 
-def ssh_action(arguments: Namespace) -> None:
+def ssh_command(arguments: Namespace) -> None:
     config = _config(arguments)
     seats = seats_of(config.options(HostOptions), {"servers": arguments.servers, "workers": arguments.workers})
     where = {"python": arguments.python, "workdir": arguments.workdir, "ssh_config": arguments.ssh_config}
     _launch(SshJob.plan(config, seats, arguments.out, arguments.resume, **where), arguments)
 
 
-def slurm_action(arguments: Namespace) -> None:
+def slurm_command(arguments: Namespace) -> None:
     config = _config(arguments)
     how = {"python": arguments.python, "gpus": arguments.gpus, "options": arguments.sbatch}
     job = SlurmJob.plan(config, arguments.out, arguments.resume, **how)
@@ -30,7 +30,7 @@ def slurm_action(arguments: Namespace) -> None:
     _launch(job, arguments)
 
 
-def kubernetes_action(arguments: Namespace) -> None:
+def kubernetes_command(arguments: Namespace) -> None:
     config = _config(arguments)
     from quorumsgd.plan.prepare import check_built_in
 
@@ -40,24 +40,25 @@ def kubernetes_action(arguments: Namespace) -> None:
     print(f"wrote {arguments.out}. Build the image from its Dockerfile, then run `kubectl apply -f` on its manifests/.")
 
 
-def status_action(arguments: Namespace) -> None:
+def status_command(arguments: Namespace) -> None:
     job = _open(arguments.out)
     for peer, state in job.states().items():
         details = [f"{key} {state[key]}" for key in ("pid", "restarts") if state.get(key)]
         print(printable(", ".join([f"{peer} on {job.place(peer)}: {state['state']}", *details])))
 
 
-def logs_action(arguments: Namespace) -> None:
+def logs_command(arguments: Namespace) -> None:
     job = _open(arguments.out)
-    if arguments.only not in (None, *(names := [peer.slug for peer in job.peers])):
+    names = [peer.slug for peer in job.peers]
+    if arguments.only not in (None, *names):
         raise InputError(f"--only names no process of this job. {suggest(arguments.only, names)}")
     if arguments.follow:
-        _finish(job.follow(arguments.only))
+        _follow(job, arguments.only)
     else:
         job.print_logs(arguments.only)
 
 
-def stop_action(arguments: Namespace) -> None:
+def stop_command(arguments: Namespace) -> None:
     _open(arguments.out).stop()
     print(f"the job has ended, and what it has is in {arguments.out}")
 
@@ -79,7 +80,7 @@ def _launch(job: SshJob | SlurmJob, arguments: Namespace) -> None:
         flush=True,
     )
     if not arguments.detach:
-        _finish(job.follow())
+        _follow(job)
 
 
 def _open(out: Path) -> Job:
@@ -87,5 +88,5 @@ def _open(out: Path) -> Job:
     return SshJob(out, record) if record["kind"] == "ssh" else SlurmJob(out, record)
 
 
-def _finish(folder: Path) -> None:
-    print(f"results are in {folder}")
+def _follow(job: Job, only: str | None = None) -> None:
+    print(f"results are in {job.follow(only)}")

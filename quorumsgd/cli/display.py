@@ -71,11 +71,9 @@ class PlainLines(Callback):
 
     def evaluated(self, record: Record) -> None:
         self._printed = time.monotonic()
+        parts = [self._position(record), self._status(record, record), self._suspected()]
         with suppress(OSError):  # a closed pipe must not end the run
-            print(
-                "  ".join(filter(None, [self._position(record), self._status(record, record), self._suspected()])),
-                flush=True,
-            )
+            print("  ".join(filter(None, parts)), flush=True)
 
     def _position(self, record: Record) -> str:
         return f"step {record['step']}/{self._steps}"
@@ -117,7 +115,8 @@ class LiveDisplay(PlainLines):
                 self._live.stop()
 
     def _render(self) -> Group:
-        if (record := self._latest) is None:
+        record = self._latest
+        if record is None:
             return Group(Text("waiting for the first replies"))
         bar = Table.grid(padding=(0, 2))
         bar.add_row(ProgressBar(self._steps, record["step"], width=40), Text(self._position(record)))

@@ -1,5 +1,7 @@
-"""A registry as data, and as a table."""
+"""`quorumsgd list`: a registry as data, and as a table."""
 
+import json
+from argparse import Namespace
 from typing import Any
 
 from rich.console import Console
@@ -21,7 +23,11 @@ def options_text(entry: dict[str, Any]) -> list[str]:
     return [f"{name} (required)" for name in entry["required"]] + defaults
 
 
-def print_table(entries: list[dict[str, Any]]) -> None:
+def list_command(arguments: Namespace) -> None:
+    entries = describe(arguments.kind)
+    if arguments.json:
+        print(json.dumps(entries, indent=2))
+        return
     has_bound = any("bound" in entry for entry in entries)
     table = Table("name", *["least n"] * has_bound, "options", "what it is", box=None, pad_edge=False)
     table.columns[0].no_wrap = True

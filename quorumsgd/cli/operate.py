@@ -1,6 +1,7 @@
 """`status`, `evict` and `admit`. They work through the run's folder alone, and start without torch."""
 
 import json
+from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,10 +17,10 @@ from quorumsgd.record.lock import is_locked
 from quorumsgd.record.status import STATUS, read_status
 
 
-def print_status(out: Path, as_json: bool) -> None:
-    folders, config = _open(out)
-    status = _status_in(next(filter(_is_running, folders), results_folder(out)), config)
-    if as_json:
+def status_command(arguments: Namespace) -> None:
+    folders, config = _open(arguments.out)
+    status = _status_in(next(filter(_is_running, folders), results_folder(arguments.out)), config)
+    if arguments.json:
         print(json.dumps(status, indent=2))
         return
     waiting = f", and waits: {status['waiting']}" if status["waiting"] else ""
@@ -28,18 +29,18 @@ def print_status(out: Path, as_json: bool) -> None:
         print(f"worker {worker['rank']}: {worker['state']}")
 
 
-def evict(out: Path, rank: int) -> None:
-    folders, config = _open(out)
-    _check_rank(rank, config)
+def evict_command(arguments: Namespace) -> None:
+    folders, config = _open(arguments.out)
+    rank = _checked_rank(arguments.rank, config.workers)
     if len(read_evictions(folders[0], config.workers) | {rank}) == config.workers:
         raise InputError(f"worker {rank} is the last that is not evicted. Admit another first, or stop the job.")
     _apply(write_eviction, folders, rank)
     print(f"worker {rank} is evicted {_when(folders, config)}.")
 
 
-def admit(out: Path, rank: int) -> None:
-    folders, config = _open(out)
-    _check_rank(rank, config)
+def admit_command(arguments: Namespace) -> None:
+    folders, config = _open(arguments.out)
+    rank = _checked_rank(arguments.rank, config.workers)
     for folder in folders:
         if rank in read_bans(folder, config.workers, config.f):
             raise InputError(
@@ -86,11 +87,10 @@ def _status_in(folder: Path, config: Config) -> dict[str, Any]:
     return {"status": status, "step": step, "steps": config.steps, "waiting": waiting, "workers": workers}
 
 
-def _check_rank(rank: int, config: Config) -> None:
-    if not 0 <= rank < config.workers:
-        raise InputError(
-            f"the rank is {rank}, but workers is {config.workers}. Give one from 0 to {config.workers - 1}."
-        )
+def _checked_rank(rank: int, workers: int) -> int:
+    if not 0 <= rank < workers:
+        raise InputError(f"the rank is {rank}, but workers is {workers}. Give one from 0 to {workers - 1}.")
+    return rank
 
 
 def _apply(change: Callable[[Path, int], None], folders: list[Path], rank: int) -> None:
