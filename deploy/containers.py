@@ -71,7 +71,8 @@ class Containers:
         (out / "manifests/job.yaml").write_text(_documents(manifests), encoding="utf-8")
         write_private(out / "manifests/secrets.yaml", _documents(of_role["server"] + of_role["worker"]))
         (out / "job.yaml").write_text(job, encoding="utf-8")
-        (out / "compose.yaml").write_text(dump_yaml(self._compose()), encoding="utf-8")
+        services = {peer.slug: self._compose_service(peer) for peer in self._peers}
+        (out / "compose.yaml").write_text(dump_yaml({"name": self.name, "services": services}), encoding="utf-8")
         (out / "Dockerfile").write_text(files("quorumsgd.deploy").joinpath("Dockerfile").read_text())
         (out / "out").mkdir()
 
@@ -79,10 +80,6 @@ class Containers:
     def _peers(self) -> list[Peer]:
         """Those that run in containers."""
         return all_peers(self.config.servers, self.config.workers - self.outside)
-
-    @property
-    def _suffix(self) -> str:
-        return Path(file_name(self.config.transport, self._peers[0])).suffix
 
     def _host(self, peer: Peer) -> str:
         return f"{self.name}-{peer.slug}.{self.name}"  # a pod's name in its headless Service
@@ -168,7 +165,8 @@ class Containers:
 
     def _container(self, role: Role) -> Manifest:
         port = PORT if has_port(role, self.config.transport, self.config.servers) else 0
-        key, own_key = f"{role}-$(RANK){self._suffix}", f"{KEYS}/own{self._suffix}"
+        suffix = Path(file_name(self.config.transport, Peer(role, 0))).suffix
+        key, own_key = f"{role}-$(RANK){suffix}", f"{KEYS}/own{suffix}"
         probe = {"exec": {"command": [*WRAPPER, "probe", f"{self.folder}/pod", str(port)]}, "timeoutSeconds": 10}
         index = {"fieldRef": {"fieldPath": "metadata.labels['apps.kubernetes.io/pod-index']"}}
         mounts = [
@@ -193,30 +191,28 @@ class Containers:
             "livenessProbe": probe | {"periodSeconds": 30},
         }
 
-    def _compose(self) -> Manifest:
-        # A count would give every container the same first GPUs. Given all, the ranks take them in turn.
-        gpus = {"driver": "nvidia", "count": "all", "capabilities": ["gpu"]}
-        services = {
-            peer.slug: {
-                "image": self.image.replace("$", "$$"),
-                "entrypoint": [*WRAPPER, "compose", "/tmp/supervisor", "quorumsgd"],
-                "command": node_arguments(peer.role, peer.rank, CONFIG, OUT),
-                "user": f"{os.getuid()}:{os.getgid()}",  # who can read the key files
-                "environment": CACHES,
-                "shm_size": "2gb",  # for the loaders' batches
-                "stop_grace_period": "30s",
-                "networks": {"default": {"aliases": [self._host(peer)]}},
-                "volumes": [
-                    f"./job.yaml:{CONFIG}:ro",
-                    f"./keys/{peer.slug}{self._suffix}:{KEYS}/{peer.slug}{self._suffix}:ro",
-                ]
-                + [f"./out:{OUT}"] * (peer.role == "server"),
-            }
-            | ({"ports": [f"{PORT + peer.rank}:{PORT}"]} if self.expose and peer.role == "server" else {})
-            | ({"deploy": {"resources": {"reservations": {"devices": [gpus]}}}} if self.gpus else {})
-            for peer in self._peers
+    def _compose_service(self, peer: Peer) -> Manifest:
+        key = file_name(self.config.transport, peer)
+        service: Manifest = {
+            "image": self.image.replace("$", "$$"),
+            "entrypoint": [*WRAPPER, "compose", "/tmp/supervisor", "quorumsgd"],
+            "command": node_arguments(peer.role, peer.rank, CONFIG, OUT),
+            "user": f"{os.getuid()}:{os.getgid()}",  # who can read the key files
+            "environment": CACHES,
+            "shm_size": "2gb",  # for the loaders' batches
+            "stop_grace_period": "30s",
+            "networks": {"default": {"aliases": [self._host(peer)]}},
+            "volumes": [f"./job.yaml:{CONFIG}:ro", f"./keys/{key}:{KEYS}/{key}:ro"],
         }
-        return {"name": self.name, "services": services}
+        if peer.role == "server":
+            service["volumes"].append(f"./out:{OUT}")
+            if self.expose:
+                service["ports"] = [f"{PORT + peer.rank}:{PORT}"]
+        if self.gpus:
+            # A count would give every container the same first GPUs. Given all, the ranks take them in turn.
+            gpus = {"driver": "nvidia", "count": "all", "capabilities": ["gpu"]}
+            service["deploy"] = {"resources": {"reservations": {"devices": [gpus]}}}
+        return service
 
 
 def _documents(manifests: list[Manifest]) -> str:

@@ -41,10 +41,9 @@ def write_private(path: Path, text: str) -> None:
 
 def write_keys(folder: Path, job: KeyOptions, days: float = DEFAULT_DAYS) -> list[Path]:
     """Write a file for each process, with only its own keys. Beside an authority, write those that are missing."""
-    peers = all_peers(job.servers, job.workers)
     if job.transport != "grpc":
-        texts = new_key_texts(job)
-        return _write_new(folder, {key_file(folder, peer): text for peer, text in texts.items()})
+        return _write_new(folder, {key_file(folder, peer): text for peer, text in new_key_texts(job).items()})
+    peers = all_peers(job.servers, job.workers)
     _check_days(days)
     path = certificate_file(folder, AUTHORITY)
     if os.path.lexists(path):

@@ -6,7 +6,7 @@ import secrets
 import shutil
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -42,19 +42,18 @@ class SshJob(Job):
     ) -> Self:
         check_folder(out, resume)
         ssh_file = None if ssh_config is None else str(ssh_config.absolute())
-        names = {
-            login: SshLine(login, python, ssh_file).hostname() for login in {seat.login for seat in seats.values()}
-        }
+        logins = {peer.slug: seat.login for peer, seat in seats.items()}
+        names = {login: SshLine(login, python, ssh_file).hostname() for login in set(logins.values())}
         addresses = with_ports([(names[seat.login], seat.port) for seat in seats.values()])
         cluster = {"servers": addresses[: config.servers], "workers": addresses[config.servers :]}
         record: dict[str, Any] = new_record("ssh", config, python, cluster) | {
-            "logins": {peer.slug: seat.login for peer, seat in seats.items()},
+            "logins": logins,
             "folder": f"{workdir}/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}",
             "ssh_config": ssh_file,
         }
         if resume and record_path(out).exists():
             before = read_record(out)
-            if before.get("logins", {}).get("server-0") != record["logins"]["server-0"]:
+            if before.get("logins", {}).get("server-0") != logins["server-0"]:
                 raise InputError(f"the checkpoints of {out} are on the host that ran its server. List that one again.")
             record["folder"] = before["folder"]
         return cls(out, record)
@@ -71,17 +70,11 @@ class SshJob(Job):
     def start(self) -> None:
         self._check()
         self.save()
-        texts = new_key_texts(self.key_options)
-
-        def launch(peers: list[Peer]) -> list[dict[str, Any]]:
-            keys = {peer.slug: texts[peer] for peer in peers}
-            return list(self._ask(peers, "start", config=self.record["config"], keys=keys))
-
         try:
-            if problems := _problems(self._on_each_host(self.peers, launch)):
+            if problems := _problems(self._ask_hosts(self.peers, "start", new_key_texts(self.key_options))):
                 raise RunError(f"the job could not start:\n{problems}")
         except BaseException:
-            self._end(self.peers)
+            self._ask_hosts(self.peers, "stop")
             raise
 
     def reports(self, follow: bool) -> Iterator[Report | None]:
@@ -103,7 +96,7 @@ class SshJob(Job):
 
     def stop(self) -> None:
         for group in (self.servers, self.peers[len(self.servers) :]):
-            if problems := self._end(group):
+            if problems := _problems(self._ask_hosts(group, "stop")):
                 log.warning(
                     f"some hosts could not be told to stop. Their processes end once they are alone:\n{problems}"
                 )
@@ -117,9 +110,7 @@ class SshJob(Job):
                 log.warning(problem)
 
     def _check(self) -> None:
-        replies = self._on_each_host(
-            self.peers, lambda peers: list(self._ask(peers, "check", config=self.record["config"]))
-        )
+        replies = self._ask_hosts(self.peers, "check")
         found = [(login, reply["contents"]) for login, some in replies.items() for reply in some if "contents" in reply]
         for login, contents in found[1:]:
             first, expected = found[0]
@@ -154,9 +145,6 @@ class SshJob(Job):
                 break
         queue.put(None)
 
-    def _end(self, peers: list[Peer]) -> str:
-        return _problems(self._on_each_host(peers, lambda some: list(self._ask(some, "stop"))))
-
     def _fetch(self, peer: Peer) -> None:
         """Fetch aside first, so that a broken connection leaves what is here as it was."""
         draft, target = self.out / "deploy" / f"{peer.slug}.partial", server_folder(self.out, peer.rank)
@@ -184,7 +172,8 @@ class SshJob(Job):
 
     def _ask(self, peers: list[Peer], action: str, **details: Any) -> Iterator[dict[str, Any]]:
         line = SshLine(self.place(peers[0]), self.record["python"], self.record["ssh_config"])
-        return line.ask(action=action, peers=peers, folder=self.record["folder"], cwd=self.record["cwd"], **details)
+        job = {key: self.record[key] for key in ("folder", "cwd", "config")}
+        return line.ask(action=action, peers=peers, **job, **details)
 
     def _by_host(self, peers: list[Peer]) -> dict[str, list[Peer]]:
         groups: dict[str, list[Peer]] = {}
@@ -192,12 +181,15 @@ class SshJob(Job):
             groups.setdefault(self.place(peer), []).append(peer)
         return groups
 
-    def _on_each_host(
-        self, peers: list[Peer], action: Callable[[list[Peer]], list[dict[str, Any]]]
+    def _ask_hosts(
+        self, peers: list[Peer], action: str, keys: Mapping[Peer, str] | None = None
     ) -> dict[str, list[dict[str, Any]]]:
+        """Return the replies of each host. A host gets only the keys of its own processes."""
+
         def attempt(some: list[Peer]) -> list[dict[str, Any]]:
+            own_keys = {peer.slug: keys[peer] for peer in some} if keys else {}
             try:
-                return action(some)
+                return list(self._ask(some, action, keys=own_keys))
             except HostError as error:
                 return [{"problem": str(error)}]
 
