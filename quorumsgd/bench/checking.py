@@ -70,7 +70,9 @@ def places_in(grid: Grid, keys: Sequence[str]) -> Callable[[Point], list[int]]:
 def _cost_of_a_change(key: str) -> int:
     """The keys that a check shares most work across come last, and so change most often."""
     stem = key.partition(".")[0]
-    return 3 if stem in OF_THE_ROUND | {"optimizer"} else {"data": -1, "seed": 1, "split": 2}.get(stem, 0)
+    if stem in OF_THE_ROUND | {"optimizer"}:
+        return 3
+    return {"data": -1, "seed": 1, "split": 2}.get(stem, 0)
 
 
 def described(point: Point) -> str:

@@ -1,5 +1,6 @@
 """A grid's figures with a line for each rule: against the step, and against a key that varies."""
 
+import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -25,7 +26,8 @@ def learning_curves(results: Results, by_rule: ByRule) -> Iterator[Part]:
         lines = dict[str, dict[str, Line]]()
         for rule, runs in by_rule.items():
             for attack, seeds in grouped(runs, lambda run: run.attack).items():
-                if (line := _mean_line([_curve(run, score, evaluated) for run in seeds])).xs:
+                line = _mean_line([_curve(run, score, evaluated) for run in seeds])
+                if line.xs:
                     lines.setdefault(attack, {})[rule] = line
         if lines:
             panels = Panels(lines, "step", score.label, order=results.rules)
@@ -40,7 +42,7 @@ def sweeps(results: Results, key: str) -> Iterator[Part]:
 
     subject = "heterogeneity" if key.startswith("split") else key
     yield _sweep(results, key, f"against-{slug(key)}", f"Worst case against {subject}", results.score, worst)
-    if any(run.cell.attackers and run.get(SUCCESS_AT_STOP.name) is not None for run in results.chosen):
+    if any(run.has_goal for run in results.chosen):
         name, title = f"success-against-{slug(key)}", f"Highest attack success against {subject}"
         yield _sweep(results, key, name, title, SUCCESS_AT_STOP, lambda runs: results.highest_success(runs)[1])
 
@@ -56,14 +58,12 @@ def _mean_line(curves: Sequence[dict[int, float]]) -> Line:
     steps = sorted(set().union(*curves))
     known = [[curve[step] for curve in curves if step in curve] for step in steps]
     means = list(map(statistics.fmean, known))
-    squares = (
-        sum((value - mean) * (value - mean) for value in values) for values, mean in zip(known, means, strict=True)
-    )
-    return Line(
-        steps,
-        means,
-        [(total / (len(each) - 1)) ** 0.5 if each[1:] else None for total, each in zip(squares, known, strict=True)],
-    )
+    return Line(steps, means, list(map(_deviation, known, means)))
+
+
+def _deviation(values: Sequence[float], mean: float) -> float | None:
+    """`statistics.stdev` is too slow for each point of each curve."""
+    return math.dist(values, [mean] * len(values)) / math.sqrt(len(values) - 1) if len(values) > 1 else None
 
 
 def _sweep(
@@ -87,11 +87,5 @@ def _sweep(
             rows.append([", ".join(filter(None, [rule, others])), *numbers])
     panels = Panels(lines, key, score.label, order=results.rules)
     caption = f"{BANDS} A point is left out where its cells are missing, failed or infeasible.{panels.left_out}"
-    return Part(
-        name,
-        title,
-        caption,
-        Table(["rule", *(worded([(key, label)]) for label in labels)], rows),
-        panels.together,
-        panels.apart,
-    )
+    table = Table(["rule", *(worded([(key, label)]) for label in labels)], rows)
+    return Part(name, title, caption, table, panels.together, panels.apart)

@@ -8,8 +8,8 @@ from quorumsgd.bench.record import tally_of
 from quorumsgd.bench.report import rankings
 from quorumsgd.bench.report.curves import learning_curves, sweeps
 from quorumsgd.bench.report.page import Page, Part, slug
-from quorumsgd.bench.report.results import SUCCESS_AT_STOP, Results, Run, grouped, worded
-from quorumsgd.bench.report.table import Entry, Table
+from quorumsgd.bench.report.results import Results, Run, grouped, worded
+from quorumsgd.bench.report.table import Table
 from quorumsgd.config.yaml_text import dump_yaml
 from quorumsgd.record.summary import lowered_f_text, over_f_text
 
@@ -43,7 +43,8 @@ def grid_page(results: Results) -> Page:
 def _setting(results: Results, runs: Sequence[Run]) -> Iterator[Part]:
     by_rule = rankings.ranked(results, runs)
     yield rankings.ranking(results, by_rule)
-    if with_goals := {run.attack for run in runs if run.cell.attackers and run.get(SUCCESS_AT_STOP.name) is not None}:
+    with_goals = {run.attack for run in runs if run.has_goal}
+    if with_goals:
         yield rankings.success_ranking(results, by_rule, with_goals)
     yield rankings.scores_map(results, by_rule)
     if any(run.outcome.summary for run in runs):
@@ -55,31 +56,20 @@ def _setting(results: Results, runs: Sequence[Run]) -> Iterator[Part]:
 
 def _remarks(runs: Sequence[Run]) -> dict[str, list[Part]]:
     """List the cells that a reader must know about."""
-    listed: list[tuple[str, str, list[str], list[list[Entry]]]] = [
-        (
-            "lacking",
-            "Cells without a result",
-            ["cell", "status", "why"],
-            [[_place(run), run.outcome.status, run.outcome.detail] for run in runs if not run.outcome.summary],
-        )
-    ]
+    lacking = [[_place(run), run.outcome.status, run.outcome.detail] for run in runs if not run.outcome.summary]
+    sections = _listing("lacking", "Cells without a result", Table(["cell", "status", "why"], lacking))
     for name, title, text_of in (
         ("lowered-f", "Cells that ran with a lower f", lowered_f_text),
         ("over-f", "Cells with rounds that drew too many attackers", over_f_text),
     ):
-        listed.append(
-            (
-                name,
-                title,
-                ["cell", "what"],
-                [[_place(run), text] for run in runs if (text := text_of(run.outcome.summary))],
-            )
-        )
-    return {
-        title: [Part(name, f"{len(rows)} cells", table=Table(headings, rows), folded=len(rows) > 20)]
-        for name, title, headings, rows in listed
-        if rows
-    }
+        rows = [[_place(run), text_of(run.outcome.summary)] for run in runs if text_of(run.outcome.summary)]
+        sections |= _listing(name, title, Table(["cell", "what"], rows))
+    return sections
+
+
+def _listing(name: str, title: str, table: Table) -> dict[str, list[Part]]:
+    count = len(table.rows)
+    return {title: [Part(name, f"{count} cells", table=table, folded=count > 20)]} if count else {}
 
 
 def _place(run: Run) -> str:

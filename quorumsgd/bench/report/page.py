@@ -6,7 +6,7 @@ import logging
 import re
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 
@@ -41,7 +41,7 @@ class Part:
 class Page:
     title: str
     facts: Sequence[str]
-    sections: dict[str, list[Part]] = field(default_factory=dict)
+    sections: dict[str, list[Part]]
     warning: str = ""
     config: str = ""
 

@@ -103,9 +103,8 @@ def success_maps(results: Results, by_rule: ByRule) -> Iterator[Part]:
 
 
 def detection_maps(by_rule: ByRule) -> Iterator[Part]:
-    if not (
-        attacks := {run.attack for runs in by_rule.values() for run in runs if run.detection and run.cell.attackers}
-    ):
+    attacks = {run.attack for runs in by_rule.values() for run in runs if run.detection and run.cell.attackers}
+    if not attacks:
         return
     weighing = [
         rule for rule, runs in by_rule.items() if any(run.detection and run.detection.by_weight for run in runs)
@@ -121,9 +120,8 @@ def detection_maps(by_rule: ByRule) -> Iterator[Part]:
         ("recall", "attackers", "attackers that are flagged"),
     ):
         table = _by_attack_and_rule(by_rule, partial(_detected, whole), 1, attacks)
-        yield replace(
-            _heat(name, f"Detection {name}", f"The % of {meaning}. {how}", table, Shades(100, 0)), folded=True
-        )
+        part = _heat(name, f"Detection {name}", f"The % of {meaning}. {how}", table, Shades(100, 0))
+        yield replace(part, folded=True)
 
 
 def costs(by_rule: ByRule) -> Part:
@@ -171,7 +169,8 @@ def _heat(name: str, title: str, caption: str, table: Table, shades: Shades) -> 
 
 def _detected(whole: str, runs: list[Run]) -> Number:
     """Return the share that is right, of the flagged or of the attackers, over all seeds."""
-    if not (counts := [run.detection for run in runs if run.detection]):
+    counts = [run.detection for run in runs if run.detection]
+    if not counts:
         return Number(None, absent=runs[0].outcome.status)
     total = sum(getattr(count, whole) for count in counts)
     share = 100 * sum(count.right for count in counts) / total if total else None

@@ -53,7 +53,6 @@ class Detection(NamedTuple):
 class Run:
     cell: Cell
     outcome: Outcome
-    folder: Path
     rule: str  # as the grid words them, with any options that vary
     attack: str
     setting: tuple[tuple[str, str], ...]  # the other keys, except the seed and those that are tuned
@@ -65,6 +64,11 @@ class Run:
         value = self.outcome.summary.get(name)
         return None if value is None else value * factor
 
+    @property
+    def has_goal(self) -> bool:
+        """Whether it is under an attack that reports a success."""
+        return bool(self.cell.attackers) and self.get(SUCCESS_AT_STOP.name) is not None
+
 
 class Results:
     def __init__(self, manifest: Manifest, folder: Path) -> None:
@@ -72,7 +76,7 @@ class Results:
         runs = [self._run(cell, folder) for cell in manifest.cells]
         found = (score for score in SCORES if any(run.get(score.name) is not None for run in runs))
         self.score = next(found, SCORES[0])
-        self.runs = [_with_course(run, self.score) if run.outcome.summary else run for run in runs]
+        self.runs = [_with_course(run, self.score, folder) if run.outcome.summary else run for run in runs]
         self.rules = list(dict.fromkeys(run.rule for run in runs))
         groups = grouped(self.runs, lambda run: (run.rule, run.setting))
         best = {key: self._best_tuning(runs) for key, runs in groups.items()}
@@ -148,30 +152,25 @@ class Results:
 
         def take(stem: str) -> str:
             default = label_of(self.manifest.base.get(stem, default_name(stem)))
-            default = getattr(cell, stem) or default if CASE in rest else default  # a case may have set it
+            if CASE in rest:  # a case may have set it
+                default = getattr(cell, stem) or default
             options = [f"{key.partition('.')[2]}={rest.pop(key)}" for key in list(rest) if key.startswith(f"{stem}.")]
             return rest.pop(stem, default) + (f"({', '.join(options)})" if options else "")
 
         rule, attack = take("rule"), take("attack")
         outcome = cell.outcome(folder)
         detection = _detection(outcome.summary.pop("workers"), cell.attackers) if "workers" in outcome.summary else None
-        return Run(
-            cell, outcome, folder / cell.folder, rule, attack, tuple(rest.items()), tuple(tuning.items()), detection
-        )
+        return Run(cell, outcome, rule, attack, tuple(rest.items()), tuple(tuning.items()), detection)
 
     def _best_tuning(self, runs: Sequence[Run]) -> tuple[tuple[str, str], ...]:
         """Choose by the worst case over attacks on the validation split. The test scores play no part."""
-        options, validated = (
-            grouped(runs, lambda run: run.tuning),
-            replace(self.score, name=on_validation(self.score.name)),
-        )
-        return max(
-            options,
-            key=lambda tuning: (
-                is_complete(options[tuning]),
-                self.merit(self.worst(options[tuning], validated)[1]),
-            ),
-        )
+        options = grouped(runs, lambda run: run.tuning)
+        validated = replace(self.score, name=on_validation(self.score.name))
+
+        def place(tuning: tuple[tuple[str, str], ...]) -> tuple[bool, float]:
+            return is_complete(options[tuning]), self.merit(self.worst(options[tuning], validated)[1])
+
+        return max(options, key=place)
 
 
 def _detection(workers: Sequence[dict[str, Any]], attackers: int) -> Detection:
@@ -188,11 +187,11 @@ def _detection(workers: Sequence[dict[str, Any]], attackers: int) -> Detection:
     return Detection(sum(rank < attackers for rank in flagged), len(flagged), attackers, by_weight)
 
 
-def _with_course(run: Run, score: Score) -> Run:
+def _with_course(run: Run, score: Score, out: Path) -> Run:
     """An attack's success counts when it stops, or else at the end. Of several, the highest counts."""
     summary, stops = run.outcome.summary, run.cell.stops
     later = max(stops) + AFTERMATH if stops else -1
-    course = read_course(results_folder(run.folder), [score.name, SUCCESS], [*stops, later])
+    course = read_course(results_folder(out / run.cell.folder), [score.name, SUCCESS], [*stops, later])
     rates, successes = course.curves.get(SUCCESS, {}), {}
     if SUCCESS in summary:
         at_stops = [rates.get(step, summary[SUCCESS]) for step in stops] or [summary[SUCCESS]]

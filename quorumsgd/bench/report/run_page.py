@@ -15,7 +15,7 @@ from quorumsgd.bench.report.results import SCORES
 from quorumsgd.bench.report.table import Entry, Number, Table
 from quorumsgd.config.load import read_mapping
 from quorumsgd.config.yaml_text import dump_yaml
-from quorumsgd.record.json_lines import read_lines
+from quorumsgd.record.json_lines import EVENTS, SUSPICION, read_lines
 from quorumsgd.record.summary import bans_text, lowered_f_text, over_f_text, privacy_text, success_text
 
 MOST_POINTS = 1000  # on a line; a longer one is averaged down
@@ -42,18 +42,20 @@ def run_page(folder: Path) -> Page:
             f"It {outcome.status} after {summary['steps']} steps in {summary['seconds']:.1f} s.",
             "; ".join(filter(None, [*scores, success_text(summary), bans_text(summary), privacy_text(summary)])),
         ]
-        warning = lowered_f_text(summary) and f"{lowered_f_text(summary)}, so the rule withstood fewer attackers then."
-        warning = " ".join(filter(None, [warning, over_f_text(summary) and f"{over_f_text(summary)}."]))
-    sections = {"Training": _training(folder, metrics), "Workers": _workers(folder, summary, attackers)}
+        lowered, over = lowered_f_text(summary), over_f_text(summary)
+        warnings = [lowered and f"{lowered}, so the rule withstood fewer attackers then.", over and f"{over}."]
+        warning = " ".join(filter(None, warnings))
+    workers = [_suspicion(folder, attackers), *_totals(summary, attackers), _faults(folder)]
+    sections = {"Training": _training(folder, metrics), "Workers": workers}
     return Page(folder.absolute().name, facts, sections, warning, dump_yaml(config) if config else "")
 
 
 def _training(folder: Path, metrics: Sequence[dict[str, Any]]) -> list[Part]:
-    lines = {
-        title: drawn
-        for title, names in CURVES.items()
-        if (drawn := {name: line for name in names if (line := _line(metrics, name))})
-    }
+    lines: dict[str, dict[str, Line]] = {}
+    for title, names in CURVES.items():
+        for name in names:
+            if line := _line(metrics, name):
+                lines.setdefault(title, {})[name] = line
     panels = Panels(lines, "step", None, has_markers=False)
     parts = [Part("curves", "Curves", figure=panels.together, pages=panels.apart)] if lines else []
     if grids := sorted(folder.glob("samples/step-*.png")):
@@ -69,47 +71,38 @@ def _line(metrics: Sequence[dict[str, Any]], name: str) -> Line | None:
     return Line(steps.tolist(), values.tolist())
 
 
-def _workers(folder: Path, summary: dict[str, Any], attackers: int) -> list[Part]:
-    windows = read_lines(folder / "suspicion.jsonl")
-    windows = windows[:: -max(1, math.ceil(len(windows) / MOST_POINTS))][::-1]
+def _suspicion(folder: Path, attackers: int) -> Part:
+    windows = read_lines(folder / SUSPICION)
+    if not windows:
+        return Part("suspicion", "Suspicion over time", f"This run has no {SUSPICION} to draw it from.")
+    windows = windows[:: -math.ceil(len(windows) / MOST_POINTS)][::-1]
     figure = partial(suspicion_map, [w["step"] for w in windows], [w["suspicion"] for w in windows], attackers)
-    caption = "Grey is no reply to judge." if windows else "This run has no suspicion.jsonl to draw it from."
-    parts = [
-        Part(
-            "suspicion",
-            "Suspicion over time",
-            caption,
-            figure=figure if windows else None,
-            pages=lambda: [figure(COLUMN)],
-        )
-    ]
-    counts = ("replies", "rejected", "late")
-    if rows := [
-        [
-            w["rank"],
-            "attacker" if w["rank"] < attackers else "honest",
-            *map(w.get, counts),
-            Number(w["suspicion"], digits=".2f"),
-            Number(w["weight"], digits=".2f"),
-        ]
-        for w in summary.get("workers", ())
-    ]:
-        parts.append(Part("workers", "Totals", table=Table(["worker", "role", *counts, "suspicion", "weight"], rows)))
-    faults = _faults(read_lines(folder / "events.jsonl"))
-    return [
-        *parts,
-        Part("faults", "Faults", "" if faults.rows else "There were none.", faults if faults.rows else None),
-    ]
+    return Part(
+        "suspicion", "Suspicion over time", "Grey is no reply to judge.", None, figure, lambda: [figure(COLUMN)]
+    )
 
 
-def _faults(events: Sequence[dict[str, Any]]) -> Table:
+def _totals(summary: dict[str, Any], attackers: int) -> list[Part]:
+    counts, scores = ("replies", "rejected", "late"), ("suspicion", "weight")
+    rows: list[list[Entry]] = []
+    for worker in summary.get("workers", ()):
+        role = "attacker" if worker["rank"] < attackers else "honest"
+        numbers = [Number(worker[name], digits=".2f") for name in scores]
+        rows.append([worker["rank"], role, *map(worker.get, counts), *numbers])
+    return [Part("workers", "Totals", table=Table(["worker", "role", *counts, *scores], rows))] if rows else []
+
+
+def _faults(folder: Path) -> Part:
     """One row for each worker and kind of event. Joining counts only after a fault, or after the start."""
-    spells: dict[tuple[int | None, str], list[dict[str, Any]]] = {}
-    for event in events:
-        if event["kind"] != "joined" or event["step"] > 1 or (event["worker"], "lost") in spells:
-            spells.setdefault((event["worker"], event["kind"]), []).append(event)
-    rows: list[list[Entry]] = [
-        ["" if worker is None else worker, kind, len(spell), spell[0]["step"], spell[-1]["step"], spell[0]["detail"]]
-        for (worker, kind), spell in spells.items()
+    events: dict[tuple[int | None, str], list[dict[str, Any]]] = {}
+    for event in read_lines(folder / EVENTS):
+        if event["kind"] != "joined" or event["step"] > 1 or (event["worker"], "lost") in events:
+            events.setdefault((event["worker"], event["kind"]), []).append(event)
+    if not events:
+        return Part("faults", "Faults", "There were none.")
+    rows = [
+        ["" if worker is None else worker, kind, len(alike), alike[0]["step"], alike[-1]["step"], alike[0]["detail"]]
+        for (worker, kind), alike in events.items()
     ]
-    return Table(["worker", "event", "times", "first step", "last step", "first detail"], rows)
+    headings = ["worker", "event", "times", "first step", "last step", "first detail"]
+    return Part("faults", "Faults", table=Table(headings, rows))

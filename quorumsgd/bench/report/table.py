@@ -92,9 +92,6 @@ class Table:
     def of_columns(cls, columns: Mapping[str, Sequence[Entry]]) -> "Table":
         return cls(list(columns), list(zip(*columns.values(), strict=True)))
 
-    def texts(self) -> list[list[str]]:
-        return [["" if entry is None else str(entry) for entry in row] for row in (self.headings, *self.rows)]
-
     def csv(self) -> str:
         """Numbers stay numbers, so a deviation and a mark each get a column of their own."""
         columns: list[list[str | float | None]] = []
@@ -115,9 +112,7 @@ class Table:
         return text.getvalue()
 
     def markdown(self) -> str:
-        heading, *rows = (
-            [re.sub(r"([\\`*_<>&|\[\]~$])", r"\\\1", _one_line(text)) for text in row] for row in self.texts()
-        )
+        heading, *rows = (list(map(_in_markdown, row)) for row in (self.headings, *self.rows))
         return "".join(f"| {' | '.join(row)} |\n" for row in (heading, ["---"] * len(heading), *rows))
 
     def latex(self) -> str:
@@ -131,16 +126,20 @@ class Table:
         return any(isinstance(row[column], Number | int | float) for row in self.rows)
 
 
+def _in_markdown(entry: Entry) -> str:
+    return re.sub(r"([\\`*_<>&|\[\]~$])", r"\\\1", _one_line(entry))
+
+
 def _in_latex(entry: Entry) -> str:
     if not isinstance(entry, Number):
-        text = "".join(char for char in _one_line("" if entry is None else str(entry)) if char.isprintable())
+        text = "".join(char for char in _one_line(entry) if char.isprintable())
         return "".join(_LATEX.get(char, char) for char in text)
     mean, *rest = map(_in_latex, (re.sub("^-", "−", entry.mean_text), entry.deviation_text, entry.success_text))
     return " ".join(filter(None, [rf"\textbf{{{mean}}}" if entry.is_best else mean, *rest]))
 
 
-def _one_line(text: str) -> str:
-    return " ".join(text.split())
+def _one_line(entry: Entry) -> str:
+    return "" if entry is None else " ".join(str(entry).split())
 
 
 def _for_spreadsheet(entry: str | float | None) -> str | float | None:
