@@ -65,6 +65,7 @@ class PublishedStates:
         self._votes = _Votes()
         self._present: set[int] = set()
         self._catching_up: set[int] = set()
+        self._was_asked_to_vote = False
         self._closed = False
 
     def publish(self, progress: Progress, state: Tensors, is_merge: bool = False) -> None:
@@ -106,10 +107,14 @@ class PublishedStates:
             self._closed = True
             self._changed.notify_all()
 
-    def linger(self, seconds: float) -> None:
-        """Stay for the servers that are still on their way to the last step."""
+    def linger(self, seconds: float, extensions: int) -> None:
+        """Stay for the servers that are still on their way to the last step, and longer while they are voting on it."""
         with self._changed:
-            self._changed.wait_for(lambda: not self._present, seconds)
+            for _ in range(1 + extensions):
+                self._was_asked_to_vote = False
+                have_all_left = self._changed.wait_for(lambda: not self._present, seconds)
+                if have_all_left or not self._was_asked_to_vote:
+                    return
 
     def presence(self, server: int, present: bool) -> None:
         with self._changed:
@@ -148,6 +153,7 @@ class PublishedStates:
         if not isinstance(number, int) or number < 0:
             return error_reply(request, "the request names no round")
         with self._changed:
+            self._was_asked_to_vote = True
             self._changed.wait_for(
                 lambda: self._closed or self._votes.in_round(step, number) is not None, self._seconds
             )

@@ -42,6 +42,10 @@ def agree_on_stop(wish: str, rounds: Rounds, servers: int, f: int) -> str:
     return choice
 
 
+def rounds_in_a_vote(f: int) -> int:
+    return 1 + 3 * (f + 1)
+
+
 def _held_by(quorum: int, votes: Counter[Scalar]) -> str:
     return next((vote for vote in (STOP, GO) if votes[vote] >= quorum), UNSURE)
 
@@ -64,7 +68,7 @@ class PeerRounds:
     def exchange(self, vote: str) -> Counter[Scalar]:
         options, votes = self.peers.options, self._cast(vote)
         while True:
-            self._collect(votes, set(range(options.servers)), wanted=self._quorum - len(votes))
+            self._collect(votes)
             counts = Counter(votes.values())
             if len(votes) == options.servers or max(counts.values()) >= self._quorum:  # no other vote would matter
                 return counts
@@ -77,7 +81,7 @@ class PeerRounds:
     def hear_leader(self, vote: str, leader: int, is_needed: bool) -> Scalar:
         votes = self._cast(vote)
         while is_needed:
-            self._collect(votes, {leader}, wanted=1)
+            self._collect(votes)
             if leader in votes or self._seconds_overdue() > 0:
                 break
             self._pause()
@@ -88,10 +92,11 @@ class PeerRounds:
         self.published.cast(self.step, vote)
         return {self.rank: vote}
 
-    def _collect(self, votes: dict[int, Scalar], ranks: set[int], wanted: int) -> None:
+    def _collect(self, votes: dict[int, Scalar]) -> None:
+        """It asks even those whose vote it has, so that they stay for the later rounds once they have finished."""
         request = Message(VOTE, self.step, values={"round": self._number})
-        for rank, reply in self.peers.ask(request, wanted, ranks - votes.keys()).items():
-            votes[rank] = reply.values.get(VOTE)
+        for rank, reply in self.peers.ask(request, self._quorum - 1).items():
+            votes.setdefault(rank, reply.values.get(VOTE))
 
     def _seconds_overdue(self) -> float:
         allowed = (self._number + 1) * DEADLINES_FOR_A_ROUND * self.peers.options.deadline

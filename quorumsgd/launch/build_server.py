@@ -42,6 +42,7 @@ from quorumsgd.ps.replicas.agreement import Replicas
 from quorumsgd.ps.replicas.history import History
 from quorumsgd.ps.replicas.peers import Peers, ReplicaOptions
 from quorumsgd.ps.replicas.published_states import PublishedStates
+from quorumsgd.ps.replicas.stop_vote import rounds_in_a_vote
 from quorumsgd.ps.reply_checks import ResultChecks, absurd_loss
 from quorumsgd.ps.roster import QuorumOptions, Roster
 from quorumsgd.ps.round import Annotation, Round
@@ -113,7 +114,8 @@ class ServerSetup:
             for transport in filter(None, (self.workers, self.servers)):
                 transport.close(finished)
         if self.published is not None and self.servers is not None and not self.servers.is_static:
-            self.published.linger(DEADLINES_TO_LINGER * self.plan.config.deadline)
+            config = self.plan.config
+            self.published.linger(DEADLINES_TO_LINGER * config.deadline, extensions=rounds_in_a_vote(config.f_servers))
 
     def _server(self, cleanup: ExitStack) -> Server:
         plan, config, folder, stop = self.plan, self.plan.config, self.start.folder, self.stop

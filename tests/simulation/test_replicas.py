@@ -194,3 +194,23 @@ def test_several_servers_stop_early_with_the_single_servers_models(story, single
     by_rank = results(STOPPING | SERVERS | keys, *faults)
     expected = single_servers_result if "audit" not in keys else results(STOPPING | {"audit": 1})[0]
     assert [by_rank[rank] for rank in range(3)] == [expected] * 3
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_servers_with_different_wishes_and_a_faulty_one_stop_at_one_step(seed, monkeypatch, tmp_path):
+    chance = random.Random(seed)
+    faulty, *sound = chance.sample(range(4), 4)
+
+    def with_two_of_three_for_a_stop(_, rounds, servers, f):
+        wish = GO if rounds.rank == sound[rounds.step % 3] else STOP
+        return agree_on_stop(wish, rounds, servers, f)
+
+    monkeypatch.setattr(agreement, "agree_on_stop", with_two_of_three_for_a_stop)
+    kinds = [chance.choice(["reversed", "error", "delay", None]) for _ in sound]
+    faults = [
+        Fault(kind, f"server-{faulty}", seconds=chance.choice([0.45, 4]), op="vote", server=rank)
+        for rank, kind in zip(sound, kinds, strict=True)
+        if kind
+    ]
+    job = SimulatedJob(Schedule(STOPPING | SERVERS | {"steps": 8}, faults, seed), tmp_path).play()
+    assert len({summary(finished_folders(job)[rank])["steps"] for rank in sound}) == 1
