@@ -10,7 +10,7 @@ from quorumsgd.aggregators.chain import Chain
 from quorumsgd.aggregators.copies import merge_copies
 from quorumsgd.messages import Message, Tensors, are_equal, copy_held_by, section
 from quorumsgd.ps.replicas.history import agreed_records
-from quorumsgd.ps.replicas.median_state import in_commonest_layout, median_state, padded_like
+from quorumsgd.ps.replicas.middle_state import in_commonest_layout, middle_state, padded_like
 from quorumsgd.ps.replicas.peers import Peers
 from quorumsgd.ps.replicas.published_states import (
     GO,
@@ -120,7 +120,7 @@ class Replicas:
         """Return the model of a step that this server has missed, if enough others keep it as their best."""
         faulty = self.options.f_servers
         copies = self.peers.fetch(Message(MODEL, step, values={"best": True}), 2 * faulty + 1)
-        return median_state(list(copies.values()), faulty)
+        return middle_state(list(copies.values()), faulty)
 
     @property
     def _progress(self) -> Progress:
@@ -149,19 +149,24 @@ class Replicas:
 
     def _merge(self, step: int, own: Tensors) -> float:
         """Take over the servers' common model, and return how far this one's was from it."""
-        model = self._common_model(step, model_of(own))
+        faulty, own_model = self.options.f_servers, model_of(own)
+        copies = self._models_of(step, own_model)
+        differing = sum(not are_equal(copy, own_model) for copy in copies)
+        if not differing:
+            return 0.0
+        model = merge_copies(copies, self.model_rule, faulty)
         drift = float((model["parameters"] - own["parameters"]).norm())
-        if drift != 0:
+        if drift != 0 or differing > faulty:  # liars alone cause neither
             self._merge_states(step, own, model)
         self.state.learner.load(model)
         return drift
 
-    def _common_model(self, step: int, own: Tensors) -> Tensors:
+    def _models_of(self, step: int, own: Tensors) -> list[Tensors]:
         needed, started = self.options.copies_needed, self._now()
         while True:
             copies = {self.rank: own} | self.peers.fetch(Message(MODEL, step), needed - 1)
             if len(copies) >= needed:
-                return merge_copies([copies[rank] for rank in sorted(copies)], self.model_rule, self.options.f_servers)
+                return [copies[rank] for rank in sorted(copies)]
             self._catch_up_if_behind(self.peers.progress(), recorded=step - 1)
             self.stop.check()
             if self._now() - started > self.options.patience or not self.peers.caller.wait(RETRY_SECONDS):
@@ -175,7 +180,7 @@ class Replicas:
         faulty = self.options.f_servers
         replies = self.peers.fetch(Message(STATE, step, values={"after": step - 1}), 2 * faulty)
         copies = {self.rank: own} | {rank: section("state", reply) for rank, reply in replies.items()}
-        state = median_state([copies[rank] for rank in sorted(copies)], faulty)
+        state = middle_state([copies[rank] for rank in sorted(copies)], faulty)
         if state is not None and not are_equal({**state, **model}, {**own, **model}):
             self.state.load_state_dict(state)
 
@@ -242,4 +247,4 @@ class Replicas:
             # The faulty may be silent while the others cannot go on without this one. Its own old state is honest too.
             log.warning(f"only {len(alike)} servers gave their state, and they differ, so this one's joins the median.")
             alike += [padded_like(self.state.state_dict(), alike[0])] * (2 * faulty + 1 - len(alike))
-        return median_state(alike, faulty)
+        return middle_state(alike, faulty)

@@ -9,7 +9,7 @@ import torch
 
 from quorumsgd.messages import are_equal
 from quorumsgd.ps.replicas import agreement
-from quorumsgd.ps.replicas.median_state import median_state
+from quorumsgd.ps.replicas.middle_state import middle_state
 from quorumsgd.ps.replicas.published_states import GO, STOP, UNSURE
 from quorumsgd.ps.replicas.stop_vote import agree_on_stop
 from quorumsgd.record.checkpoint import sound_checkpoints
@@ -42,8 +42,8 @@ def test_a_server_that_is_frozen_while_it_asks_misses_a_reply_and_drifts_for_tha
 
 @pytest.mark.parametrize(
     "keys",
-    [{}, {"agree_every": 4}, {"server_attack": "reverse"}, {"audit": 1}, {"compress": "int4"}],
-    ids=["plain", "rare merges", "a liar", "momenta on the server", "estimates"],
+    [{}, {"agree_every": 4}, {"server_attack": "reverse"}, {"audit": 1}, {"compress": "int4"}, {"servers": 5}],
+    ids=["plain", "rare merges", "a liar", "momenta on the server", "estimates", "five servers"],
 )
 def test_after_a_missed_reply_the_optimizers_and_rules_states_are_equal_again(keys):
     first, second, third = last_states(ADAM | keys, MISSED_REPLY)
@@ -72,20 +72,23 @@ def test_a_server_that_has_run_on_keeps_the_last_merges_model_for_a_slower_one()
 
 def test_a_liar_who_echoes_each_servers_state_cannot_keep_them_apart():
     def merged(*numbers):
-        return median_state([{"x": torch.tensor(number)} for number in numbers], f=1)["x"].item()
+        return middle_state([{"x": torch.tensor(number)} for number in numbers], f=1)["x"].item()
 
     # The honest have 0, 0 and 8. The last of them gets its own back from the liar, and still moves half the way.
     assert (merged(0.0, 0.0, 8.0, 0.0), merged(0.0, 0.0, 8.0, 8.0)) == (0, 4)
+    # Two camps among five servers. Each camp's median would be its own value.
+    assert merged(0.0, 0.0, 8.0, 8.0, 0.0) == merged(0.0, 0.0, 8.0, 8.0, 8.0) == 4
+    assert merged(1.0, 2.0, 4.0, torch.nan) == 3 and merged(7, 7, 9, -100) == 7
 
 
 def test_a_liar_and_one_honest_server_make_no_state():
     honest, lie, other_layout = {"x": torch.zeros(1)}, {"x": torch.ones(1)}, {"x": torch.zeros(2)}
-    assert median_state([honest, lie, other_layout], f=1) is None
+    assert middle_state([honest, lie, other_layout], f=1) is None
 
 
-def test_states_that_have_all_overflowed_are_taken_only_if_enough_hold_them():
-    copies = [{"x": torch.tensor([torch.inf, last])} for last in (1.0, 2.0, 2.0)]
-    assert median_state(copies, f=1)["x"].tolist() == [torch.inf, 2]
+def test_a_number_that_has_overflowed_on_all_servers_does_not_stop_the_merge():
+    copies = [{"x": torch.tensor([torch.inf, last])} for last in (1.0, 2.0, 3.0)]
+    assert middle_state(copies, f=1)["x"].tolist() == [torch.inf, 2]
 
 
 class NotCastYet(Exception):
