@@ -72,7 +72,8 @@ def measure(out: Path, keys: dict[str, Any], length: str, rule: str, attacks: Se
         "seed": STANDARD.axes["seed"],
     }
     scores: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for cell in Bench(replace(STANDARD, base={**STANDARD.base, **keys}, axes=axes), out).run().cells:
+    base = {**STANDARD.base, "min_f": 0, **keys}  # or else a rule with no row to spare would halt under `nan`
+    for cell in Bench(replace(STANDARD, base=base, axes=axes), out).run().cells:
         if not (outcome := cell.outcome(out)).summary:
             raise SystemExit(f"{out / cell.folder} is {outcome.status}: {outcome.detail}")
         for name in outcome.summary.keys() & {"accuracy", "attack_success_rate"}:
