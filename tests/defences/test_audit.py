@@ -106,8 +106,12 @@ def test_more_than_f_liars_stop_the_run_and_a_wider_tolerance_resumes_it(tmp_pat
 
 
 def test_a_server_whose_own_result_is_wrong_bans_nobody(monkeypatch, tmp_path):
-    reply = audit.Recomputer.reply
-    monkeypatch.setattr(audit.Recomputer, "reply", lambda self, rank, request: reply(self, (rank + 1) % 5, request))
+    result = audit.Recomputer.result
+
+    def on_another_shard(self, task):
+        return result(self, task._replace(shard=(task.shard + 1) % 5))
+
+    monkeypatch.setattr(audit.Recomputer, "result", on_another_shard)
     with pytest.raises(RunError, match="at step 1, more than f=2 .* own result is in doubt"):
         run(PLAIN | {"f": 2, "audit": 1}, tmp_path)
     assert not events(tmp_path, "banned") and not (tmp_path / "bans.json").exists()
