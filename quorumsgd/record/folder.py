@@ -43,8 +43,9 @@ def claim(
         if resume:
             usable = {rank: check_same_job(folder, usable[rank]) for rank, folder in folders.items()}
             done = max((checkpoints[0].step for checkpoints in usable.values() if checkpoints), default=0)
-            for folder in () if done else folders.values():
-                _check_nothing_is_overwritten(folder)
+            if not any(usable.values()):
+                for folder in folders.values():
+                    _check_nothing_is_overwritten(folder)
             log.info(
                 f"resuming after step {done}." if done else f"{out} has no checkpoint, so the run starts at step 1."
             )
