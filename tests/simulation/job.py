@@ -19,7 +19,7 @@ from quorumsgd.errors import QuorumError
 from quorumsgd.hardware.devices import torch_threads
 from quorumsgd.launch.build_server import ServerSetup, new_published_states
 from quorumsgd.launch.build_worker import as_service, build_worker
-from quorumsgd.messages import BUSY, POLL, Delayed, Message, error_reply
+from quorumsgd.messages import BUSY, ERROR, POLL, Delayed, Message, error_reply
 from quorumsgd.methods.base import Site
 from quorumsgd.plan.same_job import check_same_job
 from quorumsgd.ps.replicas.published_states import GO, STOP, VOTE
@@ -80,6 +80,7 @@ class _Faulty:
         self._job, self._process, self._service, self._seconds = job, process, service, seconds
         self.presence = service.presence
         self._requests, self._computed, self._free_at = {}, set(), 0
+        self._early_answers = {}
 
     def handle(self, server, request):
         """During a long step it says that it is busy, as `KeepInTouch` does with real threads."""
@@ -88,6 +89,8 @@ class _Faulty:
             return self._answer(server, request)
         if not request.values.get(POLL):
             self._requests[server] = request
+            if self._has_long_step() and not self._passes_vote(server, request):
+                return self._early_answers.pop(server)[1]
             self._begin_long_step(server, request)
         if self._free_at > scheduler.time + longest_silence:
             scheduler.sleep(longest_silence)
@@ -95,6 +98,17 @@ class _Faulty:
         if self._free_at > scheduler.time:
             scheduler.sleep(self._free_at - scheduler.time)
         return self._answer(server, self._requests[server])
+
+    def _has_long_step(self):
+        return any((fault.kind, fault.target) == ("long step", self._process.name) for fault in self._job.begun)
+
+    def _passes_vote(self, server, request):
+        """A real worker holds the servers' vote before it computes, so a request that fails there takes no time."""
+        worker = getattr(self._service, "worker", self._service)
+        if getattr(worker, "vote", None) is None or request.op in (*RUNTIME_OPS, "forge"):
+            return True
+        self._early_answers[server] = request, self._service.handle(server, request)
+        return self._early_answers[server][1].op != ERROR
 
     def _begin_long_step(self, server, request):
         """A worker answers a repeated request from memory, unless it has failed."""
@@ -106,7 +120,9 @@ class _Faulty:
                 self._computed.add((request.op, request.step))
 
     def _answer(self, server, request):
-        answer = self._service.handle(server, request)
+        answered, answer = self._early_answers.pop(server, (None, None))
+        if answered is not request:
+            answer = self._service.handle(server, request)
         self._job.scheduler.sleep(self._seconds(request))
         for fault in self._job.faults_in_answers(self._process.name, server, request):
             if fault.kind == "long step":

@@ -92,6 +92,11 @@ def test_a_worker_that_takes_each_of_its_replies_for_counted_breaks_an_invariant
         check(late)
 
 
+@pytest.mark.parametrize("seed", [3374, 9649], ids=["back to the checkpoint of step 0", "a long step under a vote"])
+def test_a_schedule_that_once_failed_holds(seed):
+    assert check(draw(seed), lambda job: job.endings()[0]) == "finished"
+
+
 def played(keys, *faults):
     """Return the virtual seconds that the job took, and its server 0's metrics, events and summary."""
 
