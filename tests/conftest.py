@@ -14,7 +14,13 @@ with suppress(ModuleNotFoundError):  # tests/cuda does without it
     settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
     settings.load_profile("quick")
 
-SLOW = ("cuda/", "ddp/", "deploy/", "bench/", "aggregators/test_triton.py", "transport/test_exit.py")
+SLOW = (
+    *("bench/", "cuda/", "ddp/", "deploy/", "simulation/"),
+    *("aggregators/test_triton.py", "aggregators/test_against_reference.py", "attacks/test_goals.py"),
+    *("attacks/test_harm.py", "compression/test_runs.py", "methods/test_on_the_runtime.py"),
+    *("plain_pytorch/test_objects.py", "runs/test_loaders.py", "runs/test_processes.py", "runs/test_training.py"),
+    "transport/test_exit.py",
+)
 
 
 def pytest_collection_modifyitems(items):
