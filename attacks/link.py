@@ -11,7 +11,7 @@ from quorumsgd.aggregators.reducer import Reducer
 from quorumsgd.attacks.campaign import Campaigns
 from quorumsgd.errors import Halted
 from quorumsgd.hardware.devices import each_finite
-from quorumsgd.link.base import Link, Replies, Results, Tasks
+from quorumsgd.link.base import Gap, Link, Replies, Results, Tasks
 from quorumsgd.messages import FORGE, ROW, Failure, Message, Outcome, Tensors, prefixed
 from quorumsgd.task import Counted, Result, Spec, Task, with_tensors
 from quorumsgd.transport.caller import Caller
@@ -45,6 +45,9 @@ class AttackedLink:
 
     def as_if_sent(self, rank: int, task: Task, result: Result) -> Result | Failure:
         return self.inner.as_if_sent(rank, task, result)
+
+    def gap(self, task: Task, row: Tensor) -> Gap:
+        return self.inner.gap(task, row)
 
     def reply_bytes(self, op: str) -> int:
         return self.inner.reply_bytes(op)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from quorumsgd.link.base import Link, Tasks
-from quorumsgd.messages import Failure, Message, Tensors
+from quorumsgd.messages import Failure, Message
 from quorumsgd.methods.base import Question
 from quorumsgd.ps.events import workers_text
 from quorumsgd.ps.matrices import ReplyMatrices
@@ -15,6 +15,7 @@ from quorumsgd.ps.roster import EVICTED, Roster
 from quorumsgd.ps.stalls import StallReporter
 from quorumsgd.ps.tallies import Tallies
 from quorumsgd.ps.verify.base import Verifier
+from quorumsgd.ps.verify.claim import Claim
 from quorumsgd.ps.waiting import Waiting
 from quorumsgd.ps.worker_states import WorkerStates
 from quorumsgd.task import Result, Task
@@ -119,7 +120,7 @@ class Collector:
         for asking in askings:
             self.roster.events.failed(step, asking.gathered)
             self._bytes_received += len(asking.gathered.values) * self.link.reply_bytes(asking.question.op)
-        self._verify(step, askings, group_of)
+        self._verify(step, askings, tasks, group_of)
 
         for asking in askings:
             f = self.roster.f_for(asking.gathered)
@@ -150,9 +151,9 @@ class Collector:
                 self.checks.admit(rank, result, gathered)
         is_enough()
 
-    def _verify(self, step: int, askings: Sequence[_Asking], group_of: Mapping[int, Gathered]) -> None:
-        def claim_of(rank: int) -> Tensors:
-            return group_of[rank].tensors_of(rank)
+    def _verify(self, step: int, askings: Sequence[_Asking], tasks: Tasks, group_of: Mapping[int, Gathered]) -> None:
+        def claim_of(rank: int) -> Claim:
+            return Claim.of(rank, tasks[rank], group_of[rank], self.link)
 
         answered = {rank for asking in askings for rank in asking.gathered.values}
         bans = self.verifier.verdicts(step, answered, claim_of)

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from quorumsgd.messages import ROW, Message, Scalar, Tensors
+from quorumsgd.messages import ROW, SHARD, Message, Scalar, Tensors
 
 State = dict[str, Tensor]  # part of the checkpoint; replace its tensors, and never change them in place
 Counted = Mapping[str, Collection[int]]  # by op, the workers whose results a round has used
@@ -22,8 +22,10 @@ class Task(NamedTuple):
     values: Mapping[str, Scalar] = {}
 
     @classmethod
-    def asked_by(cls, request: Message, shard: int) -> "Task":
-        return cls(request.op, request.step, shard, request.tensors, request.values)
+    def asked_by(cls, request: Message, own_shard: int) -> "Task":
+        values = dict(request.values)
+        shard = int(values.pop(SHARD, own_shard) or 0)
+        return cls(request.op, request.step, shard, request.tensors, values)
 
 
 class Result(NamedTuple):

@@ -8,12 +8,12 @@ from functools import partial
 
 from quorumsgd.errors import Halted
 from quorumsgd.link.base import Tasks
-from quorumsgd.messages import Tensors
 from quorumsgd.ps.events import workers_text
 from quorumsgd.ps.roster import Banned, Roster
 from quorumsgd.ps.verify.base import ClaimOf, Verifier
 from quorumsgd.ps.verify.recompute import Recomputer
 from quorumsgd.record.bans import BANS
+from quorumsgd.task import Result
 
 SECRET: random.Random = random.SystemRandom()  # workers know the run's seed
 
@@ -25,7 +25,7 @@ class Auditor(Verifier):
     roster: Roster
     thread: Executor | None  # none where the workers compute in this process, so that nothing could overlap
     _tasks: Tasks = field(default_factory=dict)
-    _drawn: dict[int, Callable[[], Tensors]] = field(default_factory=dict)  # each gives an honest result, once ready
+    _drawn: dict[int, Callable[[], Result]] = field(default_factory=dict)  # each gives an honest result, once ready
 
     def begin(self, tasks: Tasks) -> None:
         """Draw from all who are asked, and start to recompute while they compute."""
@@ -38,16 +38,15 @@ class Auditor(Verifier):
         tasks, honest = self._tasks, {rank: ready() for rank, ready in self._drawn.items()}
         self._tasks, self._drawn = {}, {}  # frees their tensors
         mismatches = {
-            rank: self.recomputer.mismatch(tasks[rank], claim_of(rank), honest[rank])
-            for rank in sorted(honest.keys() & answered)
+            rank: self.recomputer.mismatch(claim_of(rank), honest[rank]) for rank in sorted(honest.keys() & answered)
         }
         # A server whose own result is wrong must ban nobody, so it goes on until one reply bears it out.
         others = sorted(answered - mismatches.keys())
         while mismatches and all(mismatches.values()) and others and self._may_ban(len(mismatches)):
             rank = others.pop(SECRET.randrange(len(others)))
             own = self.recomputer.result(tasks[rank])
-            mismatches[rank] = self.recomputer.mismatch(tasks[rank], claim_of(rank), own)
-        false = {rank: mismatch for rank, mismatch in sorted(mismatches.items()) if mismatch}
+            mismatches[rank] = self.recomputer.mismatch(claim_of(rank), own)
+        false = {rank: mismatch.detail for rank, mismatch in sorted(mismatches.items()) if mismatch}
         if not self._may_ban(len(false)):
             raise self._doubt(step, false)
         return [Banned(rank, mismatch) for rank, mismatch in false.items()]

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence, Set
 
 from quorumsgd.link.base import Tasks
-from quorumsgd.messages import Tensors
 from quorumsgd.ps.roster import Banned
+from quorumsgd.ps.verify.claim import Claim
 
-ClaimOf = Callable[[int], Tensors]  # the tensors of a worker's valid result
+ClaimOf = Callable[[int], Claim]  # of a worker whose result is valid
 
 
 class Verifier:

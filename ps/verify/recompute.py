@@ -12,7 +12,8 @@ from quorumsgd.hardware.devices import move
 from quorumsgd.hardware.gpus import use_device
 from quorumsgd.link.plain import PlainLink
 from quorumsgd.messages import ROW, Tensors, is_model
-from quorumsgd.task import Executor, Task
+from quorumsgd.ps.verify.claim import Claim, Mismatch
+from quorumsgd.task import Executor, Result, Task
 
 # How far each parameter is moved, as a share of itself, to see what rounding can do. Each is several times the
 # rounding error of a layer in that precision.
@@ -29,20 +30,27 @@ class Recomputer:
     link: PlainLink
     tolerance: float
 
-    def result(self, task: Task) -> Tensors:
-        """Return the tensors of the honest result, as they would arrive."""
+    def result(self, task: Task) -> Result:
+        """Return the honest result, as it would arrive without a codec."""
         use_device(self.learner.device)  # it runs on a thread of its own
-        tensors = self.executor.run(task, {})[0].tensors
-        return {**tensors, ROW: self.link.encode_row(tensors[ROW], self.learner.device).to(self.learner.dtype)}
+        tensors, values = self.executor.run(task, {})[0]
+        row = self.link.encode_row(tensors[ROW], self.learner.device).to(self.learner.dtype)
+        return Result({**tensors, ROW: row}, values)
 
-    def mismatch(self, task: Task, claimed: Tensors, honest: Tensors) -> str | None:
+    def agrees(self, claim: Claim, other: Result) -> bool:
+        """Whether a peer's result bears the claim out. It computes nothing, and a no only starts a dispute."""
+        lengths = _lengths(other.tensors)
+        return all(gap <= self.tolerance * lengths[name] for name, gap in _gaps(claim, other.tensors).items())
+
+    def mismatch(self, claim: Claim, own: Result) -> Mismatch | None:
         """Say how a reply differs from the honest one, unless rounding explains it.
 
         No fixed tolerance would do: the last bit can tip a ReLU or a maximum, which changes a small model's gradient
         by several percent. So a reply beyond the tolerance is false only if jittering the model moves the honest reply
         by much less.
         """
-        gaps, lengths = _distances(claimed, honest), _lengths(honest)
+        task, honest = claim.task, own.tensors
+        gaps, lengths = _gaps(claim, honest), _lengths(honest)
         excess = {name: gap - self.tolerance * lengths[name] for name, gap in gaps.items()}
         excess = {name: beyond for name, beyond in excess.items() if beyond > 0}
         if not excess:
@@ -52,7 +60,8 @@ class Recomputer:
             if not excess:
                 return None
         name = next(iter(excess))
-        return f"its {name} and the server's own lie {gaps[name]:.3g} apart, at a length of {lengths[name]:.3g}"
+        apart = f"{gaps[name]:.3g} apart, at a length of {lengths[name]:.3g}"
+        return Mismatch(f"its {name} and the server's own lie {apart}")
 
     def _explained_by_rounding(self, task: Task, honest: Tensors) -> Iterator[dict[str, float]]:
         learner = self.learner
@@ -72,7 +81,7 @@ class Recomputer:
             for signed in (jitter, -jitter):  # one of the two is on the far side of a kink that lies close by
                 moved = {name: model.addcmul(model, noise, value=signed) for name, model in models.items()}
                 jittered = task._replace(tensors={**task.tensors, **moved})
-                reply = self.result(jittered)
+                reply = self.result(jittered).tensors
                 changes = _distances(reply, honest)
                 if self._is_large(changes, honest):
                     self._repeat(jittered, reply)
@@ -80,7 +89,7 @@ class Recomputer:
 
     def _repeat(self, task: Task, earlier: Tensors) -> dict[str, float]:
         """Return how far a second computation lies from the first. Chance in it would pass for rounding, or a lie."""
-        changes = _distances(self.result(task), earlier)
+        changes = _distances(self.result(task).tensors, earlier)
         if self._is_large(changes, earlier):
             raise Halted(
                 f"at step {task.step}, the server computed the reply of worker {task.shard} twice and got two results, "
@@ -92,6 +101,11 @@ class Recomputer:
     def _is_large(self, changes: dict[str, float], reply: Tensors) -> bool:
         share = max(self.tolerance, UNREPEATABLE)
         return any(changes[name] > share * length for name, length in _lengths(reply).items())
+
+
+def _gaps(claim: Claim, honest: Tensors) -> dict[str, float]:
+    claimed = claim.result.tensors
+    return _lengths({name: claim.gap(each) if name == ROW else claimed[name] - each for name, each in honest.items()})
 
 
 def _distances(one: Tensors, other: Tensors) -> dict[str, float]:

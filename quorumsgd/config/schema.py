@@ -298,6 +298,11 @@ class Config(Section):
         return kind(**{name: getattr(self, name) for name in kind.__annotations__})
 
     @property
+    def has_stateless_workers(self) -> bool:
+        """Whether a result must follow from its task alone, so that another process can compute it."""
+        return bool(self.audit)
+
+    @property
     def allows_tf32(self) -> bool:
         """It keeps only 10 bits, so an audit on other hardware would not find a float32 gradient again."""
         return not (self.deterministic or self.audit)

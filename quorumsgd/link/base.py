@@ -1,17 +1,20 @@
 """What the server's end of a link is."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Protocol
 
 import torch
+from torch import Tensor
 
 from quorumsgd.errors import shown
-from quorumsgd.messages import Failure, Message, Outcome
+from quorumsgd.messages import SHARD, Failure, Message, Outcome
 from quorumsgd.task import Committed, Result, Task
 
 Tasks = Mapping[int, Task]  # by the rank that computes each
 Replies = Iterable[tuple[int, Outcome]]  # with their senders, as they come
 Results = Iterator[tuple[int, Result | Failure]]
+# For an honest row, the shortest change after which it would have arrived as a worker's did. All zeros if it has.
+Gap = Callable[[Tensor], Tensor]
 
 
 class Link(Committed, Protocol):
@@ -28,18 +31,23 @@ class Link(Committed, Protocol):
     def as_if_sent(self, rank: int, task: Task, result: Result) -> Result | Failure:
         """Return what would arrive if a worker that was asked for a whole row had encoded this one."""
 
+    def gap(self, task: Task, row: Tensor) -> Gap:
+        """`row` has just been received for this task, and stays as it is. The gap outlasts the round."""
+
     def reply_bytes(self, op: str) -> int:
         """Return the size in which a valid reply travels."""
 
 
 def as_requests(tasks: Tasks) -> dict[int, Message]:
     """Workers with the same task get the very same message, which a transport then prepares once."""
-    shared: dict[tuple[str, int], Message] = {}
+    shared: dict[tuple[str, int, int | None], Message] = {}
     requests = {}
     for rank, task in tasks.items():
-        key = task.op, id(task.tensors)
+        other_shard = None if task.shard == rank else task.shard
+        key = task.op, id(task.tensors), other_shard
         if key not in shared:
-            shared[key] = Message(task.op, task.step, task.tensors, task.values)
+            values = task.values if other_shard is None else {**task.values, SHARD: other_shard}
+            shared[key] = Message(task.op, task.step, task.tensors, values)
         requests[rank] = shared[key]
     return requests
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from quorumsgd.aggregators.kernels.cpu import padded_matrix
 from quorumsgd.hardware.devices import copy_into, move
-from quorumsgd.link.base import Replies, Results, Tasks, as_requests, as_result
+from quorumsgd.link.base import Gap, Replies, Results, Tasks, as_requests, as_result
 from quorumsgd.link.codecs.base import Codec
 from quorumsgd.messages import (
     ROW,
@@ -122,6 +122,9 @@ class Ef21Link:
             return result
         tensors = _with_row_encoded(self.codec, result.tensors, self._rows[task.op][rank])
         return self._decoded(task.op, rank, result._replace(tensors=tensors))
+
+    def gap(self, task: Task, row: Tensor) -> Gap:
+        return row.sub
 
     def reply_bytes(self, op: str) -> int:
         form = self.spec.forms[op]

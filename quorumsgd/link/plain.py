@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from quorumsgd.hardware.devices import move
-from quorumsgd.link.base import Replies, Results, Tasks, as_requests, as_result
+from quorumsgd.link.base import Gap, Replies, Results, Tasks, as_requests, as_result
 from quorumsgd.messages import Message, Tensors, is_model
 from quorumsgd.task import Counted, Result, Spec, Task, with_tensors
 
@@ -29,6 +29,9 @@ class PlainLink:
     def as_if_sent(self, rank: int, task: Task, result: Result) -> Result:
         return result
 
+    def gap(self, task: Task, row: Tensor) -> Gap:
+        return row.sub
+
     def reply_bytes(self, op: str) -> int:
         form = self.spec.forms[op]
         return form.length * self.row_dtype.itemsize + sum(form.beside.values()) * self.spec.dtype.itemsize
@@ -37,7 +40,7 @@ class PlainLink:
         """It keeps nothing."""
 
     def encode_row(self, row: Tensor, device: torch.device) -> Tensor:
-        """The worker's end. An attacker's row of another dtype goes as it is, for the server to reject."""
+        """The worker's end. Unless the wire rounds, a row keeps its dtype, for the server to check."""
         return move(row if self.row_dtype == self.spec.dtype else row.to(self.row_dtype), device)
 
     def _with_rounded_model(self, task: Task) -> Tensors:
