@@ -1,6 +1,6 @@
 """The types of a config's values: numbers, and the keys that have keys of their own."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat
 
@@ -33,15 +33,18 @@ class TargetScale(Section):
 
 class Audit(Section):
     replies: Whole = Field(1, ge=1)  # that the server recomputes for each question
-    tolerance: Real = Field(0.01, gt=0, lt=1)  # as a share of the recomputed tensor's length
+    tolerance: Real = Field(0.01, ge=0, lt=1)  # as a share of the recomputed tensor's length; 0 asks for equal bits
+    by: Literal["auto", "server", "peers"] = "auto"  # who repeats the work under the rule auto
 
 
 def read_audit(value: Any) -> Any:
     """A bare number is that of the replies."""
+    if isinstance(value, str) and value.lower() == "auto":
+        return value
     if isinstance(value, bool):
         value = int(value)
     if isinstance(value, int | float):
         return {"replies": value} if value else None
     if not isinstance(value, dict | Audit | None):
-        raise ValueError("should be a number of replies, as in audit: 1, or {replies: 1, tolerance: 0.01}")
+        raise ValueError("should be auto, false, a number of replies, as in audit: 1, or {replies: 1, tolerance: 0.01}")
     return value

@@ -199,4 +199,5 @@ def test_a_job_that_cannot_be_audited_is_refused_with_the_cause(keys, message):
 
 @pytest.mark.parametrize("audit", [2, 2.0, {"replies": 2}])
 def test_the_tolerance_can_be_set_on_any_spelling(audit):
-    assert dict(load_config({"audit": audit}, ["audit.tolerance=0.2"]).audit) == {"replies": 2, "tolerance": 0.2}
+    loaded = load_config({"audit": audit}, ["audit.tolerance=0.2"]).audit
+    assert (loaded.replies, loaded.tolerance) == (2, 0.2)
