@@ -135,7 +135,7 @@ def test_a_method_offers_a_whole_model_only_if_it_sends_one(label):
     [
         ({"method": "dp_fedavg", "rule": "median"}, True),
         ({"method": {"name": "local_sgd", "fraction": 0.5}, "rule": "fldetector"}, True),
-        ({"method": "diloco", "audit": 1}, False),
+        ({"method": {"name": "diloco", "cut_short": True}, "audit": 1}, False),
     ],
 )
 def test_only_some_conflicts_are_of_the_kind_that_a_grid_skips(keys, is_skipped):

@@ -1,6 +1,6 @@
 import time
-from dataclasses import dataclass
-from typing import Any, Self
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
 
 from quorumsgd.compute.fine_tuning import chosen_optimizer
 from quorumsgd.compute.learner import Gradient, flat
@@ -12,6 +12,7 @@ from quorumsgd.methods.local_steps import LocalSteps
 from quorumsgd.registry import METHODS
 from quorumsgd.registry.options import Count, Positive
 from quorumsgd.task import Result, State, Task
+from quorumsgd.traits import Trait, Traits
 
 
 @METHODS.register("diloco")
@@ -22,15 +23,29 @@ class DiLoCo(LocalSteps):
     local_steps: Count = 50
     inner: dict[str, Any] | str = "auto"
     inner_clip_grad_norm: Positive | None = None
+    keep_inner_state: bool | Literal["auto"] = "auto"
     cut_short: bool = False
 
     defaults = {"worker_momentum": 0, "optimizer": {"name": "sgd", "lr": 0.7, "momentum": 0.9, "nesterov": True}}
 
+    @property
+    def traits(self) -> Traits:  # type: ignore[override]
+        if self.keep_inner_state is True:
+            reason = "with keep_inner_state, a reply depends on what the worker has kept from earlier steps"
+        elif self.cut_short:
+            reason = "with cut_short, a reply depends on the worker's clock"
+        else:
+            return LocalSteps.traits.changed(offers=(Trait.REPEATABLE,))
+        return LocalSteps.traits.changed(lacks={Trait.REPEATABLE: reason})
+
     def settle(self, job: Job) -> Self:
-        return self._with_optimizer_spelled_out(job, "inner")
+        settled = self._with_optimizer_spelled_out(job, "inner")
+        if self.keep_inner_state == "auto":
+            return replace(settled, keep_inner_state=not job.config.has_stateless_workers)
+        return settled
 
     def kept_numbers(self, job: Job) -> int:
-        return job.initial.numbers_with_optimizer()
+        return job.initial.numbers_with_optimizer() if self.keep_inner_state else 0
 
     def round(self, context: RoundContext, step: int) -> dict[str, float]:
         config = context.job.config
@@ -55,7 +70,8 @@ class DiLoCo(LocalSteps):
             gradient = site.gradient({}, (task.step - 1) * self.local_steps + done + 1)
             optimizer.apply(gradient.row, task.step)
             losses.append(gradient.loss)
-        state |= prefixed("inner", optimizer.state_dict())
+        if self.keep_inner_state:
+            state |= prefixed("inner", optimizer.state_dict())
         change = start.sub_(flat(learner.parameters, learner.dtype))
         result = Gradient(change, sum(losses) / len(losses), learner.buffers()).result()
         if len(losses) < self.local_steps:

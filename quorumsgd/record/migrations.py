@@ -34,7 +34,7 @@ log = logging.getLogger("quorumsgd")
 # By config key and plug-in, the options whose default format 2 has changed or added, as format 1 had them.
 _OPTIONS_OF_FORMAT_1: dict[str, dict[str, dict[str, Any]]] = {
     "rule": {"robust_lr": {"threshold": None}},
-    "method": {"diloco": {"inner": "adamw", "cut_short": True}},
+    "method": {"diloco": {"inner": "adamw", "cut_short": True, "keep_inner_state": True}},
     "data": {"text": {"check_labels": False}} | {name: {"keep_index": True} for name in ("csv", "table", "parquet")},
     "metrics": {name: {"average": "macro"} for name in ("f1", "precision", "recall", "average_precision")},
 }

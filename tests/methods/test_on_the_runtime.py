@@ -111,7 +111,7 @@ def test_a_round_that_fails_halfway_leaves_nothing_behind(tmp_path, name, monkey
         ({"method": "dp_fedavg", "rule": "average", "compress": "int4"}, "which epsilon does not count"),
         ({"method": {"name": "local_sgd", "fraction": 0}}, "method.fraction cannot be 0"),
         ({"method": {"name": "diloco", "inner": {"name": "adamw", "rate": 1}}}, "method.inner"),
-        ({"method": "diloco", "f": 1, "audit": 1}, "kept from earlier steps"),
+        ({"method": {"name": "diloco", "keep_inner_state": True}, "f": 1, "audit": 1}, "kept from earlier steps"),
         ({"method": {"name": "sampa", "pairs": True}}, "Set workers to a multiple of 2"),
         ({"method": {"name": "sampa", "pairs": True}, "workers": 8, "f": 2}, "rows of 4 workers"),
         ({"method": {"name": "sampa", "lambda": 2}}, "method.lambda cannot be 2"),
