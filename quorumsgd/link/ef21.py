@@ -3,13 +3,17 @@
 Each time that a server asks an op, the workers' estimate of its model gets a new version. A request holds that estimate
 whole, or else the codes of the versions that its worker lacks. A reply holds a code in place of the row. It applies to
 the estimate of that row which the request names: by the version of the last reply that has counted.
+
+A row's estimate belongs to its shard, so a code is the same whoever computes it. A worker that takes a shard over gets
+that estimate whole, once.
 """
 
 import secrets
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Set
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +24,7 @@ from quorumsgd.link.base import Gap, Replies, Results, Tasks, as_requests, as_re
 from quorumsgd.link.codecs.base import Codec
 from quorumsgd.messages import (
     ROW,
+    SHARD,
     Answer,
     Delayed,
     Failure,
@@ -40,9 +45,26 @@ BEHIND = "compress.behind"  # how many versions' codes it holds; None if it hold
 ROW_VERSION = "compress.row"  # None asks for the row whole
 ZEROS = 0  # the version of an estimate that is all zeros
 
-ROW_ESTIMATE = "compress.estimate"  # a tensor of a request, for a worker that may not have the one that it names
+# The tensors of a request, beside the model or its codes.
+ROW_ESTIMATE = "compress.estimate"  # for a worker that may not have the one that the request names
+KEEP = "compress.keep"  # the other workers' shards whose estimates it is to keep; it frees the rest
+
 OUT_OF_STEP = "it lacks the estimates that the compressed request builds on, and gets them with the next"
 MOST_CODES = 64  # of the model, that one request may hold for a worker which has missed them
+
+
+@dataclass
+class _Known:
+    """What a worker has been sent on one connection."""
+
+    connection: int
+    version: int  # of the model
+    rows: dict[int, int] = field(default_factory=dict)  # by shard, the version by which it knows the current estimate
+
+
+class _Reply(NamedTuple):
+    code: Tensors
+    encoder: _Known | None  # None if the server has made the code
 
 
 @dataclass
@@ -52,16 +74,37 @@ class _Channel:
     # It starts at random, so that no worker takes another process's version for this one's. No result depends on it.
     version: int = field(default_factory=lambda: 1 + secrets.randbits(48))
     codes: deque[Mapping[str, Tensors]] = field(default_factory=deque)  # of the model's tensors, the newest first
-    sent: dict[int, tuple[int, int]] = field(default_factory=dict)  # to each rank: on which connection, which version
-    row_versions: dict[int, int] = field(default_factory=dict)
+    known: dict[int, _Known] = field(default_factory=dict)  # by rank
     # Of the round under way:
     model: Tensors | None = None
-    replies: dict[int, Tensors] = field(default_factory=dict)
+    replies: dict[int, _Reply] = field(default_factory=dict)  # by shard, the last that was decoded
 
-    def versions_behind(self, rank: int) -> int | None:
-        """Return None if the worker needs the model whole."""
-        behind = self.version - self.sent[rank][1]
+    def note_sending(self, rank: int, connection: int | None) -> int | None:
+        """Return how many versions of the model the worker lacks, or None if it needs the model whole.
+
+        Without a connection the request is not expected to go out, so the worker learns nothing.
+        """
+        known = self.known.get(rank)
+        if known is None or connection not in (None, known.connection):
+            if connection is not None:
+                self.known[rank] = _Known(connection, self.version)
+            return None
+        behind = self.version - known.version
+        if connection is not None:
+            known.version = self.version
         return behind if behind <= len(self.codes) else None
+
+    def rows_of(self, rank: int) -> dict[int, int]:
+        return self.known[rank].rows if rank in self.known else {}
+
+    def note_counted(self, shards: Set[int]) -> None:
+        """Only the worker whose code has counted can work out a shard's next estimate."""
+        for known in self.known.values():
+            known.rows = {shard: version for shard, version in known.rows.items() if shard not in shards}
+        for shard in shards:
+            encoder = self.replies[shard].encoder
+            if encoder is not None:
+                encoder.rows[shard] = self.version
 
 
 @dataclass
@@ -72,7 +115,7 @@ class Ef21Link:
     codec: Codec
     device: torch.device
     idle_connections: Callable[[], Mapping[int, int]]  # of the workers that a request would go out to now
-    row_buffer: Callable[[str, int], Tensor]  # where the row of an op and a rank is decoded to
+    row_buffer: Callable[[str, int], Tensor]  # where the row of an op and a shard is decoded to
 
     def __post_init__(self) -> None:
         self.row_dtype = self.spec.dtype
@@ -88,40 +131,39 @@ class Ef21Link:
     def send(self, tasks: Tasks, whole: Collection[int] = ()) -> tuple[dict[int, Message], Tasks]:
         self._asked_whole = whole
         decoded = with_tensors(tasks, self._with_estimated_model)
-        requests, connections = as_requests(decoded), self.idle_connections()
+        plain_requests, connections = as_requests(decoded), self.idle_connections()
+        requests = dict(plain_requests)
         shared: dict[tuple[int, int | None, int | None], Message] = {}
-        for rank, plain in requests.items():  # also one that is away, since it may be back when the requests go out
+        for rank, plain in plain_requests.items():  # also one that is away, since it may be back when they go out
             channel = self._channels.get(plain.op)
             if channel is None:
                 continue
-            is_away = rank not in connections
-            is_known = rank in channel.sent and (is_away or channel.sent[rank][0] == connections[rank])
-            behind = channel.versions_behind(rank) if is_known else None
-            row_version, estimate = self._row_estimate(plain.op, rank, is_known, is_away)
-            key = id(decoded[rank].tensors), behind, row_version
+            behind = channel.note_sending(rank, connections.get(rank))
+            row_version, own = self._row_estimate(rank, tasks[rank], is_away=rank not in connections)
+            others = sorted(channel.rows_of(rank).keys() - {rank, tasks[rank].shard})
+            if others:
+                own[KEEP] = torch.tensor(others)
+            key = id(plain), behind, row_version
             if key not in shared:
                 shared[key] = _compressed(plain, channel, behind, row_version)
-            requests[rank] = shared[key]
-            if estimate is not None:
-                requests[rank] = replace(shared[key], tensors={**shared[key].tensors, ROW_ESTIMATE: estimate})
-            if not is_away:
-                channel.sent[rank] = connections[rank], channel.version
+            requests[rank] = replace(shared[key], tensors={**shared[key].tensors, **own}) if own else shared[key]
         return requests, decoded
 
     def receive(self, tasks: Tasks, replies: Replies) -> Results:
         for rank, reply in replies:
-            op, result = tasks[rank].op, as_result(tasks[rank], reply)
-            if op in self._channels and isinstance(result, Failure) and result.detail == OUT_OF_STEP:
-                self._channels[op].sent.pop(rank, None)
-            if op in self._channels and isinstance(result, Result) and rank not in self._asked_whole:
-                result = self._decoded(op, rank, result)
+            task = tasks[rank]
+            channel, result = self._channels.get(task.op), as_result(task, reply)
+            if channel and isinstance(result, Failure) and result.detail == OUT_OF_STEP:
+                channel.known.pop(rank, None)
+            if channel and isinstance(result, Result) and rank not in self._asked_whole:
+                result = self._decoded(task, result, channel.known.get(rank))
             yield rank, result
 
     def as_if_sent(self, rank: int, task: Task, result: Result) -> Result | Failure:
         if task.op not in self._channels:
             return result
-        tensors = _with_row_encoded(self.codec, result.tensors, self._rows[task.op][rank])
-        return self._decoded(task.op, rank, result._replace(tensors=tensors))
+        tensors = _with_row_encoded(self.codec, result.tensors, self._rows[task.op][task.shard])
+        return self._decoded(task, result._replace(tensors=tensors), encoder=None)
 
     def gap(self, task: Task, row: Tensor) -> Gap:
         return row.sub
@@ -135,10 +177,10 @@ class Ef21Link:
         for op, channel in self._channels.items():
             if channel.model is None:
                 continue
-            for rank in counted[op]:
-                estimate = self._rows[op][rank]
-                self.codec.decode(channel.replies[rank], estimate, out=estimate)
-                channel.row_versions[rank] = channel.version
+            for shard in counted[op]:
+                estimate = self._rows[op][shard]
+                self.codec.decode(channel.replies[shard].code, estimate, out=estimate)
+            channel.note_counted(set(counted[op]))
             self._models[op], channel.model, channel.replies = channel.model, None, {}
 
     def state_dict(self) -> Tensors:
@@ -175,29 +217,31 @@ class Ef21Link:
         channel.codes = deque([codes, *channel.codes][: max(1, min(worth_sending, MOST_CODES))])
         return model
 
-    def _row_estimate(self, op: str, rank: int, is_known: bool, is_away: bool) -> tuple[int | None, Tensor | None]:
+    def _row_estimate(self, rank: int, task: Task, is_away: bool) -> tuple[int | None, dict[str, Tensor]]:
         """Return the version of the estimate that a worker's code must apply to, and a copy if it needs one."""
-        channel, estimate = self._channels[op], self._rows[op][rank]
+        channel, estimate = self._channels[task.op], self._rows[task.op][task.shard]
+        rows = channel.rows_of(rank)
         if rank in self._asked_whole:
-            return None, None
-        if (is_known or is_away) and rank in channel.row_versions:
-            return channel.row_versions[rank], None
+            rows.pop(task.shard, None)
+            return None, {}
+        if task.shard in rows:
+            return rows[task.shard], {}
         if is_away:  # no copy is made for it, so if it does come it is out of step
-            return -channel.version, None
+            return -channel.version, {}
         if not estimate.any():
-            channel.row_versions[rank] = ZEROS
-            return ZEROS, None
-        channel.row_versions[rank] = -channel.version
-        return -channel.version, estimate.clone()
+            rows[task.shard] = ZEROS
+            return ZEROS, {}
+        rows[task.shard] = -channel.version
+        return -channel.version, {ROW_ESTIMATE: estimate.clone()}
 
-    def _decoded(self, op: str, rank: int, result: Result) -> Result | Failure:
-        code, estimate = section(ROW, result.tensors), self._rows[op][rank]
+    def _decoded(self, task: Task, result: Result, encoder: _Known | None) -> Result | Failure:
+        code, estimate = section(ROW, result.tensors), self._rows[task.op][task.shard]
         if ROW in result.tensors:
             return Failure("rejected", "its row is not compressed, or has the wrong shape", proven=True)
         if flaw := self.codec.flaw(code, len(estimate)):
             return Failure("rejected", flaw, proven=True)
-        self._channels[op].replies[rank] = code
-        row = self.codec.decode(code, estimate, out=self.row_buffer(op, rank))
+        self._channels[task.op].replies[task.shard] = _Reply(code, encoder)
+        row = self.codec.decode(code, estimate, out=self.row_buffer(task.op, task.shard))
         beside = {name: each for name, each in result.tensors.items() if not name.startswith(f"{ROW}.")}
         return result._replace(tensors={ROW: row, **beside})
 
@@ -207,15 +251,30 @@ class _Unusable(Exception):
 
 
 @dataclass
+class _RowMirror:
+    """A worker's copy of the estimate of one shard's row."""
+
+    estimate: Tensor | None = None
+    version: Scalar = None
+    offered: tuple[int, Tensors] | None = None  # the last reply's version and code, which may not have counted
+
+
+@dataclass
 class _Mirror:
     """What one server and this worker have agreed on for one op."""
 
     model: Tensors = field(default_factory=dict)  # replaced and never changed, since requests hold on to it
     version: int = 0
-    row: Tensor | None = None
-    row_version: Scalar = None
-    offered: tuple[int, Tensors] | None = None  # the last reply's version and code, which may not have counted
+    rows: dict[Scalar, _RowMirror] = field(default_factory=dict)  # by shard, with None for its own
     in_use: threading.Lock = field(default_factory=threading.Lock)  # a dropped connection's request may still run
+
+    def row_for(self, request: Message) -> _RowMirror:
+        """Also free the estimates of the shards that have gone to other workers."""
+        shard = request.values.get(SHARD)
+        others = request.tensors[KEEP].flatten().tolist() if KEEP in request.tensors else []
+        kept = {None, shard, *others}
+        self.rows = {each: row for each, row in self.rows.items() if each in kept}
+        return self.rows.setdefault(shard, _RowMirror())
 
 
 @dataclass
@@ -237,17 +296,18 @@ class Ef21Service:
             return self.worker.handle(server, request)
         mirror = self._mirrors[server, request.op]
         with mirror.in_use:
+            row = mirror.row_for(request)
             try:
                 self._follow_model(mirror, request, version)
-                self._follow_row(mirror, request)
+                self._follow_row(row, request)
             except _Unusable as problem:
                 return error_reply(request, str(problem))
             tensors = {name: each for name, each in request.tensors.items() if not name.startswith("compress.")}
             values = {name: each for name, each in request.values.items() if not name.startswith("compress.")}
             answer = self.worker.handle(server, replace(request, tensors={**tensors, **mirror.model}, values=values))
             if isinstance(answer, Delayed):
-                return replace(answer, reply=self._encoded(mirror, answer.reply, version))
-            return self._encoded(mirror, answer, version) if isinstance(answer, Message) else answer
+                return replace(answer, reply=self._encoded(row, answer.reply, version))
+            return self._encoded(row, answer, version) if isinstance(answer, Message) else answer
 
     def _follow_model(self, mirror: _Mirror, request: Message, version: int) -> None:
         behind = request.values.get(BEHIND)
@@ -272,25 +332,25 @@ class Ef21Service:
         out = padded_matrix(1, len(estimate), estimate.dtype)[0] if estimate.is_cpu else torch.empty_like(estimate)
         return self.codec.decode(code, estimate, out)
 
-    def _follow_row(self, mirror: _Mirror, request: Message) -> None:
+    def _follow_row(self, mirror: _RowMirror, request: Message) -> None:
         named, sent = request.values.get(ROW_VERSION), request.tensors.get(ROW_ESTIMATE)
         length = self.spec.forms[request.op].length
         if named is None:
-            mirror.row = None
+            mirror.estimate = None
         elif named == ZEROS:
-            mirror.row = torch.zeros(length, dtype=self.spec.dtype, device=self.device)
+            mirror.estimate = torch.zeros(length, dtype=self.spec.dtype, device=self.device)
         elif sent is not None and sent.shape == (length,):
-            mirror.row = move(sent, self.device).to(self.spec.dtype, copy=True)
-        elif mirror.row is not None and mirror.offered is not None and named == mirror.offered[0]:
-            self.codec.decode(mirror.offered[1], mirror.row, out=mirror.row)
-        elif named != mirror.row_version:
+            mirror.estimate = move(sent, self.device).to(self.spec.dtype, copy=True)
+        elif mirror.estimate is not None and mirror.offered is not None and named == mirror.offered[0]:
+            self.codec.decode(mirror.offered[1], mirror.estimate, out=mirror.estimate)
+        elif named != mirror.version:
             raise _Unusable(OUT_OF_STEP)
-        mirror.row_version, mirror.offered = named, None
+        mirror.version, mirror.offered = named, None
 
-    def _encoded(self, mirror: _Mirror, reply: Message, version: int) -> Message:
-        if mirror.row is None:
+    def _encoded(self, mirror: _RowMirror, reply: Message, version: int) -> Message:
+        if mirror.estimate is None:
             return reply
-        tensors = _with_row_encoded(self.codec, reply.tensors, mirror.row)
+        tensors = _with_row_encoded(self.codec, reply.tensors, mirror.estimate)
         if tensors is not reply.tensors:
             mirror.offered = version, section(ROW, tensors)
         return replace(reply, tensors=tensors)
