@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from quorumsgd.compute.learner import Learner
+from quorumsgd.compute.rounding import Rounding
 from quorumsgd.errors import Halted
 from quorumsgd.hardware.devices import move
 from quorumsgd.hardware.gpus import use_device
@@ -29,6 +30,7 @@ class Recomputer:
     learner: Learner  # on which that computes
     link: PlainLink
     tolerance: float
+    rounding: Rounding = Rounding()  # the executor's
 
     def result(self, task: Task) -> Result:
         """Return the honest result, as it would arrive without a codec."""
@@ -36,6 +38,10 @@ class Recomputer:
         tensors, values = self.executor.run(task, {})[0]
         row = self.link.encode_row(tensors[ROW], self.learner.device).to(self.learner.dtype)
         return Result({**tensors, ROW: row}, values)
+
+    def is_suspect(self, worker: int) -> bool:
+        """Whether the server should audit each of this worker's results itself."""
+        return False
 
     def agrees(self, claim: Claim, other: Result) -> bool:
         """Whether a peer's result bears the claim out. It computes nothing, and a no only starts a dispute."""
