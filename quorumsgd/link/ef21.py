@@ -13,6 +13,7 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Mapping, Set
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -166,7 +167,10 @@ class Ef21Link:
         return self._decoded(task, result._replace(tensors=tensors), encoder=None)
 
     def gap(self, task: Task, row: Tensor) -> Gap:
-        return row.sub
+        if task.op not in self._channels:
+            return row.sub
+        code = {name: part.clone() for name, part in self._channels[task.op].replies[task.shard].code.items()}
+        return partial(self.codec.gap, code, estimate=self._rows[task.op][task.shard].clone())
 
     def reply_bytes(self, op: str) -> int:
         form = self.spec.forms[op]

@@ -9,7 +9,7 @@ from quorumsgd.link.codecs.int4 import Int4
 from quorumsgd.link.codecs.top_k import TopK
 from quorumsgd.link.ef21 import ROW_ESTIMATE, Ef21Link, Ef21Service
 from quorumsgd.messages import ROW, Message
-from quorumsgd.task import Form, Spec, Task
+from quorumsgd.task import Form, Result, Spec, Task
 from quorumsgd.transport.base import as_outcome
 
 WORKERS, LENGTH = 4, 100
@@ -120,3 +120,19 @@ def test_workers_on_their_own_shards_share_one_request():
     job.commit()
     requests, _ = job.link.send({rank: Task("grad", 2, rank, model) for rank in range(WORKERS)})
     assert len({id(request) for request in requests.values()}) == 1
+
+
+def test_a_gap_outlasts_its_round_and_a_rollback():
+    job = Job(Int4())
+    start = job.link.state_dict()
+    job.wave({0: 1})
+    job.commit([1])
+    _, tasks = job.link.send({2: Task("grad", 2, 1, {"parameters": noise(-2)})})
+    honest = gradient(tasks[2].tensors["parameters"], 2, 1)
+    job.link.as_if_sent(2, tasks[2], Result({ROW: honest}))
+    gap = job.link.gap(tasks[2], job.rows[1])
+    job.commit([1])
+    job.wave({0: 1})
+    job.link.load_state_dict(start)
+    assert not gap(honest).any()
+    assert 0.5 < gap(honest + 1).norm() / LENGTH**0.5 <= 1

@@ -126,7 +126,6 @@ def test_a_false_code_is_rejected_and_leaves_both_estimates_as_they_were(tmp_pat
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"audit": 1, "f": 1}, "audit needs .*, but compress is int4: a code jumps"),
         ({"wire": "bfloat16"}, "a codec rounds already, but wire is bfloat16"),
         (METHODS["md_gan"], "compress int4 needs .*, but method is md_gan"),
         ({"compress": "int3"}, "no codec named 'int3'"),

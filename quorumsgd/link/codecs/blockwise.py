@@ -27,6 +27,13 @@ class Blockwise(Codec):
     def levels(self, packed: Tensor) -> Tensor:
         """Return the small whole numbers that each row of bytes stands for."""
 
+    @abstractmethod
+    def nearest(self, scales: Tensor, levels: Tensor, blocks: Tensor) -> Tensor:
+        """Return, for each row of float64, the nearest one with this scale and these levels, or NaN if none has them.
+
+        The rows may be shorter than a block, whose rest is then zeros.
+        """
+
     def layout(self, length: int) -> Layout:
         blocks = -(-length // BLOCK)
         return {"scales": (blocks, torch.bfloat16), "levels": (blocks * BLOCK * self.bits // 8, torch.uint8)}
@@ -41,6 +48,28 @@ class Blockwise(Codec):
         self.decode_blocks(scales, packed.view(len(scales), -1), estimate, out)
         return out
 
+    def shortest_change(self, code: Tensors, difference: Tensor) -> Tensor:
+        own = self.encode(difference, torch.zeros_like(difference))
+        scales, packed = code["scales"], code["levels"].view(len(code["scales"]), -1)
+        differs = (packed != own["levels"].view_as(packed)).any(dim=1)
+        differs |= scales.view(torch.int16) != own["scales"].view(torch.int16)
+        change = pad(torch.zeros_like(difference), (0, -len(difference) % BLOCK)).view(-1, BLOCK)
+
+        whole, rest = divmod(len(difference), BLOCK)
+        rows = difference[: whole * BLOCK].view(whole, BLOCK)
+        for which in differs[:whole].nonzero().flatten().split(_blocks_at_once(scales)):
+            change[which] = self._change_of_blocks(scales[which], packed[which], rows[which])
+        if rest and differs[whole]:
+            change[whole:, :rest] = self._change_of_blocks(scales[whole:], packed[whole:], difference[None, -rest:])
+        return change.view(-1)[: len(difference)]
+
+    def _change_of_blocks(self, scales: Tensor, packed: Tensor, blocks: Tensor) -> Tensor:
+        width, levels = blocks.shape[1], self.levels(packed).double()
+        change = self.nearest(scales[:, None], levels[:, :width], blocks.double()) - blocks
+        level_of_zero = self.levels(self.quantize(blocks.new_zeros(1, BLOCK, dtype=torch.float32))[1])[0, 0]
+        is_possible = scales.isfinite() & ~scales.signbit() & (levels[:, width:] == level_of_zero).all(dim=1)
+        return change.where(is_possible[:, None], torch.inf).to(blocks.dtype)
+
     def encode_blocks(self, vector: Tensor, estimate: Tensor, scales: Tensor, packed: Tensor) -> None:
         for blocks, numbers in _runs(scales):
             difference = (vector[numbers] - estimate[numbers]).float()
@@ -54,7 +83,11 @@ class Blockwise(Codec):
             torch.add(estimate[numbers], change[: len(out[numbers])], out=out[numbers])
 
 
+def _blocks_at_once(scales: Tensor) -> int:
+    return BLOCKS_IN_CACHE * (1 if scales.is_cpu else 256)
+
+
 def _runs(scales: Tensor) -> Iterator[tuple[slice, slice]]:
-    count = BLOCKS_IN_CACHE * (1 if scales.is_cpu else 256)
+    count = _blocks_at_once(scales)
     for first in range(0, len(scales), count):
         yield slice(first, first + count), slice(first * BLOCK, (first + count) * BLOCK)

@@ -9,6 +9,7 @@ from torch import Tensor
 from quorumsgd.aggregators.kernels import compiler
 from quorumsgd.aggregators.kernels.emitter import FRAME_SLOTS
 from quorumsgd.link.codecs import programs
+from quorumsgd.link.codecs.base import bfloat16_neighbours
 from quorumsgd.link.codecs.blockwise import BLOCK, Blockwise
 from quorumsgd.link.codecs.programs import LEAST_SCALE
 
@@ -26,6 +27,21 @@ class Integers(Blockwise):
     def levels(self, packed: Tensor) -> Tensor:
         stored = packed if self.bits == 8 else torch.cat([packed & 15, packed >> 4], dim=1)
         return stored.float().sub_(1 << self.bits - 1)
+
+    def nearest(self, scales: Tensor, levels: Tensor, blocks: Tensor) -> Tensor:
+        """Each number must round to its level, and one must be so large that the next smaller scale would not do."""
+        top, step = (1 << self.bits - 1) - 1, scales.double()
+        within = blocks.clamp((levels - 0.5).clamp(min=-top) * step, (levels + 0.5).clamp(max=top) * step)
+
+        least_peak = (top * bfloat16_neighbours(scales)[0]).where(step > LEAST_SCALE, 0)
+        raised = within.abs().maximum(least_peak).copysign(within)
+        extra_cost = (raised - blocks).square() - (within - blocks).square()
+        can_be_peak = (levels.abs() + 0.5) * step >= least_peak
+        peak = extra_cost.where(can_be_peak, torch.inf).argmin(dim=1, keepdim=True)
+        nearest = within.scatter(1, peak, raised.gather(1, peak))
+
+        is_possible = can_be_peak.any(dim=1, keepdim=True) & (step >= LEAST_SCALE)
+        return nearest.where(is_possible & (levels >= -top), torch.nan)
 
     def encode_blocks(self, vector: Tensor, estimate: Tensor, scales: Tensor, packed: Tensor) -> None:
         done = self._compiled_pass(programs.encode, vector, estimate, scales, packed)

@@ -3,7 +3,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from quorumsgd.link.codecs.blockwise import Blockwise
+from quorumsgd.link.codecs.base import rounding_to
+from quorumsgd.link.codecs.blockwise import BLOCK, Blockwise
 from quorumsgd.registry import CODECS
 
 
@@ -20,6 +21,21 @@ class Sign(Blockwise):
 
     def levels(self, packed: Tensor) -> Tensor:
         return (packed[:, None] >> _places(packed) & 1).flatten(1).float().mul_(2).sub_(1)
+
+    def nearest(self, scales: Tensor, levels: Tensor, blocks: Tensor) -> Tensor:
+        """Each number must have its sign, and the mean magnitude must round to the scale."""
+        sizes = blocks * levels  # negative where the sign is wrong
+        least, most = rounding_to(scales)
+        total = sizes.clamp(min=0).sum(dim=1, keepdim=True).clamp(BLOCK * least, BLOCK * most)
+        return _onto_simplex(sizes, total) * levels
+
+
+def _onto_simplex(rows: Tensor, total: Tensor) -> Tensor:
+    """Return the nearest rows that have this sum and nothing negative: all numbers shift alike, and stop at 0."""
+    counts = torch.arange(1, rows.shape[1] + 1, device=rows.device)
+    sums_of_largest = rows.sort(dim=1, descending=True).values.cumsum(dim=1)
+    shift = ((sums_of_largest - total) / counts).amax(dim=1, keepdim=True)
+    return (rows - shift).clamp(min=0)
 
 
 def _places(like: Tensor) -> Tensor:

@@ -7,9 +7,11 @@ from pydantic import Field
 from torch import Tensor
 
 from quorumsgd.hardware.devices import move
-from quorumsgd.link.codecs.base import Codec, Layout
+from quorumsgd.link.codecs.base import Codec, Layout, rounding_to
 from quorumsgd.messages import Tensors
 from quorumsgd.registry import CODECS
+
+BISECTIONS = 24  # of the span of one bfloat16, which leaves less than a float32 can tell
 
 
 @CODECS.register("top_k")
@@ -35,6 +37,29 @@ class TopK(Codec):
         indices, values = (move(code[name], out.device) for name in ("indices", "values"))
         out.copy_(estimate)[indices] += values.to(out.dtype)
         return out
+
+    def shortest_change(self, code: Tensors, difference: Tensor) -> Tensor:
+        """Each number that is sent must round to its value, and some threshold must part those from all others."""
+        indices, values = code["indices"], code["values"]
+        if not (values.isfinite().all() and difference.isfinite().all()):
+            return torch.full_like(difference, torch.inf)
+        signs = torch.ones_like(values).copysign(values).double()
+        least, most = rounding_to(values.abs())
+        sent = difference[indices].double() * signs
+        rounding_right = sent.clamp(least, most)
+        others = difference.abs()
+        others[indices] = 0
+
+        low, high = float(least.min()), float(most.min())
+        rivals = others[others > low].double()
+        for _ in range(BISECTIONS):  # the squared length of the change is convex in the threshold
+            middle = (low + high) / 2
+            slope = (middle - sent[rounding_right < middle]).sum() - (rivals - middle).clamp(min=0).sum()
+            low, high = (middle, high) if slope < 0 else (low, middle)
+
+        change = difference.clamp(-high, high) - difference
+        change[indices] = ((rounding_right.clamp(min=high) - sent) * signs).to(change.dtype)
+        return change
 
     def flaw(self, code: Tensors, length: int) -> str | None:
         if problem := super().flaw(code, length):
