@@ -105,6 +105,27 @@ def test_indices_outside_the_row_or_out_of_order_are_refused(indices):
     assert TopK(share=0.5).flaw(code, 4) == "its indices do not ascend within 0 to 3"
 
 
+def test_of_equally_large_numbers_the_first_are_sent():
+    code = TopK(share=0.5).encode(torch.tensor([1.0, -2, 2, 0, -2, 3, 2, 2]), torch.zeros(8))
+    assert code["indices"].tolist() == [1, 2, 4, 5]
+
+
+def test_the_mean_magnitude_is_summed_by_halves():
+    vector = torch.zeros(64)
+    vector[0] = 64.25  # the mean lies halfway between the scales 1 and 1 + 2^-7, and a tie rounds to 1
+    vector[[1, 33]] = 2**-18  # either alone is lost in a float32 of 64, but these two meet first
+    assert Sign().encode(vector, torch.zeros(64))["scales"].item() == 1 + 2**-7
+    assert Sign().encode(vector[[0, *range(2, 33), 1, *range(33, 64)]], torch.zeros(64))["scales"].item() == 1
+
+
+@every_codec
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["distinct", "with ties"])
+def test_a_gpu_encodes_to_the_same_code(codec, dtype, gpu):
+    vector, estimate = normal(4_000_000).to(dtype).float(), torch.zeros(4_000_000)
+    there = codec.encode(vector.to(gpu), estimate.to(gpu))
+    assert all(part.equal(there[name].cpu()) for name, part in codec.encode(vector, estimate).items())
+
+
 @every_codec
 def test_a_gpu_decodes_to_the_same_bits(codec, gpu):
     vector, estimate = normal(1000), normal(1000, 1)

@@ -35,7 +35,10 @@ class Codec(ABC):
 
     @abstractmethod
     def encode(self, vector: Tensor, estimate: Tensor) -> dict[str, Tensor]:
-        """Return the code of `vector - estimate`. If that is not finite, neither is what the code decodes to."""
+        """Return the code of `vector - estimate`. If that is not finite, neither is what the code decodes to.
+
+        A worker and an auditing server may encode on different devices, so the code must not depend on the hardware.
+        """
 
     @abstractmethod
     def decode(self, code: Tensors, estimate: Tensor, out: Tensor) -> Tensor:

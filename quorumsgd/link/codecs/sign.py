@@ -17,7 +17,10 @@ class Sign(Blockwise):
 
     def quantize(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
         is_positive = (blocks >= 0).view(len(blocks), 8, -1).to(torch.uint8)
-        return blocks.abs().mean(dim=1), (is_positive << _places(blocks)).sum(dim=1, dtype=torch.uint8)
+        sums = blocks.abs()
+        while sums.shape[1] > 1:  # torch's own order of summing depends on the hardware
+            sums = torch.add(*sums.chunk(2, dim=1))
+        return sums[:, 0] / BLOCK, (is_positive << _places(blocks)).sum(dim=1, dtype=torch.uint8)
 
     def levels(self, packed: Tensor) -> Tensor:
         return (packed[:, None] >> _places(packed) & 1).flatten(1).float().mul_(2).sub_(1)

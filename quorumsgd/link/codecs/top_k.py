@@ -30,7 +30,13 @@ class TopK(Codec):
     def encode(self, vector: Tensor, estimate: Tensor) -> dict[str, Tensor]:
         count, dtype = self.layout(len(vector))["indices"]
         difference = vector - estimate
-        indices = difference.abs().topk(count, sorted=False).indices.sort().values  # NaN counts as the largest
+        sizes = difference.abs().nan_to_num_(torch.inf, torch.inf)
+        threshold = sizes.topk(count, sorted=False).values.min()
+        candidates = (sizes >= threshold).nonzero().flatten()
+        is_tied = sizes[candidates] == threshold
+        room_for_ties = count - (~is_tied).sum()
+        # The first of the ties are sent. Torch's own choice among them depends on the hardware.
+        indices = candidates[~is_tied | (is_tied.cumsum(dim=0) <= room_for_ties)]
         return {"indices": indices.to(dtype), "values": difference[indices].bfloat16()}
 
     def decode(self, code: Tensors, estimate: Tensor, out: Tensor) -> Tensor:
