@@ -14,7 +14,8 @@ class ALittleIsEnough(InformedAttack):
     """Sends the honest mean less `z` honest standard deviations, in each coordinate.
 
     With n workers of which f attack, the default `z` is the normal quantile of (n - f - s) / (n - f), where
-    s = n // 2 + 1 - f. It is 0.21 for n = 15 and f = 3, and not positive for some small f.
+    s = n // 2 + 1 - f. It is 0.21 for n = 15 and f = 3, and not positive for some small f. A majority of attackers
+    takes the `z` of n // 2.
 
     Source: Baruch et al. 2019, [A Little Is Enough: Circumventing Defenses For Distributed
     Learning](https://arxiv.org/abs/1902.06156).
@@ -25,7 +26,7 @@ class ALittleIsEnough(InformedAttack):
     def strength(self, setting: Setting) -> float:
         if self.z is not None:
             return self.z
-        n, f = setting.workers, setting.attackers
+        n, f = setting.workers, min(setting.attackers, setting.workers // 2)
         share = (n - n // 2 - 1) / (n - f)
         if not 0 < share < 1:
             raise InputError(

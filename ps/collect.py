@@ -1,24 +1,23 @@
-"""Sends a question's tasks, and asks again until enough valid and verified results are in."""
+"""What every way of collecting a question's results has. `quorum.py` and `pool.py` are the two ways."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
-from quorumsgd.link.base import Link, Tasks
-from quorumsgd.messages import Failure, Message
+from quorumsgd.link.base import Link
 from quorumsgd.methods.base import Question
 from quorumsgd.ps.events import workers_text
 from quorumsgd.ps.matrices import ReplyMatrices
 from quorumsgd.ps.replies import Gathered
 from quorumsgd.ps.reply_checks import ResultChecks
-from quorumsgd.ps.roster import EVICTED, Roster
+from quorumsgd.ps.roster import Roster
 from quorumsgd.ps.stalls import StallReporter
 from quorumsgd.ps.tallies import Tallies
+from quorumsgd.ps.traffic import Traffic
 from quorumsgd.ps.verify.base import Verifier
-from quorumsgd.ps.verify.claim import Claim
 from quorumsgd.ps.waiting import Waiting
-from quorumsgd.ps.worker_states import WorkerStates
-from quorumsgd.task import Result, Task
+from quorumsgd.task import Task
 from quorumsgd.transport.base import StopRequest
 from quorumsgd.transport.caller import LOST, Caller
 
@@ -28,17 +27,7 @@ StallCheck = Callable[[int, Gathered], None]  # raises if it is pointless to wai
 
 
 @dataclass
-class _Asking:
-    """One question on its way to a quorum."""
-
-    question: Question
-    tasks: dict[int, Task]
-    spares: Iterator[int]
-    gathered: Gathered = field(init=False)  # by the latest attempt
-
-
-@dataclass
-class Collector:
+class Collector(ABC):
     roster: Roster
     link: Link
     caller: Caller
@@ -46,16 +35,26 @@ class Collector:
     verifier: Verifier
     matrices: ReplyMatrices
     tallies: Tallies
-    worker_states: WorkerStates
+    traffic: Traffic
     waiting: Waiting
     stalls: StallReporter
     stall_checks: Sequence[StallCheck]
     stop: StopRequest
-    _bytes_sent: int = 0
-    _bytes_received: int = 0
+
+    @abstractmethod
+    def collect(self, step: int, questions: Sequence[Question]) -> list[Gathered]:
+        """Return enough valid and verified results for each question, or raise NoQuorum."""
+
+    @abstractmethod
+    def workers_needed(self) -> int:
+        """Return how many must be connected for the run to start."""
+
+    def finish_audits(self, step: int) -> None:
+        """Act on the verdicts that are still to come."""
+        self.roster.ban(step, self.verifier.last_verdicts(step))
 
     def await_workers(self, step: int) -> None:
-        """Wait for all workers, or for one deadline more once there is a quorum and nobody new is coming."""
+        """Wait for all workers, or for one deadline more once there are enough and nobody new is coming."""
         roster, most, last_join = self.roster, 0, self.caller.now()
         self.waiting.begin()
         while True:
@@ -65,7 +64,7 @@ class Collector:
                 return
             roster.follow_connections(step)
             self.stop.check()
-            now, quorum = self.caller.now(), roster.quorum_to_start()
+            now, quorum = self.caller.now(), self.workers_needed()
             if len(connected) > most:
                 most, last_join = len(connected), now
             if absent & self.waiting.starting():
@@ -79,162 +78,14 @@ class Collector:
                 return
             self.caller.wait(0.1)
 
-    def collect(self, step: int, questions: Sequence[Question]) -> list[Gathered]:
-        """Ask disjoint sets of workers at once, and again until each set has a quorum. Or else raise NoQuorum."""
-        askings = [self._asking(step, question) for question in questions]
-        self.waiting.begin()
-        while True:
-            short = self._attempt(step, askings)
-            groups = [asking.gathered for asking in askings]
-            if self.waiting.await_restarts(self._newly_lost(groups)):
-                continue
-            if short is not None:
-                self._prepare_retry(step, askings, short)
-            elif not self.waiting.await_stragglers(groups):
-                break
-        if any(gathered.failures.keys() - self.roster.failing.keys() for gathered in groups):
-            self.stop.check()  # a signal may have reached workers too, and the run must not differ for it
-        for asking in askings:
-            self._count(step, asking.question.op, asking.gathered)
-        if not self.stop.requested:
-            self.roster.gone = set(range(self.roster.options.workers)) - self.roster.reachable()
-        return groups
-
-    def take_traffic(self) -> dict[str, float]:
-        traffic: dict[str, float] = {"bytes_sent": self._bytes_sent, "bytes_received": self._bytes_received}
-        self._bytes_sent = self._bytes_received = 0
-        return traffic
-
-    def _attempt(self, step: int, askings: Sequence[_Asking]) -> Gathered | None:
-        """Ask everyone once. Return the results of a question that they do not suffice for, if there is one."""
-        self.worker_states.restore(self._view(step))
-        group_of = {rank: asking.gathered for asking in map(self._begin, askings) for rank in asking.tasks}
-        barred = self.roster.barred()
-        wanted = {rank: task for asking in askings for rank, task in asking.tasks.items() if rank not in barred}
-
-        requests, tasks = self.link.send(wanted)
-        self.verifier.begin(tasks)
-        self._gather(requests, tasks, group_of)
-        self.roster.follow_connections(step)
-        self.waiting.note_timings(each for each in self.caller.take_timings() if each.op in self.matrices.spec.forms)
-        for asking in askings:
-            self.roster.events.failed(step, asking.gathered)
-            self._bytes_received += len(asking.gathered.values) * self.link.reply_bytes(asking.question.op)
-        self._verify(step, askings, tasks, group_of)
-
-        for asking in askings:
-            f = self.roster.f_for(asking.gathered)
-            if f is None:
-                return asking.gathered
-            asking.gathered.f = f
-        return None
-
-    def _gather(self, requests: Mapping[int, Message], tasks: Tasks, group_of: Mapping[int, Gathered]) -> None:
-        groups = list({id(gathered): gathered for gathered in group_of.values()}.values())
-        unchecked: dict[int, Result] = {}  # results from this process are stored and checked as one matrix
-
-        def is_enough() -> bool:
-            for gathered in groups:
-                own = {rank: unchecked.pop(rank) for rank in list(unchecked) if group_of[rank] is gathered}
-                self.checks.admit_together(own, gathered)
-            return all(len(gathered.values) >= self.roster.replies_needed(gathered) for gathered in groups)
-
-        self._bytes_sent += self.caller.bytes_to_send(requests)
-        for rank, result in self.link.receive(tasks, self.caller.ask(requests, is_enough)):
-            gathered = group_of[rank]
-            result = self.checks.in_form(result, gathered.form)
-            if isinstance(result, Failure):
-                gathered.failures[rank] = result
-            elif self.caller.transport.is_static:
-                unchecked[rank] = result
-            else:
-                self.checks.admit(rank, result, gathered)
-        is_enough()
-
-    def _verify(self, step: int, askings: Sequence[_Asking], tasks: Tasks, group_of: Mapping[int, Gathered]) -> None:
-        def claim_of(rank: int) -> Claim:
-            return Claim.of(rank, tasks[rank], group_of[rank], self.link)
-
-        answered = {rank for asking in askings for rank in asking.gathered.values}
-        bans = self.verifier.verdicts(step, answered, claim_of)
-        for ban in bans:
-            self.roster.apply(step, ban)
-            del group_of[ban.peer].values[ban.peer]
-        for asking in askings if bans else ():
-            self._set_quorum(asking)
-
-    def _count(self, step: int, op: str, gathered: Gathered) -> None:
-        timings = [timing for timing in self.waiting.timings.values() if timing.op == op]
-        self.roster.events.timed(step, op, timings, gathered.failures)
-        self.tallies.count(step, gathered, timings)
-        self.roster.count(step, op, gathered)
-        self.worker_states.stop_restoring(gathered.values)
-
     def _view(self, step: int) -> set[int]:
         reachable = self.roster.view(step)
         self.stalls.write_status(step, reachable)
         return reachable
 
-    def _asking(self, step: int, question: Question) -> _Asking:
-        ranks, spares = self.roster.pick(question)
-        tasks = {rank: Task(question.op, step, rank, question.payload, question.values) for rank in ranks}
-        for rank, own in question.own.items():
-            tasks[rank] = tasks[rank]._replace(tensors={**question.payload, **own})
-        return _Asking(question, tasks, iter(spares))
 
-    def _begin(self, asking: _Asking) -> _Asking:
-        asking.gathered = self.matrices.empty(asking.question.op, asking.tasks)
-        evicted = (self.roster.evicted - self.roster.banned.keys()) & asking.tasks.keys()
-        asking.gathered.failures = dict.fromkeys(sorted(evicted), EVICTED)
-        self._set_quorum(asking)
-        return asking
-
-    def _set_quorum(self, asking: _Asking) -> None:
-        gathered = asking.gathered
-        gathered.banned = self.roster.f_spent_on_bans()
-        if not asking.question.optional:
-            gathered.quorum = self.roster.quorum(asking.tasks)
-        elif gathered.form.segments:
-            gathered.quorum = self.roster.optional_quorum(asking.tasks)
-
-    def _newly_lost(self, groups: Sequence[Gathered]) -> set[int]:
-        """A worker may report the error that ends it, such as the loss of its GPU, a moment before it is gone."""
-        lost = {rank for gathered in groups for rank, failure in gathered.failures.items() if failure is LOST}
-        return lost - {rank for rank, failure in self.roster.failing.items() if failure.kind != "rejected"}
-
-    def _prepare_retry(self, step: int, askings: Sequence[_Asking], short: Gathered) -> None:
-        """Call spares, or wait a moment. Raise if it is pointless to ask again."""
-        if self.roster.options.round_f is not None and self._call_all_spares(askings):
-            self.stop.check()
-            return  # a few failures among the drawn say little about the model
-        for check in self.stall_checks:
-            check(step, short)
-        self.stop.check()
-        if self._call_all_spares(askings):
-            return
-        coming = self.waiting.computing(short) | (self.waiting.starting() & short.failures.keys())
-        is_only_slow = bool(coming) and len(short.values) + len(coming) >= self.roster.replies_needed(short)
-        if is_only_slow:
-            self.waiting.renew_patience()
-            self.stalls.note_long_step(step)
-        if self.waiting.is_out_of_patience() or not self.waiting.pause(short):
-            raise self.stalls.no_quorum(step, len(short.values), short.quorum, short.failures)
-        if not is_only_slow:
-            self.stalls.note_wait(step, len(short.values), short.quorum, short.failures)
-
-    def _call_all_spares(self, askings: Sequence[_Asking]) -> int:
-        return sum(self._call_spares(asking) for asking in askings)
-
-    def _call_spares(self, asking: _Asking) -> int:
-        """Ask live spares in the place of absent workers, and return how many.
-
-        Under `round_f` the rejected are replaced too, since a draw may hold more faulty workers than it can do without.
-        """
-        failures, replaces_rejected = asking.gathered.failures, self.roster.options.round_f is not None
-        failed = {rank for rank, failure in failures.items() if replaces_rejected or failure.kind != "rejected"}
-        absent = sorted(failed - self.waiting.not_to_be_replaced(asking.gathered))
-        live = self.roster.reachable() - self.roster.banned.keys()
-        changes = list(zip(absent, (spare for spare in asking.spares if spare in live), strict=False))
-        for rank, spare in changes:
-            asking.tasks[spare] = asking.tasks.pop(rank)._replace(shard=spare)
-        return len(changes)
+def tasks_of(question: Question, step: int, shards: Iterable[int]) -> dict[int, Task]:
+    tasks = {shard: Task(question.op, step, shard, question.payload, question.values) for shard in shards}
+    for shard, own in question.own.items():
+        tasks[shard] = tasks[shard]._replace(tensors={**question.payload, **own})
+    return tasks

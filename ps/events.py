@@ -15,8 +15,8 @@ log = logging.getLogger("quorumsgd")
 
 
 class EventLog:
-    def __init__(self, callbacks: Callback, has_grace: bool) -> None:
-        self._callbacks, self._has_grace = callbacks, has_grace
+    def __init__(self, callbacks: Callback, has_grace: bool, pools_shards: bool) -> None:
+        self._callbacks, self._has_grace, self._pools_shards = callbacks, has_grace, pools_shards
         self._paces: dict[str, Pace] = defaultdict(Pace)  # by op
         self._seen: set[int] = set()
         self._announced: dict[tuple[int, str], str] = {}
@@ -50,6 +50,11 @@ class EventLog:
         self.warn_of(step, rank, "banned", mismatch, warning)
         self._callbacks.banned(all_banned)
 
+    def undone(self, kept: int, reached: int) -> None:
+        detail = f"steps {kept + 1} to {reached} may hold a liar's work, and are made again"
+        self.record(reached + 1, None, "undone", detail)
+        log.warning(f"the run goes back: {detail}.")
+
     def flagged(self, step: int, ranks: Sequence[int]) -> None:
         for rank in sorted(ranks):
             self.record(step, rank, "flagged", "the rule leaves it out from here on")
@@ -70,6 +75,9 @@ class EventLog:
                 self.warn_once(rank, f"the reply of worker {rank} was rejected at step {step}: {failure.detail}")
 
     def warn_of_lateness(self, step: int, rank: int, failure: Failure) -> None:
+        if self._pools_shards:
+            self.warn_once(rank, f"worker {rank} is late at step {step}, so others take its tasks until it answers.")
+            return
         key = "grace" if failure is PAST_GRACE else "deadline"
         text = f"worker {rank} is late at step {step}, and will not be waited for until it is on time."
         self.warn_once(rank, f"{text} Steps then go without its data. If it only needs longer, raise {key}.")
@@ -79,7 +87,9 @@ class EventLog:
         past_grace = [rank for rank, failure in failures.items() if failure is PAST_GRACE]
         for rank, why in self._paces[op].newly_slow(seconds, past_grace).items():
             self.record(step, rank, "slow", why)
-            if rank in past_grace or op == EXPORT:
+            if self._pools_shards:
+                advice = " Others take most of its tasks."
+            elif rank in past_grace or op == EXPORT:
                 advice = ""
             elif self._has_grace:
                 advice = " Despite grace it is waited for while quorum or min_f needs its reply."

@@ -1,4 +1,4 @@
-"""The workers' momenta, which the server keeps when it audits.
+"""The momentum of stateless workers, which the server keeps: one for each under a rule, and else one for all.
 
 A momentum that a worker kept would hold every gradient since the start, so no audit of one step could vouch for it.
 """
@@ -10,7 +10,7 @@ from torch import Tensor
 from quorumsgd.aggregators.base import clipping_factors
 from quorumsgd.aggregators.kernels.plain import Indices
 from quorumsgd.aggregators.rows import Rows
-from quorumsgd.hardware.devices import copy_into
+from quorumsgd.hardware.devices import copy_into, move
 from quorumsgd.messages import Tensors
 from quorumsgd.task import Counted, Spec
 
@@ -55,3 +55,31 @@ class Momenta:
     def load_state_dict(self, state: Tensors) -> None:
         for segment, matrix in self._matrices.items():
             copy_into(matrix, state[segment])
+
+
+class ServerMomentum:
+    """The one momentum of the plain mean, which equals the mean of the momenta that the workers would keep."""
+
+    def __init__(self, beta: float, spec: Spec, device: torch.device) -> None:
+        self._beta, self._device = beta, device
+        self._kept = {
+            segment: torch.zeros(form.segments[segment], dtype=spec.dtype, device=device)
+            for form in spec.forms.values()
+            for segment in (form.smoothed if beta else ())
+        }
+        self._next: dict[str, Tensor] = {}  # of the round under way
+
+    def smoothed(self, segment: str, mean: Tensor) -> Tensor:
+        if segment not in self._kept:
+            return mean
+        self._next[segment] = mean.mul(1 - self._beta).add_(self._kept[segment], alpha=self._beta)
+        return mean.copy_(self._next[segment])  # an optimizer may write to its gradient
+
+    def commit(self, counted: Counted) -> None:
+        self._kept, self._next = self._kept | self._next, {}
+
+    def state_dict(self) -> Tensors:
+        return self._kept
+
+    def load_state_dict(self, state: Tensors) -> None:
+        self._kept = {segment: move(state[segment], self._device).clone() for segment in self._kept}

@@ -18,7 +18,7 @@ class Pace:
     def newly_slow(self, seconds: Mapping[int, float], past_grace: Collection[int] = ()) -> dict[int, str]:
         """Take one round's times, and say why for each worker whose slow spell begins with it."""
         typical = statistics.median_low(seconds.values()) if seconds else 0
-        limit = max(TIMES_THE_MEDIAN * typical, typical + LEAST_SECONDS_MORE)
+        limit = slow_beyond(typical)
         newly = {}
         for rank in sorted({*seconds, *past_grace}):
             strikes = self._strikes[rank]
@@ -30,6 +30,10 @@ class Pace:
                 took = "longer than grace allows" if rank in past_grace else f"{seconds[rank]:.3g} seconds"
                 newly[rank] = f"it takes {took}, and the median reply {typical:.3g} seconds"
         return newly
+
+
+def slow_beyond(typical: float) -> float:
+    return max(TIMES_THE_MEDIAN * typical, typical + LEAST_SECONDS_MORE)
 
 
 def add_time(histogram: dict[str, int], seconds: float) -> None:

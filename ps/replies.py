@@ -1,4 +1,4 @@
-"""What came of putting one question to some workers."""
+"""What came of putting one question to some workers. Its keys are shards: ranks, unless the shards are pooled."""
 
 import statistics
 from collections.abc import Mapping
@@ -23,6 +23,7 @@ class Gathered:
     owners: Indices | None = None  # the rank of each row, in rising order, unless that is the row's number
     values: dict[int, Mapping[str, Scalar]] = field(default_factory=dict)  # of the valid replies
     failures: dict[int, Failure] = field(default_factory=dict)
+    workers: dict[int, int] = field(default_factory=dict)  # who has computed each shard, where they are pooled
     f: int = 0  # that holds for the valid rows
     banned: int = 0  # how many more of the rule's f the bans account for
 
@@ -38,6 +39,9 @@ class Gathered:
     @property
     def asked(self) -> int:
         return len(self.values) + len(self.failures)
+
+    def worker_of(self, shard: int) -> int:
+        return self.workers.get(shard, shard)
 
     def place_of(self, rank: int) -> int:
         return rank if self.owners is None else int(self.owners.searchsorted(rank))

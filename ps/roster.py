@@ -1,17 +1,18 @@
 """The one owner of who is in the job, of the quorum and of f. It never learns who is Byzantine."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from quorumsgd.aggregators.chain import Chain
+from quorumsgd.errors import Halted
 from quorumsgd.messages import Failure
 from quorumsgd.methods.base import Question
 from quorumsgd.ps.events import EventLog, workers_text
 from quorumsgd.ps.replies import Gathered
-from quorumsgd.record.bans import write_bans
+from quorumsgd.record.bans import Ban, write_bans
 from quorumsgd.record.evictions import read_evictions
 from quorumsgd.transport.base import Change, Joined, Left, TurnedAway
 from quorumsgd.transport.caller import Caller
@@ -24,6 +25,14 @@ EVICTED = Failure("lost", "evicted, until `quorumsgd admit`")
 class Banned(NamedTuple):
     peer: int
     detail: str
+    back_to: int | None = None  # the last step to keep, if later ones may hold its lies
+
+
+class Undo(Exception):
+    """The run must go back to this step or an earlier one, and then go on or halt."""
+
+    def __init__(self, back_to: int, halt: Halted | None = None) -> None:
+        self.back_to, self.halt = back_to, halt
 
 
 class Evicted(NamedTuple):
@@ -53,7 +62,7 @@ class Roster:
     caller: Caller
     events: EventLog
     folder: Path
-    banned: dict[int, int]  # the step at which each rank was
+    banned: dict[int, Ban]
     evicted: set[int] = field(default_factory=set)  # they stay connected, so that they wait, but are sent nothing
     refusals: dict[int, str] = field(default_factory=dict)  # why a worker that is up could not join
     failing: dict[int, Failure] = field(default_factory=dict)  # those that failed the last question with a quorum
@@ -78,7 +87,25 @@ class Roster:
         for change in self.caller.take_changes():
             self.apply(step, change)
 
-    def apply(self, step: int, event: Change | Banned | Evicted | Admitted) -> None:
+    def ban(self, step: int, liars: Sequence[Banned]) -> None:
+        """Raise `Undo` if the model may hold their lies. That is on disk by then, so a crash only delays it."""
+        if not liars:
+            return
+        bans = {liar.peer: Ban(step, liar.back_to) for liar in liars}
+        write_bans(self.folder, self.banned | bans)
+        for rank, detail, _ in liars:
+            self.banned[rank] = bans[rank]
+            self.failing.pop(rank, None)
+            self.with_state.discard(rank)
+            self.events.banned(step, rank, detail, sorted(self.banned))
+        back_to = [ban.back_to for ban in bans.values() if ban.back_to is not None]
+        if back_to:
+            raise Undo(min(back_to))
+
+    def liars_left(self) -> int:
+        return self.options.f - len(self.banned)
+
+    def apply(self, step: int, event: Change | Evicted | Admitted) -> None:
         rank, detail = event
         match event:
             case Joined():
@@ -89,12 +116,6 @@ class Roster:
             case TurnedAway():
                 self.refusals[rank] = detail
                 self.events.warn_of(step, rank, "rejected", detail, f"worker {rank} was {detail}.")
-            case Banned():
-                write_bans(self.folder, self.banned | {rank: step})
-                self.banned[rank] = step
-                self.failing.pop(rank, None)
-                self.with_state.discard(rank)
-                self.events.banned(step, rank, detail, sorted(self.banned))
             case Evicted():
                 self.evicted.add(rank)
                 self.events.warn_of(step, rank, "evicted", detail, f"worker {rank} is evicted at step {step}.")

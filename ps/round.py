@@ -17,6 +17,7 @@ from quorumsgd.hardware.devices import usable_cores
 from quorumsgd.messages import ROW
 from quorumsgd.methods.base import Job, Method, Question, Replies
 from quorumsgd.ps.collect import Collector
+from quorumsgd.ps.momenta import ServerMomentum
 from quorumsgd.ps.reduce import SegmentReducers
 from quorumsgd.ps.replies import Gathered
 from quorumsgd.ps.state import MethodState
@@ -39,7 +40,8 @@ class Round:
     method_state: MethodState
     collector: Collector
     reducers: SegmentReducers
-    tallies: Tallies
+    momentum: ServerMomentum
+    tallies: Tallies | None  # none where audits leave nothing to suspect
     parts: Sequence[Committed]
     annotations: Sequence[Annotation]
     releases: Releases | None  # of a private method
@@ -55,7 +57,8 @@ class Round:
         counted = {op: gathered.values.keys() for op, gathered in self._gathered.items()}
         for part in self.parts:
             part.commit(counted)
-        return self._record(step, scalars, set().union(*counted.values()))
+        workers = {gathered.worker_of(shard) for gathered in self._gathered.values() for shard in gathered.values}
+        return self._record(step, scalars, workers)
 
     @property
     def state(self) -> State:
@@ -86,8 +89,9 @@ class Round:
                 result = self.reducers.reduce(replies, step, segment)
             else:
                 result = Aggregate(replies.rows(segment).weighted_sum(weights))
-            self.tallies.judge(step, replies, segment, result)
-        return result.vector
+            if self.tallies is not None:
+                self.tallies.judge(step, replies, segment, result)
+            return self.momentum.smoothed(segment, result.vector)
 
     def update(self, vector: Tensor, step: int) -> None:
         with self._timed("update"):
@@ -102,7 +106,7 @@ class Round:
         record = {"step": step, **scalars, "lr": self.optimizer.rate(step), "replies": len(answered), "f": lowest_f}
         for part in ("compute", "transfer", "rule", "update"):
             record[f"{part}_seconds"] = round(self._seconds[part], 6)
-        record |= self.collector.take_traffic()
+        record |= self.collector.traffic.take()
         for annotate in self.annotations:
             record |= annotate(record, answered)
         return record

@@ -12,6 +12,7 @@ from quorumsgd.ps.roster import Roster
 from quorumsgd.ps.state import ServerState
 from quorumsgd.ps.tallies import Tallies
 from quorumsgd.ps.totals import Totals
+from quorumsgd.ps.verify.base import Verifier
 from quorumsgd.ps.worker_states import WorkerStates
 from quorumsgd.record.best import Best
 from quorumsgd.record.checkpoint import Checkpoint, Draft
@@ -26,7 +27,8 @@ class Saver:
     folder: Path
     provenance: dict[str, Any]  # what a resume compares its job with
     state: ServerState
-    worker_states: WorkerStates
+    worker_states: WorkerStates | None  # none where the shards are pooled, since workers then keep nothing
+    verifier: Verifier
     roster: Roster
     tallies: Tallies
     recorder: Recorder
@@ -47,12 +49,15 @@ class Saver:
         if self.best is not None:
             self.best.go_back_to(checkpoint)
         self.tallies.load(checkpoint.state["roster"] if checkpoint else [])
-        self.worker_states.start_from(self._last or 0, checkpoint)
+        self.verifier.load(checkpoint.state if checkpoint else {})
+        if self.worker_states is not None:
+            self.worker_states.start_from(self._last or 0, checkpoint)
 
-    def save(self, totals: Totals) -> None:
-        if self._last == totals.done:
-            return
-        draft = Draft(self.folder / "checkpoint", totals.done)
+    def save(self, totals: Totals, again: bool = False) -> None:
+        if again or self._last != totals.done:
+            self.save_as(Draft(self.folder / "checkpoint", totals.done), totals)
+
+    def save_as(self, draft: Draft, totals: Totals) -> None:
         try:
             draft.add("server", self.state.state_dict())
             lacking = self._add_workers(draft, totals.done)
@@ -61,8 +66,11 @@ class Saver:
                 draft.discard()
                 return
             is_complete = self._judge(lacking, totals.done)
-            draft.spares = set() if is_complete or self._last_complete is None else {self._last_complete}
-            facts = totals.facts() | {"roster": self.tallies.export(), "complete": is_complete}
+            if not is_complete and self._last_complete is not None:
+                draft.spares.add(self._last_complete)
+            facts = (
+                totals.export() | self.verifier.export() | {"roster": self.tallies.export(), "complete": is_complete}
+            )
             if self.best is not None:
                 self.recorder.drain()
                 facts |= self.best.add_to(draft)
@@ -70,10 +78,13 @@ class Saver:
         except BaseException:
             draft.discard()
             raise
-        self._last, self._last_complete = totals.done, totals.done if is_complete else self._last_complete
+        if draft.is_durable:
+            self._last, self._last_complete = totals.done, totals.done if is_complete else self._last_complete
 
     def _add_workers(self, draft: Draft, step: int) -> dict[int, Failure]:
         """Return why the draft lacks the state of a worker that took part in the step, for each such worker."""
+        if self.worker_states is None:
+            return {}
         roster, caller = self.roster, self.roster.caller
         absent = {rank for rank, failure in roster.failing.items() if failure.kind != "rejected"}
         ranks = (roster.reachable() | roster.with_state) - absent  # one that is late must not hold it up

@@ -11,6 +11,8 @@ from quorumsgd.errors import Diverged, Halted, Interrupted
 from quorumsgd.messages import Tensors
 from quorumsgd.ps.divergence import DivergenceCheck
 from quorumsgd.ps.replicas.agreement import Ahead, Behind, Replicas
+from quorumsgd.ps.rollback import UndoPoints
+from quorumsgd.ps.roster import Undo
 from quorumsgd.ps.round import Round
 from quorumsgd.ps.saving import Saver
 from quorumsgd.ps.totals import Totals
@@ -47,6 +49,7 @@ class Server:
     callbacks: Callback
     divergence: DivergenceCheck
     replicas: Replicas | None
+    undo_points: UndoPoints | None
     stop: StopRequest
     notes: Callable[[int], dict[str, Any]]  # what the summary says besides the scores, after so many steps
 
@@ -94,13 +97,16 @@ class Server:
                 action = partial(self._catch_up, others.records, others.are_under_way)
             except Ahead as ahead:
                 action = partial(self._begin_earlier, ahead.step)
+            except Undo as undo:
+                action = partial(self._undo, undo, self._totals.done)
 
     def _has_steps_left(self) -> bool:
         has_stopped_early = self.best is not None and self.best.has_stopped
         return self._totals.done < self.options.steps and not has_stopped_early
 
     def _begin(self, step: int) -> None:
-        self._go_back(step)
+        self._go_back(self._starts[step])
+        self._finish_undoing()
         seconds = self._totals.seconds
         if self.replicas is not None:
             self.replicas.start_at(step, list(self._starts))
@@ -118,11 +124,41 @@ class Server:
         remove_later(self.start.folder / "checkpoint", step)  # their steps leave the metrics
         self._begin(step)
 
-    def _go_back(self, step: int) -> None:
-        checkpoint = self._starts[step]
+    def _finish_undoing(self) -> None:
+        """A crash may have come between a ban and its rollback."""
+        if self.undo_points is None:
+            return
+        self.undo_points.begin_at(self._totals)
+        banned, totals = self.roster.banned, self._totals
+        totals.undone_workers = [rank for rank in totals.undone_workers if rank in banned]  # a ban may be lifted
+        for rank, ban in sorted(banned.items(), key=lambda item: item[1].back_to or 0):
+            if ban.back_to is not None and rank not in self._totals.undone_workers:
+                self._undo(Undo(ban.back_to), ban.step - 1)
+
+    def _undo(self, undo: Undo, reached: int) -> None:
+        """The checkpoint at its end takes the place of the later ones, and so makes the rollback final."""
+        assert self.undo_points is not None
+        before = self._totals
+        if undo.back_to < before.done:
+            self._go_back(self.undo_points.latest(undo.back_to))
+            self._totals.set_clock(before.seconds)
+        totals = self._totals
+        totals.undone_steps = before.undone_steps + max(0, reached - totals.done)
+        totals.undone_workers = sorted(self.roster.banned)
+        if reached > totals.done:
+            self.roster.events.undone(totals.done, reached)
+        self.undo_points.begin_at(totals)
+        self.saver.save(totals, again=True)
+        self.recorder.drain()
+        if undo.halt is not None:
+            raise undo.halt
+
+    def _go_back(self, checkpoint: Checkpoint | None) -> None:
+        step = checkpoint.step if checkpoint else 0
         if checkpoint is None and self._initial is not None:
             self.state.load_state_dict(self._initial)
-        self.recorder.drain()
+        if step or self._totals.done:  # or else the initial scores still hold
+            self.recorder.go_back()
         self.saver.go_back_to(checkpoint)
         self._totals, self._has_started = Totals.at(checkpoint, self.options.rule_f, self.options.round_f), False
         if self.best is not None and checkpoint is not None:
@@ -138,7 +174,8 @@ class Server:
         self.stop.check()
         step = self._totals.done + 1
         record = self.round.play(step) | {"seconds": self._totals.seconds}
-        self.worker_states.stop_restoring()
+        if self.worker_states is not None:
+            self.worker_states.stop_restoring()
         if self.replicas is not None:
             record |= self.replicas.finish_step(record) | {"seconds": self._totals.seconds}
         self._totals.add(record)
@@ -154,9 +191,9 @@ class Server:
     def _catch_up(self, told: Sequence[Record], are_under_way: bool) -> None:
         """Account for the steps that the other servers have made without this one, which has their state now."""
         assert self.replicas is not None
-        if are_under_way:
+        if self.worker_states is not None and are_under_way:
             self.worker_states.stop_restoring()
-        else:
+        elif self.worker_states is not None:
             self.worker_states.start_from(told[-1]["step"], None)  # a worker acts only on what enough servers ask
         if not self._has_started:
             self._announce_start()
@@ -190,6 +227,8 @@ class Server:
         if self.best is None or not self.options.early_stop or self._totals.done in (0, self.options.steps):
             return
         self.recorder.drain()  # so that the step at which it stops does not depend on the evaluation's pace
+        if self.best.is_out_of_patience:
+            self.round.collector.finish_audits(self._totals.done + 1)
         if self.replicas is None:
             self.best.has_stopped = self.best.is_out_of_patience
         else:
@@ -198,6 +237,8 @@ class Server:
     def _save_if_due(self) -> None:
         if self._is_due(self.options.checkpoint_every, self._totals.done) or not self._has_steps_left():
             self.saver.save(self._totals)
+        if self.undo_points is not None and self._has_steps_left():
+            self.undo_points.add_if_due(self._totals)
 
     def _is_due(self, every: int, step: int) -> bool:
         return step == self.options.steps or (every > 0 and step % every == 0)
@@ -209,7 +250,9 @@ class Server:
         if status == "finished" and unknown:
             log.warning(f"the score {unknown[0]} is {scores[unknown[0]]}. Check the held-out samples and their labels.")
         facts = {"status": status, "steps": done, "accuracy": None, **scores, "initial": self._initial_scores}
-        facts |= self._totals.facts() | self.notes(done)
+        facts |= self._totals.facts() | {"audits": self.saver.verifier.audits} | self.notes(done)
         if self.best is not None:
             facts |= {"best": self.best.facts, "stopped_early": status == "finished" and done < self.options.steps}
         self.callbacks.finished(write_results(self.start.folder, learner.model, facts, self.tallies.summary()))
+        if self.undo_points is not None and status == "finished" and done == self.options.steps:
+            self.undo_points.remove()

@@ -51,7 +51,7 @@ class StallReporter:
         return NoQuorum(
             f"no quorum at step {step}: {self._shortfall(count, quorum, failures)}.\n"
             + "".join(f"  {workers_text(ranks)}: {reason}\n" for reason, ranks in by_reason.items())
-            + self._advice(count < quorum, failures.values())
+            + self._advice(count, quorum, failures.values())
         )
 
     def _state_of(self, rank: int) -> str:
@@ -76,10 +76,10 @@ class StallReporter:
             return f"{failure.detail}, and earlier {caller.last_errors[rank].detail}"
         return failure.detail
 
-    def _advice(self, lacks_quorum: bool, failures: Collection[Failure]) -> str:
+    def _advice(self, count: int, quorum: int, failures: Collection[Failure]) -> str:
         way_out = ""
-        if lacks_quorum:
-            way_out = ", or lower quorum"
+        if count < quorum:
+            way_out = ", or lower quorum" if quorum > 1 else ""
         elif self.roster.options.min_f:
             way_out = ", or lower min_f and let the rule withstand fewer attackers"
         if failures and all(failure.overflow for failure in failures):

@@ -11,6 +11,7 @@ from quorumsgd.ps.events import EventLog
 from quorumsgd.ps.pace import add_time, median_time
 from quorumsgd.ps.replies import Gathered
 from quorumsgd.ps.suspicion import REJECTED, SIGNS, evidence
+from quorumsgd.record.bans import Ban
 from quorumsgd.record.summary import SUSPECT
 from quorumsgd.transport.caller import COMPUTING, Timing
 
@@ -50,7 +51,7 @@ class Tally:
 
 
 class Tallies:
-    def __init__(self, workers: int, events: EventLog, banned: Mapping[int, int]) -> None:
+    def __init__(self, workers: int, events: EventLog, banned: Mapping[int, Ban]) -> None:
         """`banned` is the roster's own, and so stays current."""
         self._events, self._banned = events, banned
         self._tallies = [Tally() for _ in range(workers)]
@@ -91,7 +92,7 @@ class Tallies:
 
     def judge(self, step: int, replies: Gathered, segment: str, result: Aggregate) -> None:
         """Compare each row with what the rule has made of them all."""
-        ranks, places = replies.ranks.tolist(), replies.places
+        ranks, places = list(map(replies.worker_of, replies.ranks.tolist())), replies.places
         for rank, signs in zip(ranks, evidence(replies.matrix(segment), places, result).values(), strict=True):
             self._add_evidence(rank, signs)
         if result.flagged:
@@ -118,7 +119,7 @@ class Tallies:
                 "rank": rank,
                 **{name: getattr(tally, name) for name in ("replies", "rejected", "late", "suspicion")},
                 "seconds": median_time(tally.reply_times),
-                "banned": self._banned.get(rank),
+                "banned": self._banned[rank].step if rank in self._banned else None,
                 "weight": tally.mean_weight if has_weights else None,
                 **{name: getattr(tally, name) for name in ("cut_short", "missed", "afresh")},
             }

@@ -18,6 +18,8 @@ class Totals:
     lowest_f: float = math.inf
     steps_below_f: int = 0
     steps_over_f: int = 0  # in which more attackers were drawn than the rule's f
+    undone_steps: int = 0
+    undone_workers: list[int] = field(default_factory=list)  # the banned whose work has been undone
     last_seconds: float = 0  # when the last step was done
     _clock_zero: float = field(default_factory=time.monotonic)
 
@@ -28,6 +30,7 @@ class Totals:
         state = checkpoint.state
         totals = cls(rule_f, round_f, checkpoint.step, state["loss"], state["lowest_f"], state["steps_below_f"])
         totals.steps_over_f = state.get("steps_over_f", 0)  # only a run that draws its workers has it
+        totals.undone_steps, totals.undone_workers = state.get("undone_steps", 0), state.get("undone_workers", [])
         totals.last_seconds = state["seconds"]
         totals.set_clock(state["seconds"])
         return totals
@@ -50,4 +53,7 @@ class Totals:
         """Return what a checkpoint and the summary say of it."""
         lowered = {"lowest_f": min(self.rule_f, self.lowest_f), "steps_below_f": self.steps_below_f}
         drawn = {} if self.round_f is None else {"round_f": self.round_f, "steps_over_f": self.steps_over_f}
-        return {"loss": self.loss, "seconds": self.seconds, **lowered, **drawn}
+        return {"loss": self.loss, "seconds": self.seconds, **lowered, **drawn, "undone_steps": self.undone_steps}
+
+    def export(self) -> dict[str, Any]:
+        return self.facts() | {"undone_workers": list(self.undone_workers)}

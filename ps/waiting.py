@@ -62,12 +62,15 @@ class Waiting:
 
     def computing(self, gathered: Gathered) -> set[int]:
         """Return the workers that lack from these replies only because they need more time."""
-        if self.caller.now() - self._began > PATIENCES_TO_COMPUTE * self.timeouts.patience:
+        if self._has_computed_too_long():
             return set()
         ranks = {rank for rank, failure in gathered.failures.items() if failure is COMPUTING}
         for rank in ranks:
             self._computations[rank].add(self.caller.asked_at[rank])
         return {rank for rank in ranks if len(self._computations[rank]) <= MOST_COMPUTATIONS + self._returns[rank]}
+
+    def any_computing(self, ranks: set[int]) -> bool:
+        return bool(ranks & self.caller.computing()) and not self._has_computed_too_long()
 
     def not_to_be_replaced(self, gathered: Gathered) -> set[int]:
         """Return those that are computing, and have not had much longer than a spare would need."""
@@ -121,6 +124,9 @@ class Waiting:
     @property
     def _times(self) -> float:
         return self.timeouts.grace or TIMES_THE_MEDIAN
+
+    def _has_computed_too_long(self) -> bool:
+        return self.caller.now() - self._began > PATIENCES_TO_COMPUTE * self.timeouts.patience
 
     def _median_seconds(self, groups: Sequence[Gathered]) -> float:
         seconds = [self.timings[rank].seconds for each in groups for rank in each.values.keys() & self.timings.keys()]

@@ -1,6 +1,6 @@
 """A worker's attack: every call that the worker makes into the plug-in."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
@@ -24,7 +24,8 @@ class AttackFailed(Exception):
 @dataclass(frozen=True)
 class Attacker:
     campaign: Campaign
-    site: Site  # with the unpoisoned shard
+    rank: int
+    site_of: Callable[[int], Site]  # by shard
 
     def computing(self) -> AbstractContextManager[None]:
         """An attack on the data takes effect while the method computes."""
@@ -40,7 +41,7 @@ class Attacker:
     def forge_informed(self, rows: Tensor, relayed: Message, state: State, context: RowContext) -> tuple[Tensor, State]:
         """`rows` has the attackers' honest rows, and then the honest workers'."""
         ranks = relayed.tensors["ranks"].numpy()
-        place, allies = ranks.tolist().index(self.site.rank), int((ranks < self.campaign.ranks.stop).sum())
+        place, allies = ranks.tolist().index(self.rank), int((ranks < self.campaign.ranks.stop).sum())
         if allies == len(ranks):  # a small round may draw no honest worker, and then their own rows stand in
             others = np.setdiff1d(np.arange(self.campaign.setting.workers), ranks)[-allies:]
             rows, ranks = torch.cat([rows, rows[: len(others)]]), np.concatenate([ranks, others])
@@ -63,15 +64,15 @@ class Attacker:
 
     def _view(self, gradient: Tensor, segment: str, context: RowContext) -> View:
         """The state is that from before the step, so that a request that comes again does not move it twice."""
-        task, setting = context.task, self.campaign.setting
+        task, setting, site = context.task, self.campaign.setting, self.site_of(context.task.shard)
         state = section(_place_of_state(task.op, segment), context.earlier_state)
         return View(
             setting,
-            self.site.rank,
+            self.rank,
             task.step,
             gradient,
             segment=segment,
-            site=self.site,
+            site=replace(site, shard=site.shard.clean or site.shard),
             model=task.tensors,
             state=state,
         )

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from quorumsgd.compute.rounding import Rounding
 from quorumsgd.errors import Restartable, cause
 from quorumsgd.hardware.devices import all_finite, move
 from quorumsgd.hardware.gpus import first_line, is_fatal, use_device
@@ -66,10 +67,11 @@ class Worker:
     link: PlainLink
     device: torch.device
     threads: int
-    is_audited: bool
+    is_stateless: bool
     attacker: Attacker | None = None
-    vote: ServerVote | None = None  # only with several servers, and no audit
+    vote: ServerVote | None = None  # only with several servers, and a state to protect
     reply_device: torch.device = torch.device("cpu")  # a server in this process takes replies on its own GPU
+    rounding: Rounding = Rounding()
     on_fatal: Callable[[Restartable], None] = _raise  # called when this process can answer no more
     _memory: _Memory = field(default_factory=_Memory)
 
@@ -110,11 +112,11 @@ class Worker:
         use_device(self.device)
 
     def _train(self, task: Task) -> Answer:
-        if task.step < self._memory.step:  # the server went back to a checkpoint while we could not hear it
-            self._memory = _Memory()
+        if task.step < self._memory.step:  # an audit of a peer, or the server has gone back without telling us
+            self._memory = _Memory(state=self._memory.state if self.is_stateless else {})  # that state is an attack's
         if not self._is_repeated(task):
             self._memory.remember(task, *self._compute(task))
-            if self.is_audited or self.attacker:
+            if self.is_stateless or self.attacker:
                 self._memory.tasks[task.op] = task
         return self._memory.answers[task.op]
 
@@ -122,10 +124,11 @@ class Worker:
         """An audit holds a reply to the very model that was sent, which a step that is made again may have changed."""
         if task.step > self._memory.step or task.op not in self._memory.answers:
             return False
-        if not self.is_audited:
+        if not self.is_stateless:
             return True
         earlier = self._memory.tasks[task.op]
-        return earlier.values == task.values and are_equal(earlier.tensors, task.tensors)
+        is_alike = earlier.shard == task.shard and earlier.values == task.values
+        return is_alike and are_equal(earlier.tensors, task.tensors)
 
     def _compute(self, task: Task) -> tuple[Answer, State]:
         """Return the answer, and the state to keep."""
@@ -141,7 +144,7 @@ class Worker:
             if self.attacker:
                 row, state = self.attacker.forge(row, state, context)
             tensors[ROW] = self.link.encode_row(row, self.reply_device)
-        values |= {"seconds": time.perf_counter() - started, "has_state": bool(state)}
+        values |= {"seconds": time.perf_counter() - started, "has_state": bool(state), **self.rounding.values}
         if self._memory.is_afresh and state:
             values["afresh"] = True
         reply = Message(task.op, task.step, tensors, values)

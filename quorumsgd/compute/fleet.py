@@ -1,6 +1,6 @@
 """The workers of a batched simulation. The first that is asked for a row computes everyone's."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,6 +14,7 @@ from quorumsgd.compute.shard_gradients import ShardGradients
 from quorumsgd.data.shard import Shard
 from quorumsgd.hardware.devices import move
 from quorumsgd.messages import Tensors
+from quorumsgd.task import Task
 
 
 @dataclass
@@ -23,11 +24,19 @@ class Block:
     point: Tensor
     matrix: Tensor
     untaken: dict[int, Gradient]  # by rank; each row is a view of the matrix
+    version: int  # of the matrix, which rises when anyone writes to a row
 
 
 class Fleet:
-    def __init__(self, learner: Learner, shards: Sequence[Shard], may_replay: bool = False) -> None:
-        self.learner, self._shards = learner, shards
+    def __init__(
+        self,
+        learner: Learner,
+        shards: Sequence[Shard],
+        may_replay: bool = False,
+        pooled: Callable[[int], Iterable[int]] | None = None,
+    ) -> None:
+        """`pooled` gives a step's shards, if anyone may ask for any of them. No fault then changes the rounding."""
+        self.learner, self._shards, self._pooled = learner, shards, pooled
         self._gradients = ShardGradients(learner, shards[-1].samples, may_replay)
         self._blocks: dict[int, Block] = {}  # by the number of their first draw
         self.step = 1
@@ -35,25 +44,31 @@ class Fleet:
         self.latest: Block | None = None
 
     def expect(self, step: int, asked: Mapping[int, str]) -> None:
-        self.step, self.asked, self._blocks, self.latest = step, asked, {}, None
+        if self._pooled is None or step != self.step:
+            self._blocks = {}
+        self.step, self.asked, self.latest = step, asked, None
 
     def gradient(self, rank: int, model: Tensors, number: int) -> Gradient:
         return self._take(rank, model, number, lambda: self._all_gradients(model, number))
 
     def local_change(
-        self, rank: int, model: Tensors, numbers: range, proximal: float, optimizer: Callable[[Learner], FlatOptimizer]
+        self, rank: int, task: Task, numbers: range, proximal: float, optimizer: Callable[[Learner], FlatOptimizer]
     ) -> Gradient:
         """As `Site.local_change`, for an optimizer that treats each number on its own."""
-        return self._take(rank, model, numbers[0], lambda: self._all_changes(model, numbers, proximal, optimizer))
+        return self._take(rank, task.tensors, numbers[0], lambda: self._all_changes(task, numbers, proximal, optimizer))
 
     def _take(self, rank: int, model: Tensors, number: int, compute: Callable[[], Block]) -> Gradient:
         block = self._blocks.get(number)
-        if block is None or rank not in block.untaken or not _is_same(block.point, model["parameters"]):
+        if block is None or not self._serves(block, rank, model):
             if "buffers" in model:
                 self.learner.load({"buffers": model["buffers"]})
             block = self._blocks[number] = compute()
         self.latest = block
-        return block.untaken.pop(rank)
+        return block.untaken[rank] if self._pooled else block.untaken.pop(rank)
+
+    def _serves(self, block: Block, rank: int, model: Tensors) -> bool:
+        is_altered = self._pooled is not None and block.matrix._version != block.version
+        return rank in block.untaken and not is_altered and _is_same(block.point, model["parameters"])
 
     def _all_gradients(self, model: Tensors, number: int) -> Block:
         """Also for absent workers, since the number of rows could change the rounding."""
@@ -63,9 +78,10 @@ class Fleet:
         return self._block(model, range(len(shards)), rows, losses, buffers, finite)
 
     def _all_changes(
-        self, model: Tensors, numbers: range, proximal: float, new_optimizer: Callable[[Learner], FlatOptimizer]
+        self, task: Task, numbers: range, proximal: float, new_optimizer: Callable[[Learner], FlatOptimizer]
     ) -> Block:
-        learner, ranks = self.learner, sorted(self.asked)
+        learner, model = self.learner, task.tensors
+        ranks = sorted(self._pooled(task.step) if self._pooled else self.asked)
         shards, buffers = [self._shards[rank].at(self.step) for rank in ranks], stacked_buffers(learner, len(ranks))
         parameters, sizes = self._stacked.parameters, [each.numel() for each in learner.parameters]
         for stack, own in zip(parameters, starts := self._parameters(model), strict=True):
@@ -96,7 +112,7 @@ class Fleet:
     ) -> Block:
         beside = [{"buffers": row} for row in as_matrix(buffers, matrix.dtype)] if buffers else [{}] * len(ranks)
         results = map(Gradient, matrix.unbind(), losses, beside, [is_finite or None for is_finite in finite])
-        return Block(model["parameters"], matrix, dict(zip(ranks, results, strict=True)))
+        return Block(model["parameters"], matrix, dict(zip(ranks, results, strict=True)), matrix._version)
 
     @cached_property
     def _stacked(self) -> Learner:

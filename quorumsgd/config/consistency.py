@@ -14,10 +14,12 @@ log = logging.getLogger("quorumsgd")
 def settle(config: Config) -> Resolved:
     """Check the keys against each other, and return the config with nothing left unset."""
     workers, f = config.workers, config.f
-    if 2 * f >= workers:
+    if not config.pools_shards:
+        check_honest_majority(config)
+    elif f >= workers:
         raise Infeasible(
-            f"f={f} needs at least {2 * f + 1} workers (2f + 1), since the honest must be a majority, "
-            f"but workers is {workers}.\nSet workers to {2 * f + 1} or more, or f to {(workers - 1) // 2} or less."
+            f"f={f} needs at least {f + 1} workers, since one must be honest, but workers is {workers}.\n"
+            f"Set workers to {f + 1} or more, or f to {workers - 1} or less."
         )
     quorum = workers - f if config.quorum is None else config.quorum
     if quorum > workers:
@@ -27,7 +29,7 @@ def settle(config: Config) -> Resolved:
         raise Infeasible(f"min_f is {min_f}, but f is {f}. Set min_f to {f} or less, or raise f.")
     if config.rule_f > f:
         raise Infeasible(f"round_f is {config.round_f}, but f is {f}. Set round_f to {f} or less, or raise f.")
-    if config.grace is not None and quorum == workers:
+    if config.grace is not None and quorum == workers and not config.pools_shards:
         log.warning(f"grace changes nothing, since quorum is all {workers} workers. Lower quorum, or set f.")
     _check_early_stop(config)
     _check_servers(config)
@@ -39,6 +41,15 @@ def settle(config: Config) -> Resolved:
     )
     resolved._folders = config._folders
     return resolved
+
+
+def check_honest_majority(config: Config, note: str = "") -> None:
+    workers, f = config.workers, config.f
+    if 2 * f >= workers:
+        raise Infeasible(
+            f"f={f} needs at least {2 * f + 1} workers (2f + 1), since the honest must be a majority, but workers is "
+            f"{workers}.{note}\nSet workers to {2 * f + 1} or more, or f to {(workers - 1) // 2} or less."
+        )
 
 
 def _check_early_stop(config: Config) -> None:

@@ -77,8 +77,8 @@ def set_key(keys: dict[str, Any], path: str, new: Any, source: str) -> None:
         value = target[slot] if isinstance(target, list) else target.get(slot)
         if isinstance(value, str) and default_name(names[0]):
             value = {"name": value}
-        elif isinstance(value, int | float) and names[: depth + 1] == ["audit"]:
-            value = read_audit(value)
+        elif isinstance(value, int | float | str) and names[: depth + 1] == ["audit"]:
+            value = None if isinstance(value, str) else read_audit(value)
         if not isinstance(value, Mapping | list | None):
             raise InputError(f"{path}: {'.'.join(names[: depth + 1])} has no parts. Set it as a whole.")
         target[slot] = list(value) if isinstance(value, list) else dict(value or {})  # an alias may share it

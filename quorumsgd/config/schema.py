@@ -48,6 +48,15 @@ def _device(value: Any) -> str:
     return str(name)
 
 
+def _audit(value: Any) -> Audit | str | None:
+    value = read_audit(_folded(value))
+    return Audit.model_validate(value) if isinstance(value, dict) else value
+
+
+def _audit_as_data(audit: Audit | str | None) -> Any:
+    return audit.model_dump() if isinstance(audit, Audit) else audit or False
+
+
 def _reading(read: Callable[[Any, str, str | None], Any]) -> PlainValidator:
     def validate(value: Any, info: ValidationInfo) -> Any:
         key = info.field_name or ""
@@ -93,7 +102,9 @@ class Config(Section):
     workers: Annotated[Whole, SHARED] = Field(
         7, ge=1, le=MOST_WORKERS, description="How many workers there are, attackers included."
     )
-    f: Whole = Field(0, ge=0, description="How many Byzantine workers the rule must tolerate; under half of them.")
+    f: Whole = Field(
+        0, ge=0, description="How many Byzantine workers to tolerate: under half for a rule, all but one if verified."
+    )
     round_f: Whole | None = Field(
         None,
         ge=0,
@@ -105,12 +116,13 @@ class Config(Section):
     )
     rule: RuleChain = Field(
         (Plugin("auto"),),
-        description="The rule, or a chain that ends in one. `auto` is `average` for f = 0, else `scaled_caf`.",
+        description="The rule, or a chain that ends in one. `auto` is the plain mean for f = 0, and else the "
+        "[verified mean](defences.md#the-verified-mean), or `scaled_caf` where the work cannot be repeated.",
     )
-    audit: Annotated[Audit | None, BeforeValidator(read_audit)] = Field(
-        None,
-        description="How many replies the server [recomputes](defences.md#audits) each round, "
-        "or `{replies: 1, tolerance: 0.01}`.",
+    audit: Annotated[Audit | Literal["auto"] | None, PlainValidator(_audit), PlainSerializer(_audit_as_data)] = Field(
+        "auto",
+        description="`auto` [audits](defences.md#the-verified-mean) under `rule: auto`, and `false` treats the data as "
+        "private. Or how many replies to recompute each round, or `{replies: 1, tolerance: 0.01, by: auto}`.",
     )
     attack: OneOrSeveral = Field(
         Plugin("none"),
@@ -298,14 +310,29 @@ class Config(Section):
         return kind(**{name: getattr(self, name) for name in kind.__annotations__})
 
     @property
+    def has_default_rule(self) -> bool:
+        """`auto` with options is the rule that has them."""
+        return len(self.rule) == 1 and self.rule[0].is_named("auto") and not self.rule[0].options
+
+    @property
+    def pools_shards(self) -> bool:
+        """Whether any worker computes any shard's task. Until `prepare` has seen the job, whether it may."""
+        return self.has_default_rule and self.audit is not None
+
+    @property
+    def audits(self) -> Audit | None:
+        """The audit's options, if there is one. `prepare` turns `auto` into them where it applies."""
+        return self.audit if isinstance(self.audit, Audit) else None
+
+    @property
     def has_stateless_workers(self) -> bool:
         """Whether a result must follow from its task alone, so that another process can compute it."""
-        return bool(self.audit)
+        return self.pools_shards or self.audits is not None
 
     @property
     def allows_tf32(self) -> bool:
         """It keeps only 10 bits, so an audit on other hardware would not find a float32 gradient again."""
-        return not (self.deterministic or self.audit)
+        return not (self.deterministic or self.audits)
 
     @field_validator("format")
     @classmethod

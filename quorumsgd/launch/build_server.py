@@ -16,8 +16,10 @@ from quorumsgd.aggregators.reducer import Reducer
 from quorumsgd.attacks.campaign import Aftermath
 from quorumsgd.attacks.link import AttackedLink
 from quorumsgd.attacks.server_attacks import forged_models
+from quorumsgd.compute.fleet import Fleet
 from quorumsgd.compute.learner import Learner
 from quorumsgd.compute.optimizer import FlatOptimizer
+from quorumsgd.compute.rounding import Rounding, RoundingOptions
 from quorumsgd.data.shard import Shard
 from quorumsgd.errors import QuorumError, Restartable, RunError, cause
 from quorumsgd.hardware.gpus import first_line, is_fatal
@@ -28,6 +30,7 @@ from quorumsgd.link.ef21 import Ef21Link
 from quorumsgd.messages import ROW, Stateful, Tensors
 from quorumsgd.methods.base import PrivateMethod, Site
 from quorumsgd.plan.callbacks import build_callback
+from quorumsgd.plan.defence import defence_name
 from quorumsgd.plan.prepare import Plan
 from quorumsgd.plan.same_job import provenance
 from quorumsgd.plan.trial import learner_on
@@ -36,7 +39,9 @@ from quorumsgd.ps.divergence import DivergenceCheck
 from quorumsgd.ps.events import EventLog
 from quorumsgd.ps.launcher import Launcher
 from quorumsgd.ps.matrices import ReplyMatrices
-from quorumsgd.ps.momenta import Momenta
+from quorumsgd.ps.momenta import Momenta, ServerMomentum
+from quorumsgd.ps.pool import PoolCollector
+from quorumsgd.ps.quorum import QuorumCollector
 from quorumsgd.ps.reduce import SegmentReducers
 from quorumsgd.ps.replicas.agreement import Replicas
 from quorumsgd.ps.replicas.history import History
@@ -44,6 +49,7 @@ from quorumsgd.ps.replicas.peers import Peers, ReplicaOptions
 from quorumsgd.ps.replicas.published_states import PublishedStates
 from quorumsgd.ps.replicas.stop_vote import rounds_in_a_vote
 from quorumsgd.ps.reply_checks import ResultChecks, absurd_loss
+from quorumsgd.ps.rollback import UndoPoints
 from quorumsgd.ps.roster import QuorumOptions, Roster
 from quorumsgd.ps.round import Annotation, Round
 from quorumsgd.ps.saving import Saver
@@ -51,10 +57,14 @@ from quorumsgd.ps.server import Server, ServerOptions
 from quorumsgd.ps.stalls import StallReporter
 from quorumsgd.ps.state import MethodState, ServerState
 from quorumsgd.ps.tallies import Tallies
+from quorumsgd.ps.traffic import Traffic
 from quorumsgd.ps.verify.audit import Auditor
+from quorumsgd.ps.verify.backlog import Backlog
 from quorumsgd.ps.verify.base import Verifier
 from quorumsgd.ps.verify.recompute import Recomputer
+from quorumsgd.ps.verify.spot_checks import SpotChecks
 from quorumsgd.ps.waiting import Timeouts, Waiting
+from quorumsgd.ps.waves import Waves
 from quorumsgd.ps.worker_states import WorkerStates
 from quorumsgd.record.best import Best
 from quorumsgd.record.callbacks import Callback, Callbacks
@@ -65,6 +75,7 @@ from quorumsgd.record.resume import Start
 from quorumsgd.record.status import StatusFile
 from quorumsgd.streams import numpy_stream
 from quorumsgd.system.clock import Clock
+from quorumsgd.system.threads import SameThread
 from quorumsgd.transport.base import StopRequest, Transport
 from quorumsgd.transport.caller import Caller
 from quorumsgd.worker.executor import MethodExecutor
@@ -93,6 +104,7 @@ class ServerSetup:
     published: PublishedStates | None = None
     background: Callable[[int], futures.Executor] = background_thread
     launcher: Launcher = Launcher()  # what is known of the workers' processes
+    fleet: Fleet | None = None  # of batched workers
 
     def run(self) -> None:
         finished = False
@@ -129,7 +141,7 @@ class ServerSetup:
         closing = cleanup.enter_context(ExitStack())  # after all are told of the end, so that their waits overlap
         cleanup.callback(callbacks.ended)
         caller = Caller(self.workers, config.deadline, stop, config.grace)
-        events = EventLog(callbacks, has_grace=config.grace is not None)
+        events = EventLog(callbacks, config.grace is not None, config.pools_shards)
         roster = Roster(config.options(QuorumOptions), plan.chain, caller, events, folder, dict(self.start.bans))
         tallies = Tallies(config.workers, events, roster.banned)
         evaluator = Evaluator(plan, learner, folder)
@@ -143,7 +155,9 @@ class ServerSetup:
         matrices = ReplyMatrices(plan.spec, learner.device, only_asked)
         optimizer = FlatOptimizer(learner.model, plan.job.optimizer, plan.job.schedule)
         method_state, reducers = MethodState(), self._reducers(learner)
-        parts: dict[str, Stateful] = {"optimizer": optimizer, "method": method_state, "momenta": reducers.momenta}
+        momentum = ServerMomentum(config.worker_momentum if config.pools_shards else 0, plan.spec, learner.device)
+        parts: dict[str, Stateful] = {"optimizer": optimizer, "method": method_state}
+        parts |= {"momenta": reducers.momenta, "momentum": momentum}
         parts |= {reducer.stream.replace(".", "-"): reducer for reducer in reducers.by_segment.values()}
         link: Link = plan.plain_link
         if plan.codec:
@@ -161,21 +175,17 @@ class ServerSetup:
         stall_checks: list[StallCheck] = [replicas.check_in_step] if replicas else []
         stalls = StallReporter(roster, config.options(Timeouts), StatusFile(folder))
         cleanup.callback(stalls.status.remove)
-        worker_states = WorkerStates(caller, config.workers, Limits(plan).worker_state_bytes)
-        collector = Collector(
-            roster,
-            link,
-            caller,
-            checks,
-            self._verifier(learner, roster, cleanup),
-            matrices,
-            tallies,
-            worker_states,
-            Waiting(stalls.timeouts, caller, self.launcher, stop),
-            stalls,
-            [*stall_checks, divergence.at_stall],
-            stop,
-        )
+        waves = Waves(plan.spec, roster, checks, stalls.timeouts, Traffic())
+        verifier = self._verifier(learner, waves, cleanup)
+        waiting = Waiting(stalls.timeouts, caller, self.launcher, stop)
+        stall_checks.append(divergence.at_stall)
+        common = roster, link, caller, checks, verifier, matrices, tallies, waves.traffic, waiting, stalls, stall_checks
+        collector: Collector
+        if config.pools_shards:
+            worker_states, collector = None, PoolCollector(*common, stop, waves)
+        else:
+            worker_states = WorkerStates(caller, config.workers, Limits(plan).worker_state_bytes)
+            collector = QuorumCollector(*common, stop, worker_states)
         releases = Releases(folder, self.start.step) if isinstance(plan.method, PrivateMethod) else None
         round_ = Round(
             plan.job,
@@ -185,15 +195,19 @@ class ServerSetup:
             method_state,
             collector,
             reducers,
-            tallies,
-            [method_state, reducers, reducers.momenta, link],
+            momentum,
+            None if config.pools_shards and config.audits else tallies,
+            [method_state, reducers, reducers.momenta, momentum, link],
             list(self._annotations(roster)),
             releases,
         )
-        saver = Saver(folder, provenance(plan), state, worker_states, roster, tallies, recorder, stop, best)
+        saver = Saver(folder, provenance(plan), state, worker_states, verifier, roster, tallies, recorder, stop, best)
+        undo_points = UndoPoints(saver) if self._can_undo else None
         notes = partial(self._notes, evaluator, releases)
         options = config.options(ServerOptions)
-        return Server(options, self.start, round_, saver, recorder, callbacks, divergence, replicas, stop, notes)
+        return Server(
+            options, self.start, round_, saver, recorder, callbacks, divergence, replicas, undo_points, stop, notes
+        )
 
     def _followers(self, tallies: Tallies, best: Best | None, closing: ExitStack) -> Iterator[Callback]:
         config, folder = self.plan.config, self.start.folder
@@ -223,7 +237,9 @@ class ServerSetup:
         streams = {segment: "rule" if segment == ROW else f"rule.{segment}" for segment in plan.spec.segments}
         return SegmentReducers(
             {segment: Reducer(plan.chain, plan.spec.seed, stream) for segment, stream in streams.items()},
-            Momenta(config.worker_momentum if config.audit else 0, plan.spec, learner.device),
+            Momenta(
+                config.worker_momentum if config.audits and not config.pools_shards else 0, plan.spec, learner.device
+            ),
             learner,
             self._trusted_row(learner),
             plan.model_facts,
@@ -242,19 +258,26 @@ class ServerSetup:
         site = Site(plan.job, config.workers, learner.copy(learner.device), shard)
         return lambda step: plan.method.root(site, learner.snapshot(), step)
 
-    def _verifier(self, learner: Learner, roster: Roster, cleanup: ExitStack) -> Verifier:
-        plan, config = self.plan, self.plan.config
-        if config.audit is None:
+    def _verifier(self, learner: Learner, waves: Waves, cleanup: ExitStack) -> Verifier:
+        plan, config, audit = self.plan, self.plan.config, self.plan.config.audits
+        if audit is None:
             return Verifier()
-        own = learner.copy(learner.device)
+        own, fleet = learner.copy(learner.device), self.fleet if config.pools_shards else None
 
         @cache
         def site_of(shard: int) -> Site:
-            return Site(plan.job, shard, own, plan.method.cut(plan.job, plan.shard(shard)))
+            return Site(plan.job, shard, own, plan.method.cut(plan.job, plan.shard(shard)), fleet)
 
-        recomputer = Recomputer(MethodExecutor(plan.method, site_of), own, plan.plain_link, config.audit.tolerance)
-        thread = None if self.workers.is_static else cleanup.enter_context(self.background(config.threads))
-        return Auditor(config.audit.replies, recomputer, roster, thread)
+        rounding = Rounding.of(own, plan.learner, plan.data, config.options(RoundingOptions))
+        if config.batched and fleet is None:  # the workers' one call rounds otherwise
+            rounding = Rounding()
+        recomputer = Recomputer(MethodExecutor(plan.method, site_of), own, plan.plain_link, audit.tolerance, rounding)
+        thread = SameThread() if self.workers.is_static else self.background(config.threads)
+        cleanup.callback(thread.shutdown, cancel_futures=True)
+        if not config.pools_shards:
+            return Auditor(audit.replies, recomputer, waves.roster, thread)
+        backlog = Backlog(audit.by, recomputer, thread, waves, plan.plain_link, spares_the_link=plan.codec is not None)
+        return SpotChecks(audit.replies, config.steps, self._can_undo, backlog, waves.roster)
 
     def _replicas(self, state: ServerState, best: Best | None) -> Replicas | None:
         if self.servers is None or self.published is None:
@@ -269,9 +292,15 @@ class ServerSetup:
             state,
             self.plan.model_chain,
             self._serve,
-            workers_wait_for_quorum=not config.audit,
+            workers_wait_for_quorum=not config.has_stateless_workers,
             stop=self.stop,
         )
+
+    @property
+    def _can_undo(self) -> bool:
+        """Several servers cannot: none can prove a lie to the others, so a false one could take all back for ever."""
+        config = self.plan.config
+        return config.pools_shards and config.audits is not None and config.servers == 1
 
     @property
     def _is_byzantine(self) -> bool:
@@ -291,14 +320,15 @@ class ServerSetup:
                 roster.events.record(step, None, "over_f", detail)
             return {"attackers": attackers}
 
-        if self.plan.config.audit:
+        if self.plan.config.audits:
             yield lambda record, answered: {"banned": len(roster.banned)}
         if self.plan.config.round_f is not None:
             yield count_attackers
 
     def _notes(self, evaluator: Evaluator, releases: Releases | None, done: int) -> dict[str, Any]:
         plan = self.plan
-        notes = {"preprocessing": plan.data.preprocessing(), **plan.method.notes(plan.job), **evaluator.verdict()}
+        notes = {"defence": defence_name(plan.config, plan.chain), "preprocessing": plan.data.preprocessing()}
+        notes |= {**plan.method.notes(plan.job), **evaluator.verdict()}
         if releases is None or not isinstance(plan.method, PrivateMethod):
             return notes
         # The steps that are left count too. Whether a run stops early or diverges depends on the workers' data, and

@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 
 from quorumsgd.aggregators.copies import merge_copies
+from quorumsgd.compute.rounding import Rounding, RoundingOptions
 from quorumsgd.data.loaders import Loaders, default_loaders
 from quorumsgd.data.shard import Shard
+from quorumsgd.errors import RunError
 from quorumsgd.hardware.devices import choose_device, usable_cores
 from quorumsgd.link.ef21 import Ef21Service
 from quorumsgd.methods.base import Site
@@ -23,15 +25,20 @@ from quorumsgd.worker.stages import Momentum, RowStage
 from quorumsgd.worker.worker import Worker
 
 CPU = torch.device("cpu")
+SHARDS_KEPT = 256  # each with its order of the present epoch
+
+
+def shard_as_seen_by(plan: Plan, worker: int, number: int) -> Shard:
+    """Return a shard's batches as this worker's attack and method have them."""
+    shard, campaign = plan.shard(number), plan.campaigns.of(worker)
+    shard = plan.method.cut(plan.job, campaign.poisoned(shard) if campaign else shard)
+    return shard if shard.clean is None else replace(shard, clean=plan.method.cut(plan.job, shard.clean))
 
 
 @contextmanager
 def open_shard(plan: Plan, rank: int, workers_here: int) -> Iterator[Shard]:
-    """Yield a worker's batches as its attack and method have them. Loaders fork, so do this before all else."""
-    config, shard, campaign = plan.config, plan.shard(rank), plan.campaigns.of(rank)
-    shard = plan.method.cut(plan.job, campaign.poisoned(shard) if campaign else shard)
-    if shard.clean is not None:
-        shard = replace(shard, clean=plan.method.cut(plan.job, shard.clean))
+    """Yield a worker's own batches. Loaders fork, so do this before all else."""
+    config, shard = plan.config, shard_as_seen_by(plan, rank, rank)
     processes = config.loaders
     if processes is None:
         processes = default_loaders(shard.samples, choose_device(config.device), len(usable_cores()) // workers_here)
@@ -48,30 +55,42 @@ def build_worker(
     plan: Plan, site: Site, clock: Clock, reply_device: torch.device = CPU, momentum: RowStage | None = None
 ) -> Worker:
     config, campaign = plan.config, plan.campaigns.of(site.rank)
-    attacker = vote = None
-    if campaign is not None:
-        attacker = Attacker(campaign, replace(site, shard=site.shard.clean or site.shard))
-    # An audited worker keeps no momentum for a false model to spoil, and owes each server a reply to that server's own.
-    if config.servers > 1 and not config.audit:
+
+    @lru_cache(SHARDS_KEPT)
+    def site_of(shard: int) -> Site:
+        if shard == site.rank:
+            return site
+        if not config.pools_shards or not 0 <= shard < config.workers:  # a private shard must stay so
+            raise RunError(f"it was asked for shard {shard}, which it does not serve")
+        return replace(site, rank=shard, shard=shard_as_seen_by(plan, site.rank, shard))
+
+    attacker = None if campaign is None else Attacker(campaign, site.rank, site_of)
+    vote = None
+    # A stateless worker keeps no momentum for a false model to spoil, and answers each server's own model.
+    if config.servers > 1 and not config.has_stateless_workers:
         merge = partial(merge_copies, chain=plan.model_chain, f=config.f_servers)
         vote = ServerVote(config.copies_needed, config.f_servers, config.deadline, merge, clock)
+    rounding = Rounding()
+    if config.audits:
+        rounding = Rounding.of(site.learner, plan.learner, plan.data, config.options(RoundingOptions))
     return Worker(
         site.rank,
         plan.spec,
-        MethodExecutor(plan.method, {site.rank: site}.__getitem__),
+        MethodExecutor(plan.method, site_of),
         momentum or momentum_of(plan),
         plan.plain_link,
         site.learner.device,
         config.threads,
-        config.audit is not None,
+        config.has_stateless_workers,
         attacker,
         vote,
         reply_device,
+        rounding,
     )
 
 
 def momentum_of(plan: Plan) -> Momentum:
-    return Momentum(0 if plan.config.audit else plan.config.worker_momentum)  # an auditing server keeps the momenta
+    return Momentum(0 if plan.config.has_stateless_workers else plan.config.worker_momentum)  # or the server keeps it
 
 
 def as_service(plan: Plan, worker: Worker) -> Service:

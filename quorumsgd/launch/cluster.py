@@ -73,7 +73,7 @@ def start_server(plan: Plan, rank: int, out: Path, resume: bool, display: Callba
     keys_folder = config.keys.parent if config.keys and config.keys.is_file() else config.keys
     endpoint = replace(meet(config, credentials, port), fork_server=fork_server, keys_folder=keys_folder)
     with claim(out, config, [rank], resume, partial(check_same_job, plan)) as starts, stop_on_signals() as stop:
-        log.info(f"server {rank} waits for {config.workers} workers.")
+        log.info(f"server {rank} waits for {config.workers} workers. Defence: {plan.defence}.")
         serve_as_server(plan, endpoint, starts[rank], stop, display)
     return server_folder(out, rank)
 

@@ -9,6 +9,7 @@ from functools import cache, partial
 import torch
 
 from quorumsgd.compute.fleet import Fleet
+from quorumsgd.compute.learner import Learner
 from quorumsgd.data.shard import Shard
 from quorumsgd.hardware.devices import choose_device, torch_threads
 from quorumsgd.hardware.gpus import torch_settings
@@ -38,7 +39,9 @@ def run_in_process(plan: Plan, starts: dict[int, Start], stop: StopRequest, disp
         setups = {}
         for rank, start in starts.items():
             transport = InProcessTransport(rank, workers.services, workers.expect)
-            setups[rank] = ServerSetup(plan, rank, start, device, stop, Callback() if rank else display, transport)
+            setups[rank] = ServerSetup(
+                plan, rank, start, device, stop, Callback() if rank else display, transport, fleet=workers.fleet
+            )
         if config.servers == 1:
             setups[0].run()
         else:
@@ -62,19 +65,26 @@ def _run_servers(plan: Plan, starts: dict[int, Start], setups: dict[int, ServerS
             stop.requested = stop.requested or not all(server.done() for server in servers)
 
 
+def _fleet(plan: Plan, learner: Learner, shards: list[Shard]) -> Fleet:
+    may_replay = not has_own_model_or_loss(plan.config)
+    if not plan.config.pools_shards:
+        return Fleet(learner, shards, may_replay)
+    clean = [shard.clean or shard for shard in shards]
+    return Fleet(learner, clean, may_replay, partial(plan.method.shards_in, plan.job))
+
+
 class _Workers:
     def __init__(self, plan: Plan, shards: list[Shard], servers_device: torch.device) -> None:
         config, self._workers = plan.config, list[Worker]()
         self._ops, self._has_one_server = plan.spec.forms.keys(), config.servers == 1
         self._step, self._asked = 0, set[int]()
         shared = cache(partial(learner_on, plan))  # a worker loads the model for each request, so one a device serves
-        fleet = Fleet(shared(servers_device), shards, not has_own_model_or_loss(config)) if config.batched else None
+        fleet = self.fleet = _fleet(plan, shared(servers_device), shards) if config.batched else None
         momentum = FleetMomentum(momentum_of(plan), fleet, self._states) if fleet else None
         for rank, shard in enumerate(shards):
             learner = fleet.learner if fleet else shared(choose_device(config.device, rank))
             site = Site(plan.job, rank, learner, shard, fleet)
             self._workers.append(build_worker(plan, site, Clock(), servers_device, momentum))
-        self._fleet = fleet
         self.services = {worker.rank: as_service(plan, worker) for worker in self._workers}
 
     def expect(self, requests: Mapping[int, Message]) -> None:
@@ -88,8 +98,8 @@ class _Workers:
                 self._workers[rank].forget_answers()
             self._asked = set()
         self._step, self._asked = step, self._asked | asked.keys()
-        if self._fleet is not None:
-            self._fleet.expect(step, asked)
+        if self.fleet is not None:
+            self.fleet.expect(step, asked)
 
     def _states(self) -> list[State]:
         return [worker.state for worker in self._workers]

@@ -62,9 +62,9 @@ def run_plan(plan: Plan, out: Path, resume: bool, display: Callback) -> Path:
         attack = f"{config.attackers} attacking with {config.attack_name}" if config.attackers else "no attack"
         log.info(
             f"training {config.model.name} ({plan.learner.size:,} parameters) on {config.data.name}: "
-            f"{config.workers} workers ({config.transport}), {attack}, rule {plan.chain.name}, f={config.f}"
+            f"{config.workers} workers ({config.transport}), {attack}, f={config.f}"
             + ("" if config.round_f is None else f" ({config.round_f} in a round)")
-            + f", optimizer {_optimizer_text(config.optimizer)}."
+            + f", optimizer {_optimizer_text(config.optimizer)}. Defence: {plan.defence}."
         )
         if config.transport == "inprocess":
             try:

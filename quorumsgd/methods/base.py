@@ -123,6 +123,8 @@ class Site:
     def at(self, step: int) -> "Site":
         """An attacker's data may be poisoned only at some steps."""
         shard = self.shard.at(step)
+        if shard.clean is not None and self.job.config.pools_shards:  # the fleet has only the clean shards then
+            return replace(self, fleet=None)
         return self if shard is self.shard else replace(self, shard=shard)
 
     def gradient(self, model: Tensors, number: int) -> Gradient:
@@ -142,7 +144,7 @@ class Site:
         """
         if self.fleet is not None:
             optimizer_for = partial(self.optimizer, task=task)
-            return self.fleet.local_change(self.rank, task.tensors, numbers, proximal, optimizer_for)
+            return self.fleet.local_change(self.rank, task, numbers, proximal, optimizer_for)
         learner, loss = self.learner, 0.0
         learner.load(task.tensors)
         start, optimizer = flat(learner.parameters, learner.dtype), self.optimizer(learner, task)
@@ -213,6 +215,10 @@ class Method(ABC):
     def draws_workers(self, workers: int) -> bool:
         """Whether a round asks only some, with the same chance for all. It then reads replies only by `rows`."""
         return False
+
+    def shards_in(self, job: Job, step: int) -> Sequence[int]:
+        """Return the shards that a round asks first."""
+        return range(job.config.workers)
 
     def batches_per_round(self, workers: int) -> int:
         """How many different batches a step trains on."""

@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -42,6 +42,9 @@ class LocalSgd(LocalSteps):
 
     def rows_per_round(self, workers: int) -> int:
         return share_of(self.fraction, workers)
+
+    def shards_in(self, job: Job, step: int) -> Sequence[int]:
+        return job.drawn_ranks(step)[: self.rows_per_round(job.config.workers)]
 
     def step_size(self, job: Job) -> Callable[[int], float]:
         if self.server_optimizer is None:

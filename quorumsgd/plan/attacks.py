@@ -95,7 +95,7 @@ def _setting(job: Job, method: Method, facts: ModelFacts | None) -> Setting:
         has_buffers=bool(job.initial.statistics),
         rows_fit_model=lengths == {job.initial.size} and not isinstance(job.initial.model, Gan),
         steps=config.steps,
-        audit_tolerance=config.audit.tolerance if config.audit else 0,
+        audit_tolerance=config.audits.tolerance if config.audits else 0,
         model=facts,
         batches_per_step=max(1, draws) * config.accumulate,
     )

@@ -23,15 +23,21 @@ TRIED_SAMPLES = 32  # enough to meet an augmentation that changes only some
 RANDOM_HARDWARE = "the hardware, on which the model's random draws depend and which audit must therefore share,"
 
 
+class Unrepeatable(InputError):
+    def __init__(self, reason: str, other_fix: str) -> None:
+        super().__init__(f"audit cannot recompute the replies, since {reason}.\nSet audit to false, or {other_fix}.")
+        self.reason = reason
+
+
 def check_enough_replies(job: Job, method: Method) -> None:
     """Check that a round has the replies to audit, and that the rule can go on after each ban."""
     config, rows = job.config, method.rows_per_round(job.config.workers)
-    assert config.audit is not None
-    if config.audit.replies > rows:
+    assert config.audits is not None
+    if config.audits.replies > rows:
         raise Infeasible(
-            f"audit asks for {config.audit.replies} replies, but a round has {rows}. Set audit to {rows} or less."
+            f"audit asks for {config.audits.replies} replies, but a round has {rows}. Set audit to {rows} or less."
         )
-    if config.round_f is not None:  # others are drawn in place of the banned
+    if config.round_f is not None or config.pools_shards:  # others stand in for the banned
         return
     for bans in range(1, config.f + 1):
         try:
@@ -45,7 +51,7 @@ def check_repeatable(job: Job) -> None:
     assert train is not None
     samples = np.linspace(0, len(train) - 1, TRIED_SAMPLES).astype(np.int64)
     if not are_close(train.batch(samples, seed=1), train.batch(samples, seed=1)):
-        raise _refusal(
+        raise Unrepeatable(
             f"data {config.data.name} gives other samples each time that it is read",
             "draw from the global generators of torch, numpy or random, which are seeded for each batch",
         )
@@ -57,7 +63,7 @@ def check_repeatable(job: Job) -> None:
         ):
             unseeded = _unseeded_generators()
             if not are_close(compute(), compute()) or _unseeded_generators() != unseeded:
-                raise _refusal(
+                raise Unrepeatable(
                     f"{name} does not follow from the weights, the batch and torch's generator alone",
                     "draw only from that generator, and keep any state in the model's buffers",
                 )
@@ -65,7 +71,7 @@ def check_repeatable(job: Job) -> None:
 
 def random_hardware(job: Job, rank: int) -> dict[str, str]:
     """Return what a cluster's process adds to the job's identity, so that a worker is refused rather than banned."""
-    if not job.config.audit or not _draws_on_device(job):
+    if not job.config.audits or not _draws_on_device(job):
         return {}
     name = partial(_hardware, choose_device(job.config.device, rank))
     may_start_cuda = choose_device(job.config.device, rank).type == "cuda" and not torch.cuda.is_initialized()
@@ -77,7 +83,7 @@ def check_one_kind_of_gpu(job: Job) -> None:
     config = job.config
     kinds = {_hardware(device) for device in {choose_device(config.device, rank) for rank in range(config.workers)}}
     if len(kinds) > 1 and _draws_on_device(job):
-        raise _refusal(
+        raise Unrepeatable(
             f"model {config.model.name} draws random numbers, which differ between {' and '.join(sorted(kinds))}",
             "set CUDA_VISIBLE_DEVICES to GPUs of one kind",
         )
@@ -123,7 +129,3 @@ def _loss(learner: Learner, initial: Learner, batch: Batch) -> Tensor:
 def _unseeded_generators() -> str:
     """A gradient seeds only torch's generator."""
     return repr((random.getstate(), np.random.get_state()[2], np.random.get_state()[1].tolist()))  # type: ignore[index]
-
-
-def _refusal(reason: str, other_fix: str) -> InputError:
-    return InputError(f"audit cannot recompute the replies, since {reason}.\nRemove audit, or {other_fix}.")

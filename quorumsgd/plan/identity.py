@@ -8,7 +8,7 @@ from typing import Any
 from blake3 import blake3
 
 from quorumsgd.config.load import config_data
-from quorumsgd.config.schema import SHARED, keys_that_are
+from quorumsgd.config.schema import SHARED, Config, keys_that_are
 from quorumsgd.data.fingerprint import FROZEN, UNSAVED, digest_of
 from quorumsgd.hardware.devices import torch_threads
 from quorumsgd.hardware.gpus import counting_safely
@@ -37,9 +37,11 @@ def text_of(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def on_or_off(audit: object) -> str:
+def audit_kind(config: Config) -> str:
     """It decides who keeps the momenta. How much is audited, and how strictly, is the server's own affair."""
-    return "on" if audit else "off"
+    if config.pools_shards:
+        return "auto" if config.audits else "auto, with f=0"
+    return "on" if config.audits else "off"
 
 
 def contents(plan: Plan) -> dict[str, str]:
@@ -80,4 +82,4 @@ def identity(plan: Plan) -> dict[str, str]:
     if plan.has_free_sites:
         keys = [key for key in keys if key not in ("workers", "batch")]
     shared = {key: text_of(portable(config[key])) for key in keys}
-    return shared | {"audit": on_or_off(plan.config.audit)} | contents(plan)
+    return shared | {"audit": audit_kind(plan.config)} | contents(plan)

@@ -56,7 +56,7 @@ def build_learner(config: Config, data: Data, chosen: ChosenPlugin, loss: Loss, 
 
     def ready(model: nn.Module) -> Learner:
         model = method.adopt(model, name, config.method.name).cpu()
-        if config.audit and not config.batched:  # batched workers share the server's device, and need torch's dropout
+        if _needs_portable_dropout(config):
             use_portable_dropout(model)
         calling = _calling(model, batch, loss, data)
         learner = Learner(model, loss.function, precision=config.precision, compiles=config.compile, calling=calling)
@@ -201,3 +201,8 @@ def _check_loss_module(config: Config, loss: nn.Module, trained: list[nn.Paramet
             f"loss {name} sums over one worker's batch, and the rule averages those sums. So a step is "
             f"{config.workers} times shorter than a plain loop's on all their batches. Set its reduction to mean."
         )
+
+
+def _needs_portable_dropout(config: Config) -> bool:
+    """Batched workers need torch's dropout. The verified mean keeps it on one host, to match the run with f = 0."""
+    return bool(config.audits) and not config.batched and (config.cluster is not None or not config.pools_shards)

@@ -35,11 +35,12 @@ from quorumsgd.plan.attacks import (
     choose_attacks,
     resolved_attack,
 )
-from quorumsgd.plan.auditing import check_enough_replies, check_repeatable
+from quorumsgd.plan.auditing import Unrepeatable, check_enough_replies, check_repeatable
 from quorumsgd.plan.balancing import balanced, check_balancing
 from quorumsgd.plan.callbacks import check_callback
 from quorumsgd.plan.chosen_plugin import ChosenPlugin, choose
 from quorumsgd.plan.data import DataCache, DealOptions, check_root_size, deal, load_data
+from quorumsgd.plan.defence import defence_text, why_not_pooled, with_defence, with_enough_workers
 from quorumsgd.plan.loss import build_loss
 from quorumsgd.plan.memo import Memo
 from quorumsgd.plan.metrics import build_metrics, goal_of, new_meters
@@ -55,13 +56,10 @@ from quorumsgd.plan.requirements import (
     rule_parts,
     setting_parts,
 )
-from quorumsgd.plan.round_f import with_round_f
 from quorumsgd.plan.rules import (
-    check_enough_workers,
     model_chain,
     model_facts,
     warn_if_no_worker_is_spare,
-    worker_chain,
 )
 from quorumsgd.plan.target_scale import with_scaled_targets
 from quorumsgd.plan.transport import with_usable_transport
@@ -88,6 +86,7 @@ class Plan:
     server_attack: Callable[..., Tensor]
     goal: Goal | None
     codec: Codec | None
+    defence: str  # which runs and why, in words
     own_data: Mapping[str, str] = field(default_factory=dict)  # fingerprints of the private data on this host
 
     @property
@@ -143,19 +142,29 @@ def prepare(
 ) -> Plan:
     """Check a config. It starts no thread and does not touch CUDA, so that the process can still fork."""
     config = settle(with_defaults_of_its_format(with_usable_transport(given)))
-    memo = memo or Memo()
     _check_machine(config)
+    planning = partial(_plan, given, config, {} if cache is None else cache, told, memo or Memo())
+    try:
+        return planning(None)
+    except Unrepeatable as error:
+        if config.audit != "auto":
+            raise
+        return planning(f"the server cannot repeat the work: {error.reason}")
 
+
+def _plan(
+    given: Config, config: Resolved, cache: DataCache, told: ServersTest | None, memo: Memo, obstacle: str | None
+) -> Plan:
+    """`obstacle` is what an earlier try has found to rule out pooled shards."""
     # Find the plug-ins, and see that they combine.
     attacks = choose_attacks(config)
     chosen = {key: _choose(config, key) for key in _SINGLE_KEYS}
     method, codec = _method(chosen["method"], config.workers), _codec(chosen["compress"], config.optimizer)
-    chain, merge = worker_chain(config), model_chain(config)
-    config = _spelled_out(config, chosen, attacks, chain, merge)
-    parts = _parts(config, method, codec, chain, attacks)
-    check_combination(parts)
-    config = with_round_f(config, chain, method)
-    check_enough_workers(config, chain, method)
+    merge = model_chain(config)
+    undecided = _spelled_out(config, chosen, attacks, merge)
+    parts = _parts(undecided, method, codec, attacks)
+    obstacle = obstacle or why_not_pooled(undecided, method, parts)
+    config, chain = _defended(undecided, method, parts, obstacle)
     _check_optimizer(config)
     for callback in config.callbacks:
         check_callback(callback, config._folders)
@@ -163,8 +172,12 @@ def prepare(
     with torch_threads(1):
         # Load the data, and deal it to the workers.
         loss = build_loss(chosen["loss"])
-        data = load_data(chosen["data"], config.seed, loss.task == "regression", {} if cache is None else cache, told)
-        check_combination(parts + data_parts(config.data.name, data.train is not None, data.is_stream))
+        data = load_data(chosen["data"], config.seed, loss.task == "regression", cache, told)
+        parts += data_parts(config.data.name, data.train is not None, data.is_stream)
+        check_combination(parts + rule_parts(chain))
+        if obstacle is None and why_not_pooled(undecided, method, parts):
+            obstacle = why_not_pooled(undecided, method, parts)
+            config, chain = _defended(undecided, method, parts, obstacle)
         shards = config.workers // method.ranks_per_shard
         dealing = partial(deal, config.options(DealOptions), data, chosen["split"], shards)
         shares, validation = memo("shares", config, ["optimizer"], dealing)
@@ -187,14 +200,22 @@ def prepare(
         # Let the defences, the method and the attacks look at the whole job.
         if config.balance_classes:
             check_balancing(config, data, shares, learner)
-        if config.audit:
+        if config.audits:
             check_enough_replies(job, method)
             check_repeatable(job)
         job, method = _settled(job, method, chosen["method"])
         facts = model_facts(job, method, validation)
         campaigns = campaigns_of(job, method, attacks, facts)
     warn_if_no_worker_is_spare(config, chain, method)
-    return Plan(job, merge, method, campaigns, facts, validation, chosen["server_attack"], goal, codec)
+    defence = defence_text(config, chain, obstacle)
+    return Plan(job, merge, method, campaigns, facts, validation, chosen["server_attack"], goal, codec, defence)
+
+
+def _defended(config: Resolved, method: Method, parts: list[Part], obstacle: str | None) -> tuple[Resolved, Chain]:
+    config, chain = with_defence(config, method, obstacle)
+    config_data(config)  # refuses options that config.yaml could not hold
+    check_combination(parts + rule_parts(chain))
+    return with_enough_workers(config, chain, method, obstacle), chain
 
 
 def check_names(config: Config, skip_own: bool = False) -> None:
@@ -222,8 +243,9 @@ def check_built_in(config: Config) -> None:
     """Check what needs neither the data nor the user's files."""
     check_names(config, skip_own=True)
     if not _any_is_own(config.method, *config.rule):
-        method, chain = _choose(config, "method")(), worker_chain(config)
-        check_enough_workers(with_round_f(config, chain, method), chain, method)
+        method = _choose(config, "method")()
+        obstacle = why_not_pooled(config, method, method_parts(config.method.name, method, config.workers))
+        with_enough_workers(*with_defence(config, method, obstacle), method, obstacle)
 
 
 def _any_is_own(*plugins: Plugin) -> bool:
@@ -271,7 +293,7 @@ def _codec(choice: ChosenPlugin, optimizer: Plugin) -> Codec | None:
 
 
 def _spelled_out(
-    config: Resolved, chosen: Mapping[str, ChosenPlugin], attacks: Sequence[ChosenAttack], chain: Chain, merge: Chain
+    config: Resolved, chosen: Mapping[str, ChosenPlugin], attacks: Sequence[ChosenAttack], merge: Chain
 ) -> Resolved:
     """Return the config with each plug-in under its full name, and with all of its options."""
 
@@ -281,23 +303,17 @@ def _spelled_out(
     plugins = {
         **{key: choice.plugin for key, choice in chosen.items()},
         "attack": resolved_attack(config, attacks),
-        "rule": chain.plugins,
         "model_rule": merge.plugins,
         "metrics": tuple(located(METRICS, "metrics", plugin) for plugin in config.metrics),
         "callbacks": tuple(located(CALLBACKS, "callbacks", plugin) for plugin in config.callbacks),
     }
-    config = config.model_copy(update=plugins)
-    config_data(config)  # refuses options that config.yaml could not hold
-    return config
+    return config.model_copy(update=plugins)
 
 
-def _parts(
-    config: Config, method: Method, codec: Codec | None, chain: Chain, attacks: Sequence[ChosenAttack]
-) -> list[Part]:
+def _parts(config: Config, method: Method, codec: Codec | None, attacks: Sequence[ChosenAttack]) -> list[Part]:
     parts = setting_parts(config)
     parts += method_parts(config.method.name, method, config.workers)
     parts += codec_parts(config.compress.name, codec)
-    parts += rule_parts(chain)
     for each in attacks:
         parts += attack_parts(each.plugin.name, each.attack)
     return parts

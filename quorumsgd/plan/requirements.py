@@ -51,8 +51,10 @@ _BATCHED = _needs(
     Trait.ONE_POINT, Trait.ONE_PROCESS, Trait.ONE_SERVER, Trait.ONE_BATCH, Trait.NO_AUTOCAST, Trait.UNCOMPILED
 )
 
+_AUDIT = _needs(Trait.REPEATABLE, Trait.SERVER_DATA)
+
 SETTINGS = (
-    Setting("audit", None, 1, _needs(Trait.REPEATABLE, Trait.SERVER_DATA)),
+    Setting("audit", None, 1, _AUDIT),
     Setting("balance_classes", False, True, _needs(Trait.LABELS, Trait.DRAWS_BY_CLASS)),
     Setting("batched", False, True, _BATCHED),
     Setting("servers", 1, 3, _lacks(Trait.ONE_SERVER)),
@@ -72,7 +74,6 @@ SETTINGS = (
 
 # What serves instead, by the keys of two parts that conflict.
 ADVICE = {
-    ("audit", "compress"): " With wire: bfloat16, replies can be audited.",
     ("audit", "data"): " Private data can be defended with balance_classes.",
 }
 
@@ -83,7 +84,7 @@ SKIPPED_IN_A_GRID = (Trait.PLAIN_MEAN, Trait.EVERY_WORKER)
 def setting_parts(config: Config) -> list[Part]:
     parts = []
     for key, off, _, traits in SETTINGS:
-        value = getattr(config, key)
+        value = config.audits if key == "audit" else getattr(config, key)
         if value != off:
             fix = f"remove {key}" if off in (None, ()) else f"set {key} to {_text(off)}"
             parts.append(Part(key, _text(value), traits, fix))
@@ -144,6 +145,15 @@ def conflicts(parts: Sequence[Part]) -> Iterator[Conflict]:
         for trait in part.traits.needs:
             if not other.traits.offers(trait):
                 yield Conflict(trait, part, other)
+
+
+def why_unrepeatable(parts: Sequence[Part]) -> str | None:
+    """Return the first reason why only a shard's own worker can compute its task, if there is one."""
+    for part in parts:
+        for trait in _AUDIT.needs:
+            if not part.traits.offers(trait):
+                return f"the server cannot repeat the work of {part.key} {part.value}: {part.traits.lacks[trait]}"
+    return None
 
 
 def check_combination(parts: Sequence[Part]) -> None:

@@ -51,7 +51,7 @@ def check_enough_workers(config: Config, chain: Chain, method: Method) -> None:
 
 def warn_if_no_worker_is_spare(config: Resolved, chain: Chain, method: Method) -> None:
     f, rows = config.rule_f, method.rows_per_round(config.workers)
-    if config.quorum == config.workers or chain.accepts(rows - 1, f):
+    if config.pools_shards or config.quorum == config.workers or chain.accepts(rows - 1, f):
         return
     needs = f"rule {chain.name} with f={f} needs all of its {rows} rows"
     if config.min_f < f:

@@ -7,7 +7,7 @@ from quorumsgd.config.load import config_data, load_config
 from quorumsgd.config.schema import FREE, Config, keys_that_are
 from quorumsgd.errors import InputError
 from quorumsgd.hardware.devices import choose_device
-from quorumsgd.plan.identity import contents, on_or_off, portable, text_of
+from quorumsgd.plan.identity import audit_kind, contents, portable, text_of
 from quorumsgd.plan.prepare import Plan
 from quorumsgd.plan.recipe import schedule_of
 from quorumsgd.record import migrations
@@ -66,8 +66,9 @@ def _changes_since(checkpoint: Checkpoint, plan: Plan, folder: Path) -> Changes:
 def _changed_keys(before: Config, plan: Plan) -> Changes:
     today = migrations.as_stored_with(plan.config, migrations.option_names(before))
     old, new = config_data(before), config_data(today)
-    for keys in (old, new):
-        keys["audit"] = on_or_off(keys["audit"])
+    old["audit"], new["audit"] = audit_kind(before), audit_kind(today)
+    if today.pools_shards and old["audit"] == new["audit"]:
+        del old["f"]  # it only bounds the bans
     if plan.has_free_sites and new["workers"] > old["workers"]:
         del old["workers"]
     then = {key: portable(value) for key, value in old.items() if key not in keys_that_are(FREE)}

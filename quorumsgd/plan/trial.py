@@ -30,7 +30,7 @@ def try_job(plan: Plan, will_fork: bool = False) -> None:
             torch.compiler.reset()  # torch stops compiling a function for which it has seen too many models
         learner = learner_on(plan, device)
         warm_up(plan, learner)
-        if config.audit and device.type == "cuda":
+        if config.audits and device.type == "cuda":
             check_one_kind_of_gpu(plan.job)
         if config.batched:
             check_batched(plan.job, plan.method, learner)

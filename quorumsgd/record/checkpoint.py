@@ -6,6 +6,7 @@ import logging
 import re
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -25,6 +26,7 @@ log = logging.getLogger("quorumsgd")
 
 FORMAT = 2
 MANIFEST = "manifest.json"
+_DAMAGE = (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
 def save_tensors(tensors: Tensors, path: Path, metadata: dict[str, str] | None = None) -> None:
@@ -72,8 +74,9 @@ class Checkpoint:
 class Draft:
     """A checkpoint that is being written."""
 
-    def __init__(self, folder: Path, step: int) -> None:
+    def __init__(self, folder: Path, step: int, is_durable: bool = True) -> None:
         self._folder, self._step = folder, step
+        self.is_durable = is_durable  # whether it must outlast a power cut, and not only its process
         self.spares: set[int] = set()  # earlier steps to keep, besides the one before it
         self.without_state: list[int] = []  # workers that have said so, and get no file
         self._draft = folder / f".{_name(step)}.partial"
@@ -94,11 +97,12 @@ class Draft:
             content = json.loads(strict_json({"step": self._step, "files": files, "state": state}))
             manifest = {"format": FORMAT, "blake3": _hash_json(content), "content": content}
             (self._draft / MANIFEST).write_text(strict_json(manifest, indent=1))
-            for path in (*self._draft.iterdir(), self._draft):
+            for path in (*self._draft.iterdir(), self._draft) if self.is_durable else ():
                 sync(path)
             _remove(final)
             self._draft.rename(final)
-            sync(self._folder)
+            if self.is_durable:
+                sync(self._folder)
             steps = saved_steps(self._folder)
             kept = [step for step in steps if step <= self._step][:2]
             for step in set(steps) - set(kept) - self.spares:
@@ -133,7 +137,7 @@ def sound_checkpoints(folder: Path) -> list[Checkpoint]:
             sound.append(_verified(folder / _name(step), step))
         except InputError:
             raise
-        except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        except _DAMAGE as error:
             if not sound:
                 damaged.append(f"the checkpoint {folder / _name(step)} is damaged ({cause(error)})")
     if damaged and not sound:
@@ -141,6 +145,15 @@ def sound_checkpoints(folder: Path) -> list[Checkpoint]:
     for problem in damaged:
         log.warning(f"{problem}, so the run goes on from step {sound[0].step}.")
     return sound
+
+
+def newest_sound(folder: Path, last: int) -> Checkpoint | None:
+    """Return the newest whole checkpoint up to this step."""
+    for step in saved_steps(folder):
+        with suppress(*_DAMAGE):
+            if step <= last:
+                return _verified(folder / _name(step), step)
+    return None
 
 
 def _verified(folder: Path, step: int) -> Checkpoint:

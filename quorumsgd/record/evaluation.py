@@ -55,6 +55,11 @@ class Recorder:
             self._scores = step, self._evaluate(step, snapshot())
         return self._scores[1]
 
+    def go_back(self) -> None:
+        """The steps that are made again may give other models."""
+        self.drain()
+        self._scores = None
+
     def drain(self) -> None:
         while self._jobs:
             self._jobs.popleft().result()
@@ -81,5 +86,6 @@ class Recorder:
         self._callbacks.evaluated(record)
 
     def _commit(self, draft: Draft, state: dict[str, Any]) -> None:
-        self._callbacks.sync()
+        if draft.is_durable:
+            self._callbacks.sync()
         draft.commit(state)

@@ -5,7 +5,7 @@ from pathlib import Path
 from quorumsgd.config.load import load_config
 from quorumsgd.errors import InputError
 
-CONFIG, SUMMARY, MODEL = "config.yaml", "summary.json", "model.safetensors"
+CONFIG, SUMMARY, MODEL, UNDO = "config.yaml", "summary.json", "model.safetensors", "undo"
 
 
 def server_folder(out: Path, rank: int) -> Path:

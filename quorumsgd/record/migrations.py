@@ -63,6 +63,10 @@ def with_defaults_of_its_format(config: Config) -> Config:
         "data": _with_former_options(config, "data", config.data),
         "metrics": tuple(_with_former_options(config, "metrics", metric) for metric in config.metrics),
     }
+    if config.audit == "auto":
+        changes["audit"] = None
+    elif config.pools_shards:  # an audit was added to the rule then
+        changes["rule"] = (Plugin("scaled_caf" if config.f else "average"),)
     if config.worker_momentum is None:
         changes["worker_momentum"] = 0.9
     if config.optimizer.is_named("auto"):
@@ -273,7 +277,7 @@ def upgraded_summary(summary: dict[str, Any]) -> dict[str, Any]:
         summary = summary | {"epsilon": None}
     added = {"banned": None, "weight": None, "cut_short": 0, "missed": 0, "afresh": 0, "seconds": None}
     workers = [_filled_in(worker, added) for worker in summary["workers"]]
-    return summary | {"workers": workers}
+    return _filled_in(summary, {"defence": None, "audits": None, "undone_steps": 0}) | {"workers": workers}
 
 
 def _filled_in(stored: dict[str, Any], added: dict[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from quorumsgd.record.bans import Ban
 from quorumsgd.record.checkpoint import Checkpoint
 
 log = logging.getLogger("quorumsgd")
@@ -16,7 +17,7 @@ class Start(NamedTuple):
 
     folder: Path
     checkpoints: list[Checkpoint]  # it starts from the first, and may go back to a later one for other servers' sake
-    bans: Mapping[int, int]  # the step at which each rank was banned
+    bans: Mapping[int, Ban]
 
     @property
     def step(self) -> int:

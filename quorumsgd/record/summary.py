@@ -103,7 +103,8 @@ def bans_text(summary: Mapping[str, Any]) -> str:
     """Name the workers that audits have banned, if there are any."""
     bans = [each for each in summary["workers"] if each["banned"] is not None]
     listed = ", ".join(f"worker {each['rank']} at step {each['banned']}" for each in bans)
-    return f"audits banned {listed}" if bans else ""
+    undone = f", and {summary['undone_steps']} steps were undone and made again" if summary["undone_steps"] else ""
+    return f"audits banned {listed}{undone}" if bans else ""
 
 
 def read_summary(folder: Path) -> dict[str, Any]:

@@ -42,7 +42,7 @@ class _Line:
 class Caller:
     def __init__(self, transport: Transport, deadline: float, stop: StopRequest, grace: float | None = None) -> None:
         self.transport, self.now = transport, transport.clock.now
-        self._deadline, self._stop, self._grace = deadline, stop, grace
+        self._deadline, self.stop, self._grace = deadline, stop, grace
         self._lines: dict[int, _Line] = {}
         self._redials: Counter[int] = Counter()  # since the peer's last reply
         self._joins: Counter[int] = Counter()
@@ -52,12 +52,17 @@ class Caller:
         self.asked_at: dict[int, float] = {}  # when each peer was last sent a request
 
     def ask(
-        self, requests: Mapping[int, Message], enough: Callable[[], bool] = lambda: False
+        self,
+        requests: Mapping[int, Message],
+        enough: Callable[[], bool] = lambda: False,
+        allowed: Callable[[], float] | None = None,
     ) -> Iterator[tuple[int, Outcome]]:
         """Yield one outcome for each peer, as it comes, by the deadline.
 
         Once `enough()` is true, a peer whose last reply was late is not waited for, and the others only for the grace.
         A peer that has said that it is busy fails with COMPUTING, and it is worth asking it again.
+
+        With `allowed`, peers get as many seconds as that says, also beyond the deadline while one says that it is busy.
         """
         self._catch_up()
         started, unsent = self.now(), self._send(requests)
@@ -65,9 +70,14 @@ class Caller:
         pending, reply_seconds = requests.keys() - unsent.keys(), list[float]()
         end = started + self._deadline
         while pending:
-            if self._stop.requested:
+            if self.stop.requested:
                 end = min(end, self.now() + STOP_GRACE)
-            limit = min(end, started + self._worth_waiting(pending, reply_seconds)) if enough() else end
+            elif allowed is not None:
+                end = max(end, *(self._lines[peer].polled_at + self._deadline for peer in pending))
+            if allowed is not None:
+                limit = min(end, started + allowed())
+            else:
+                limit = min(end, started + self._worth_waiting(pending, reply_seconds)) if enough() else end
             is_last_look = self.now() >= limit
             next_look = limit if self.transport.is_static else min(limit, self.now() + POLL_SECONDS)
             for event in self._noted(next_look):
@@ -110,7 +120,7 @@ class Caller:
     def free_for_saving(self, peers: set[int]) -> None:
         """After a signal, wait a moment for these peers' long requests to end."""
         end = self.now() + STOP_GRACE
-        while self._stop.requested and peers & self.computing() and self.now() < end:
+        while self.stop.requested and peers & self.computing() and self.now() < end:
             self.wait(POLL_SECONDS)
 
     def take_changes(self) -> list[Change]:
@@ -161,7 +171,7 @@ class Caller:
     def _poll(self, peer: int) -> Iterator[Reply]:
         """After a signal the request ends instead, so that the peer can be asked for its state."""
         line = self._lines[peer]
-        if self._stop.requested or line.op is None:
+        if self.stop.requested or line.op is None:
             line.op = None
             yield Reply(peer, COMPUTING, self.now())
         else:

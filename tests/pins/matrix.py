@@ -34,7 +34,7 @@ METHODS = {
 }
 LINKS = {"plain": {}, "bfloat16": {"wire": "bfloat16"}, "int4": {"compress": "int4"}}
 AUDITS = {"unaudited": {}, "audited": {"audit": 5}}  # with a liar, only an audit of all replies bans at a known step
-ATTACKS = {"clean": {}, "optimal_ipm": {"f": 1, "rule": "centered_clipping", "attack": "optimal_ipm"}}
+ATTACKS = {"clean": {"rule": "average"}, "optimal_ipm": {"f": 1, "rule": "centered_clipping", "attack": "optimal_ipm"}}
 SERVERS = {"1 server": {}, "4 servers": {"servers": 4, "f_servers": 1, "server_attack": "reverse"}}
 OTHERS = {
     "batched": CLASSIFIER | ATTACKS["optimal_ipm"] | {"batched": True},
@@ -46,7 +46,10 @@ OTHERS = {
 
 
 def jobs():
-    found = {name: BASE | keys for name, keys in OTHERS.items()}
+    found = {name: BASE | {"rule": "scaled_caf"} | keys for name, keys in OTHERS.items()}
+    for method, link in product(METHODS, LINKS):
+        if method != "diloco":
+            found[f"{method}, {link}, default"] = BASE | METHODS[method] | LINKS[link]
     for names in product(METHODS, LINKS, AUDITS, ATTACKS, SERVERS):
         method, link, audit, attack, servers = names
         job = BASE | ATTACKS[attack] | METHODS[method] | LINKS[link] | AUDITS[audit] | SERVERS[servers]

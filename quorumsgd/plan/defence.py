@@ -1,0 +1,70 @@
+"""What `rule: auto` and `audit: auto` stand for in a job.
+
+Where any process can compute any shard's task, the workers pool their shards and the server takes the plain mean,
+which it verifies if f is above 0. Elsewhere `auto` is a rule like any other.
+"""
+
+import logging
+from collections.abc import Sequence
+
+from quorumsgd.aggregators.chain import Chain
+from quorumsgd.config.consistency import check_honest_majority
+from quorumsgd.config.schema import Config
+from quorumsgd.config.values import Audit
+from quorumsgd.methods.base import Method, PrivateMethod
+from quorumsgd.plan.requirements import Part, why_unrepeatable
+from quorumsgd.plan.round_f import AnyConfig, with_round_f
+from quorumsgd.plan.rules import check_enough_workers, worker_chain
+
+log = logging.getLogger("quorumsgd")
+
+
+def why_not_pooled(config: Config, method: Method, parts: Sequence[Part]) -> str | None:
+    """Return what keeps these parts of a job from the pooled mean, as a clause."""
+    if not config.has_default_rule:
+        return "the config names it"
+    if config.audit is None:
+        return "audit is false"
+    if isinstance(method, PrivateMethod):
+        return f"method {config.method.name} keeps each worker's data private"
+    return why_unrepeatable(parts)
+
+
+def with_defence(config: AnyConfig, method: Method, obstacle: str | None) -> tuple[AnyConfig, Chain]:
+    """Return the config with its rule and audit decided. Its rule stays `auto` only where the shards are pooled."""
+    if obstacle is None:
+        audit = Audit.model_validate({}) if config.f and config.audit == "auto" else config.audit
+        config = config.model_copy(update={"audit": audit})
+        return config, Chain.build(config.rule, 0)
+    chain = worker_chain(config)
+    return config.model_copy(update={"rule": chain.plugins, "audit": config.audits}), chain
+
+
+def with_enough_workers(config: AnyConfig, chain: Chain, method: Method, obstacle: str | None) -> AnyConfig:
+    """A rule needs an honest majority, and some number of updates. The pooled mean needs one sound worker."""
+    if obstacle is None:
+        if config.round_f is not None:
+            log.warning("round_f changes nothing, since every drawn shard is verified. Remove it, or name a rule.")
+        return config.model_copy(update={"round_f": None})
+    check_honest_majority(config, f" Rule {chain.name} runs, since {obstacle}.")
+    config = with_round_f(config, chain, method)
+    check_enough_workers(config, chain, method)
+    return config
+
+
+def defence_name(config: Config, chain: Chain) -> str:
+    """Return the summary's `defence`."""
+    if config.pools_shards:
+        return "verified" if config.audits else "none"
+    return "none" if chain.rule.is_plain_mean and not config.f and not config.audits else "rule"
+
+
+def defence_text(config: Config, chain: Chain, obstacle: str | None) -> str:
+    """Say which defence runs, and why."""
+    name = defence_name(config, chain)
+    if name == "none":
+        return "no defence, since f is 0"
+    if name == "verified":
+        text = "the verified mean, since the server can repeat the workers' work"
+        return text if config.servers == 1 else f"{text} (several servers ban liars, but undo no steps)"
+    return f"rule {chain.name}{' with audits' if config.audits else ''}, since {obstacle}"
