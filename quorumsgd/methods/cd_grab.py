@@ -48,10 +48,11 @@ class CoordinatedGradientBalancing(DistributedReshuffling):
                 f"method cd_grab needs each example's gradient, and model {config.model.name} has running statistics "
                 f"({job.initial.statistics[0]}) that tie a batch together. Use GroupNorm in place of BatchNorm."
             )
-        if self.coordinated is True and config.f:
+        may_be_misled = bool(config.f) and not config.pools_shards
+        if self.coordinated is True and may_be_misled:
             log.warning("method.coordinated is true, so one liar can spoil every worker's order. Set it to auto.")
         super().settle(job)
-        return replace(self, coordinated=not config.f) if self.coordinated == "auto" else self
+        return replace(self, coordinated=not may_be_misled) if self.coordinated == "auto" else self
 
     def forms(self, job: Job) -> dict[str, Form]:
         return {"pairs": Form({ROW: job.initial.size, "differences": job.config.batch // 2 * job.initial.size}, (ROW,))}

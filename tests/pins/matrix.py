@@ -48,8 +48,7 @@ OTHERS = {
 def jobs():
     found = {name: BASE | {"rule": "scaled_caf"} | keys for name, keys in OTHERS.items()}
     for method, link in product(METHODS, LINKS):
-        if method != "diloco":
-            found[f"{method}, {link}, default"] = BASE | METHODS[method] | LINKS[link]
+        found[f"{method}, {link}, default"] = BASE | METHODS[method] | LINKS[link]
     for names in product(METHODS, LINKS, AUDITS, ATTACKS, SERVERS):
         method, link, audit, attack, servers = names
         job = BASE | ATTACKS[attack] | METHODS[method] | LINKS[link] | AUDITS[audit] | SERVERS[servers]
