@@ -36,6 +36,7 @@ for _name, _class in inspect.getmembers(torch.optim, inspect.isclass):
 class Schedule:
     factor: Callable[[int], float]  # of the learning rate, once that many steps are done
     settings: Callable[[int], Mapping[str, Any]] = lambda done: {}  # other options, as OneCycleLR has for the momentum
+    cycles_momentum: bool = False
 
     def __call__(self, done: int) -> float:
         return self.factor(done)

@@ -25,7 +25,7 @@ class Replay:
         self._initial = dict(self._group)
         self._scheduler = build(self._optimizer)
         if isinstance(self._scheduler, ReduceLROnPlateau) or not hasattr(self._scheduler, "step"):
-            raise InputError(f"schedule {name} must give a scheduler that goes by the step alone. Choose another.")
+            raise InputError(f"{name} must give a scheduler that goes by the step alone. Choose another.")
         self._optimizer.step()  # on no gradient, so that torch does not warn of the order
         self._rates = array("d", [self._group["lr"]])
         self._settings: dict[int, dict[str, Any]] = {0: self._changed()}
@@ -52,7 +52,7 @@ class Replay:
                     self._scheduler.step()
                 except Exception as error:
                     raise InputError(
-                        f"schedule {self._name} fails after {step} steps with {cause(error)}. Mend its options."
+                        f"{self._name} fails after {step} steps with {cause(error)}. Mend its options."
                     ) from error
                 self._rates.append(self._group["lr"])
                 if changed := self._changed():

@@ -7,37 +7,30 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
+from quorumsgd.compute.chosen_schedule import resolve_schedule
 from quorumsgd.compute.fine_tuning import chosen_optimizer
 from quorumsgd.compute.optimizer import OptimizerFactory, Schedule, resolve_optimizer, undecayed
-from quorumsgd.compute.torch_schedulers import Replay
 from quorumsgd.config.schema import Config, Resolved
 from quorumsgd.data.samples import Data, Indices
 from quorumsgd.errors import InputError
 from quorumsgd.methods.base import Method
-from quorumsgd.plan.chosen_plugin import choose
-from quorumsgd.registry import SCHEDULES
 
 log = logging.getLogger("quorumsgd")
 
-STEPS_TRIED = 20_000  # of a torch scheduler, which may raise beyond its own length
 WORKER_MOMENTUM = 0.9  # robust rules need some momentum on noisy gradients
 
 
 def schedule_of(config: Config, is_for_workers: bool = False) -> Schedule:
-    chosen = choose(SCHEDULES, config.schedule, "schedule", config._folders)
-    if "optimizer" not in chosen.entry.parameters:
-        schedule = Schedule(lambda done: float(chosen(done=done, total=config.steps)))
-        schedule(0)
-        return schedule
-    build_optimizer = resolve_optimizer(config.optimizer, config._folders)[1]
-    replay = Replay(chosen.entry.name, lambda built: chosen(optimizer=built, total=config.steps), build_optimizer)
-    replay.factor(min(config.steps - 1, STEPS_TRIED))
-    if is_for_workers and replay.cycles_momentum:
+    def optimizer() -> OptimizerFactory:
+        return resolve_optimizer(config.optimizer, config._folders)[1]
+
+    schedule = resolve_schedule(config.schedule, "schedule", config.steps, optimizer, config._folders)
+    if is_for_workers and schedule.cycles_momentum:
         raise InputError(
-            f"schedule {chosen.entry.name} changes the momentum, and in method {config.method.name} workers are told "
-            "only the learning rate. Set schedule.cycle_momentum to false."
+            f"schedule {config.schedule.name} changes the momentum, and in method {config.method.name} workers are "
+            "told only the learning rate. Set schedule.cycle_momentum to false."
         )
-    return Schedule(replay.factor, replay.settings)
+    return schedule
 
 
 def steps_of(config: Config, shares: Sequence[Indices], method: Method) -> int:
