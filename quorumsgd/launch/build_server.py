@@ -154,7 +154,8 @@ class ServerSetup:
         only_asked = plan.method.draws_workers(config.workers) and not plan.codec
         matrices = ReplyMatrices(plan.spec, learner.device, only_asked)
         optimizer = FlatOptimizer(learner.model, plan.job.optimizer, plan.job.schedule)
-        method_state, reducers = MethodState(), self._reducers(learner)
+        method_state = MethodState()
+        reducers = self._reducers(learner, method_state)
         momentum = ServerMomentum(config.worker_momentum if config.pools_shards else 0, plan.spec, learner.device)
         parts: dict[str, Stateful] = {"optimizer": optimizer, "method": method_state}
         parts |= {"momenta": reducers.momenta, "momentum": momentum}
@@ -232,7 +233,7 @@ class ServerSetup:
             closing.callback(callback.close)
             yield callback
 
-    def _reducers(self, learner: Learner) -> SegmentReducers:
+    def _reducers(self, learner: Learner, method_state: MethodState) -> SegmentReducers:
         plan, config = self.plan, self.plan.config
         streams = {segment: "rule" if segment == ROW else f"rule.{segment}" for segment in plan.spec.segments}
         return SegmentReducers(
@@ -241,13 +242,13 @@ class ServerSetup:
                 config.worker_momentum if config.audits and not config.pools_shards else 0, plan.spec, learner.device
             ),
             learner,
-            self._trusted_row(learner),
+            self._trusted_row(learner, method_state),
             plan.model_facts,
             Limits(plan).rule_state_bytes,
             self.start.step,
         )
 
-    def _trusted_row(self, learner: Learner) -> Callable[[int], Tensor | None]:
+    def _trusted_row(self, learner: Learner, method_state: MethodState) -> Callable[[int], Tensor | None]:
         plan, config, train = self.plan, self.plan.config, self.plan.data.train
         if not plan.chain.root_size:
             return lambda step: None
@@ -256,7 +257,7 @@ class ServerSetup:
         trusted = numpy_stream(config.seed, "root").choice(known, plan.chain.root_size, replace=False)
         shard = Shard(train, trusted, len(trusted), config.seed, config.workers)
         site = Site(plan.job, config.workers, learner.copy(learner.device), shard)
-        return lambda step: plan.method.root(site, learner.snapshot(), step)
+        return lambda step: plan.method.root(site, method_state.draft | learner.snapshot(), step)
 
     def _verifier(self, learner: Learner, waves: Waves, cleanup: ExitStack) -> Verifier:
         plan, config, audit = self.plan, self.plan.config, self.plan.config.audits

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -228,6 +228,10 @@ class Method(ABC):
         """Return, for each step, about how far the model moves along the rule's result."""
         return FlatOptimizer(job.initial.model, job.optimizer, job.schedule).rate
 
+    def own_rates(self, job: Job, done: int) -> dict[str, Iterable[float]]:
+        """Return, for each option that is a schedule, its factors in `done` steps. A resume must keep only those."""
+        return {}
+
     def kept_numbers(self, job: Job) -> int:
         """How many numbers a worker may keep in its state."""
         return 0
@@ -236,7 +240,7 @@ class Method(ABC):
         return shard
 
     def root(self, trusted: Site, model: Tensors, step: int) -> Tensor:
-        """Return the row that a worker with the server's trusted samples would send."""
+        """Return the row that a worker with the server's trusted samples would send. `model` also holds the state."""
         return trusted.gradient(model, step).row
 
     def evaluate(

@@ -2,9 +2,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from quorumsgd.compute.optimizer import OptimizerFactory, resolve_optimizer
+from quorumsgd.compute.optimizer import FlatOptimizer, OptimizerFactory, Schedule, resolve_optimizer
 from quorumsgd.config.plugin import Plugin, read_plugin
 from quorumsgd.errors import InputError
 from quorumsgd.methods.base import Fraction, Job, Question, RoundContext, Site, share_of
@@ -71,6 +71,9 @@ class LocalSgd(LocalSteps):
         optimizer.load_state_dict(context.state)
         optimizer.apply(change, step)
         context.state = optimizer.state_dict()
+
+    def _optimizer(self, job: Job, model: nn.Module) -> FlatOptimizer:
+        return FlatOptimizer(model, self._resolve_optimizer(job)[1], Schedule(lambda _: 1.0))
 
     def _resolve_optimizer(self, job: Job) -> tuple[Plugin, OptimizerFactory]:
         plugin = read_plugin(self.server_optimizer, "optimizer", "sgd")

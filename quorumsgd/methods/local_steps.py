@@ -4,9 +4,9 @@ from abc import abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from quorumsgd.compute.optimizer import FlatOptimizer, OptimizerFactory, Schedule
+from quorumsgd.compute.optimizer import OptimizerFactory
 from quorumsgd.config.plugin import Plugin
 from quorumsgd.errors import InputError
 from quorumsgd.messages import ROW, Tensors
@@ -33,9 +33,6 @@ class LocalSteps(Method):
 
     @abstractmethod
     def _resolve_optimizer(self, job: Job) -> tuple[Plugin, OptimizerFactory]: ...
-
-    def _optimizer(self, job: Job, model: nn.Module) -> FlatOptimizer:
-        return FlatOptimizer(model, self._resolve_optimizer(job)[1], Schedule(lambda _: 1.0))
 
     def _with_optimizer_spelled_out(self, job: Job, option: str) -> Self:
         try:

@@ -1,5 +1,7 @@
 """Whether a plan goes on with the run in a folder, or would alter its past."""
 
+from dataclasses import replace
+from operator import eq
 from pathlib import Path
 from typing import Any
 
@@ -7,12 +9,14 @@ from quorumsgd.config.load import config_data, load_config
 from quorumsgd.config.schema import FREE, Config, keys_that_are
 from quorumsgd.errors import InputError
 from quorumsgd.hardware.devices import choose_device
+from quorumsgd.plan.chosen_plugin import choose
 from quorumsgd.plan.identity import audit_kind, contents, portable, text_of
 from quorumsgd.plan.prepare import Plan
 from quorumsgd.plan.recipe import schedule_of
 from quorumsgd.record import migrations
 from quorumsgd.record.checkpoint import Checkpoint
 from quorumsgd.record.layout import CONFIG
+from quorumsgd.registry import METHODS
 
 Changes = dict[str, tuple[Any, Any]]  # what each thing was, and what it is now
 
@@ -60,6 +64,7 @@ def _changes_since(checkpoint: Checkpoint, plan: Plan, folder: Path) -> Changes:
     if not changes and checkpoint.step == steps and plan.config.workers > before.workers:
         raise InputError(f"{folder} has made all its {steps} steps. Raise steps too, for the new workers.")
     changes = changes or _changed_facts(checkpoint, plan)  # which would only follow from a changed key
+    changes = changes or _changed_method_rates(before, plan, checkpoint.step)
     return changes | _changed_rates(before, plan, checkpoint.step)
 
 
@@ -67,6 +72,10 @@ def _changed_keys(before: Config, plan: Plan) -> Changes:
     today = migrations.as_stored_with(plan.config, migrations.option_names(before))
     old, new = config_data(before), config_data(today)
     old["audit"], new["audit"] = audit_kind(before), audit_kind(today)
+    for option in plan.method.own_rates(plan.job, 0):  # these are compared by their effect
+        for keys in (old, new):
+            if isinstance(keys["method"], dict):
+                keys["method"].pop(option, None)
     if today.pools_shards and old["audit"] == new["audit"]:
         del old["f"]  # it only bounds the bans
     if plan.has_free_sites and new["workers"] > old["workers"]:
@@ -88,6 +97,21 @@ def _changed_rates(before: Config, plan: Plan, done: int) -> Changes:
     if old["schedule"] != new["schedule"]:
         return {"schedule": (old["schedule"], new["schedule"])}
     return {"the schedule's length (fix it with schedule.steps)": (old["steps"], new["steps"])}
+
+
+def _changed_method_rates(before: Config, plan: Plan, done: int) -> Changes:
+    """For a method that is otherwise the same."""
+    config = plan.config
+    for option, rates in plan.method.own_rates(plan.job, done).items():
+        old_method = choose(METHODS, before.method, "method", config._folders)()
+        old_job = replace(plan.job, config=config.model_copy(update={"steps": before.steps}))
+        if all(map(eq, old_method.own_rates(old_job, done)[option], rates)):
+            continue
+        key, old, new = f"method.{option}", getattr(old_method, option), getattr(plan.method, option)
+        if old != new:
+            return {key: (old, new)}
+        return {f"the length of {key} (fix it with {key}.steps)": (before.steps, config.steps)}
+    return {}
 
 
 def _differences(then: dict[str, Any], now: dict[str, Any]) -> Changes:

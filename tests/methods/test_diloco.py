@@ -27,7 +27,7 @@ def test_two_rounds_towards_two_centres(tmp_path):
 
 def test_it_is_adamw_on_each_worker_and_the_optimizer_on_their_mean_change(tmp_path):
     method = {"name": "diloco", "local_steps": 3, "inner": {"name": "adamw", "lr": 0.01}, "inner_clip_grad_norm": 0.1}
-    keys = {"method": method, "workers": 2, "steps": 3, "optimizer": {"lr": 0.5, "momentum": 0.8}}
+    keys = {"method": method, "rule": "average", "workers": 2, "steps": 3, "optimizer": {"lr": 0.5, "momentum": 0.8}}
     plan = prepare(load_config(JOB | keys))
     model, *sites = (copy.deepcopy(plan.learner.model) for _ in range(3))
     outer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.8, nesterov=True)
