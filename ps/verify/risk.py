@@ -1,13 +1,12 @@
 """How likely a result is to be audited. A lie does harm by its length, so the chance grows steeply with that."""
 
 import math
-import statistics
 from collections import defaultdict, deque
 from collections.abc import Mapping
 
 POWER = 4  # a result that is c times as long as usual is audited c ** POWER times as often
 ALARMING = 4.0  # times the usual length. Such a result could wreck the model, so it is checked before it is used
-MEMORY = 30  # the usual length is the median of this many
+MEMORY = 30  # lengths, two thirds of which are at most the usual one
 
 
 class UsualLengths:
@@ -19,8 +18,9 @@ class UsualLengths:
 
     def learn(self, op: str, lengths: Mapping[str, float]) -> None:
         for name, length in lengths.items():
-            self._recent[op, name].append(length)
-            self._usual[op, name] = statistics.median(self._recent[op, name])
+            recent = self._recent[op, name]
+            recent.append(length)
+            self._usual[op, name] = sorted(recent)[len(recent) * 2 // 3]
 
     def knows(self, op: str) -> bool:
         return any(known == op for known, _ in self._usual)
