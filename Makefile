@@ -11,7 +11,14 @@ demo: .venv/installed
 	$(BIN)/quorumsgd run examples/digits.yaml --set rule=average --out $$out/average; \
 	test $$? = 3 && \
 	echo && echo "== The same job with the median:" && \
-	$(BIN)/quorumsgd run examples/digits.yaml --set rule=median --out $$out/median
+	$(BIN)/quorumsgd run examples/digits.yaml --set rule=median --out $$out/median && \
+	echo && echo "== With the default defence:" && \
+	$(BIN)/quorumsgd run examples/digits.yaml --set rule=auto --out $$out/default && \
+	echo && echo "== And with nobody lying:" && \
+	$(BIN)/quorumsgd run examples/digits.yaml --set rule=auto --set attack=none --set f=0 --out $$out/clean && \
+	echo && grep model_sha256 $$out/default/summary.json $$out/clean/summary.json && \
+	cmp $$out/default/model.safetensors $$out/clean/model.safetensors && \
+	echo "== Under attack, the default has trained the clean run's model, bit for bit."
 
 test: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 --dist worksteal
