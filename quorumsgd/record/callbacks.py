@@ -30,7 +30,7 @@ class Callback:
         """This server has just made a step."""
 
     def recorded(self, record: Record) -> None:
-        """Called once for each step and in order, with its scores if it has any."""
+        """Called for each step in order, with its scores if it has any. After `went_back`, later steps come again."""
 
     def evaluated(self, record: Record) -> None:
         """Called after `recorded`, for a step that this server has evaluated."""

@@ -29,6 +29,7 @@ class Mlflow(Callback):
     """Logs the config and every metric to MLflow, at `uri` or else `MLFLOW_TRACKING_URI`. A resume keeps its run.
 
     It sends from `metrics.jsonl`, and notes how far it has got, so that neither an outage nor a crash loses a step.
+    MLflow cannot take a metric back, so once steps that it has are undone, it gets all steps as a new run.
     """
 
     def __init__(
@@ -47,12 +48,19 @@ class Mlflow(Callback):
         self._began = time.time()  # when the run's `seconds` were 0
         self._tried_at = -math.inf
         self._status = "KILLED"
-        self._is_open = self._has_warned = False
+        self._is_open = self._has_warned = self._has_begun = False
+        self._undone_runs: list[str] = []  # that MLflow still takes for running
         self._sets_retries = RETRIES not in os.environ
         os.environ.setdefault(RETRIES, "2")
 
     def went_back(self, done: int) -> None:
+        if self._has_begun and self._run is not None and done < self._last_sent:
+            self._undone_runs.append(self._run)
+            self._run, self._last_sent = None, 0
+            self._is_open = self._has_parameters = False
+            self._save()
         self._last_sent, self._offset = min(self._last_sent, done), 0
+        self._has_begun = True
 
     def recorded(self, record: Record) -> None:
         self._began = min(self._began, time.time() - record["seconds"])
@@ -134,6 +142,8 @@ class Mlflow(Callback):
             self._client.log_batch(self._run, params=parameters)
             self._has_parameters = True
             self._save()
+        while self._undone_runs:
+            self._client.set_terminated(self._undone_runs.pop(), "KILLED")
         self._is_open = True
 
     def _save(self) -> None:

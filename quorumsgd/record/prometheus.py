@@ -32,6 +32,9 @@ class Prometheus(Callback):
                 family.add_metric([str(worker["rank"])], worker[name])
             yield family
 
+    def went_back(self, done: int) -> None:
+        self._latest, self._evaluation = {}, {}
+
     def stepped(self, record: Record, suspects: Mapping[int, float]) -> None:
         self._latest = record
 

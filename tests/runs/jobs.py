@@ -1,5 +1,8 @@
 """Hand-started clusters on loopback, and the model that a job should end with."""
 
+from contextlib import closing
+from http.client import HTTPConnection
+
 from quorumsgd import run
 from tests.commands import metrics, until
 
@@ -28,3 +31,12 @@ def undisturbed(job, **changes):
 def replies_become(out, count):
     seen = len(metrics(out))
     until(lambda: any(record["replies"] == count for record in metrics(out)[seen:]))
+
+
+def scrape(address):
+    from prometheus_client.parser import text_string_to_metric_families
+
+    with closing(HTTPConnection(address)) as connection:
+        connection.request("GET", "/metrics")
+        families = text_string_to_metric_families(connection.getresponse().read().decode())
+    return {(sample.name, sample.labels.get("rank")): sample.value for each in families for sample in each.samples}
