@@ -66,13 +66,18 @@ class EventLog:
         for rank, failure in sorted(gathered.failures.items()):
             if failure.kind == "late" and rank not in self.late:
                 self.late.add(rank)
-                self.record(step, rank, "late", failure.detail)
+                self.record(step, rank, "late", self._why_late(failure))
                 if failure is not COMPUTING:  # the round may yet wait for that
                     self.warn_of_lateness(step, rank, failure)
             elif failure.kind == "rejected" and self._rejections.get(rank) != (step, failure.detail):
                 self._rejections[rank] = step, failure.detail
                 self.record(step, rank, "rejected", failure.detail)
                 self.warn_once(rank, f"the reply of worker {rank} was rejected at step {step}: {failure.detail}")
+
+    def _why_late(self, failure: Failure) -> str:
+        if self._pools_shards and failure is PAST_GRACE:
+            return "no reply in several times the others' time"
+        return failure.detail
 
     def warn_of_lateness(self, step: int, rank: int, failure: Failure) -> None:
         if self._pools_shards:

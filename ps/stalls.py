@@ -24,6 +24,7 @@ class StallReporter:
     roster: Roster
     timeouts: Timeouts
     status: StatusFile
+    pools_shards: bool
     _reasons: dict[int, str] = field(default_factory=dict)  # why the latest step that has had to wait does
     _has_told_of_long_steps: bool = False
 
@@ -61,6 +62,8 @@ class StallReporter:
         return "rejected" if failure and failure.kind == "rejected" else "connected"
 
     def _shortfall(self, count: int, quorum: int, failures: Mapping[int, Failure]) -> str:
+        if self.pools_shards and not _all_overflow(failures.values()):
+            return "no worker can take a task"
         min_f, valid = self.roster.options.min_f, f"{count} of {count + len(failures)} workers gave a valid reply"
         if count < quorum:
             return f"{valid}, and quorum is {quorum}"
@@ -82,7 +85,7 @@ class StallReporter:
             way_out = ", or lower quorum" if quorum > 1 else ""
         elif self.roster.options.min_f:
             way_out = ", or lower min_f and let the rule withstand fewer attackers"
-        if failures and all(failure.overflow for failure in failures):
+        if _all_overflow(failures):
             return f"The same batches would overflow again. Mend the data or the workers{way_out}, then add --resume."
         advice = f"Mend or start the missing workers{way_out}, then add --resume."
         may_come = ("late",) if self.roster.caller.transport.is_static else ("late", "lost")
@@ -90,3 +93,7 @@ class StallReporter:
             limits = f"patience (now {self.timeouts.patience:g} seconds) or deadline ({self.timeouts.deadline:g})"
             advice += f" If they only need longer, raise {limits}."
         return advice
+
+
+def _all_overflow(failures: Collection[Failure]) -> bool:
+    return bool(failures) and all(failure.overflow for failure in failures)

@@ -32,8 +32,11 @@ def status_command(arguments: Namespace) -> None:
 def evict_command(arguments: Namespace) -> None:
     folders, config = _open(arguments.out)
     rank = _checked_rank(arguments.rank, config.workers)
-    if len(read_evictions(folders[0], config.workers) | {rank}) == config.workers:
-        raise InputError(f"worker {rank} is the last that is not evicted. Admit another first, or stop the job.")
+    shut_out = read_bans(folders[0], config.workers, config.f).keys() | read_evictions(folders[0], config.workers)
+    if set(range(config.workers)) - shut_out == {rank}:
+        raise InputError(
+            f"worker {rank} is the last that is not evicted or banned. Admit another first, or stop the job."
+        )
     _apply(write_eviction, folders, rank)
     print(f"worker {rank} is evicted {_when(folders, config)}.")
 

@@ -174,7 +174,7 @@ class ServerSetup:
         divergence = DivergenceCheck(config.rule_f, learner, partial(evaluator.own_loss, recorder), checks.absurd_loss)
         replicas = self._replicas(state, best)
         stall_checks: list[StallCheck] = [replicas.check_in_step] if replicas else []
-        stalls = StallReporter(roster, config.options(Timeouts), StatusFile(folder))
+        stalls = StallReporter(roster, config.options(Timeouts), StatusFile(folder), config.pools_shards)
         cleanup.callback(stalls.status.remove)
         waves = Waves(plan.spec, roster, checks, stalls.timeouts, Traffic())
         verifier = self._verifier(learner, waves, cleanup)
