@@ -34,7 +34,7 @@ def test_a_nan_batch_that_the_quorum_needs_points_to_the_data():
 
 
 def test_a_step_with_two_exchanges_lowers_f_in_one_event(tmp_path):
-    run(JOB | {"f": 1, "min_f": 0, "attack": "crash", "method": "sam", "steps": 3}, tmp_path)
+    run(JOB | {"f": 1, "min_f": 0, "attack": "crash", "method": "sam", "steps": 3, "audit": False}, tmp_path)
     assert len(events(tmp_path, "lowered_f")) == 1
 
 

@@ -16,7 +16,7 @@ def withhold_state(rank, server, request, answer):
 
 def test_a_signal_saves_the_step_though_a_worker_withholds_its_state(commands, tmp_path):
     out = tmp_path / "out"
-    cluster(commands, workers=2, steps=ENDLESS, checkpoint_every=0)
+    cluster(commands, workers=2, steps=ENDLESS, checkpoint_every=0, audit=False)
     start_workers(commands, [0])
     start_workers(commands, [1], prelude=in_workers(withhold_state))
     server = start_server(commands)
@@ -33,7 +33,7 @@ def test_a_signal_saves_the_step_though_a_worker_withholds_its_state(commands, t
 
 
 def test_after_a_worker_is_killed_a_resume_prefers_the_complete_checkpoint(commands, tmp_path):
-    out, job = tmp_path / "out", {"workers": 2, "steps": 12, "checkpoint_every": 5}
+    out, job = tmp_path / "out", {"workers": 2, "steps": 12, "checkpoint_every": 5, "audit": False}
     config = commands.config(**job, patience=SHORT_PATIENCE)
     assert commands.start("run", config, "--out", "out", prelude=in_workers(die, 1, 8)).wait() == 1
     assert saved_steps(out) == [5, 7]  # 7 is without the momentum of worker 1

@@ -14,8 +14,8 @@ from tests.runs.jobs import undisturbed
 JOB = {"workers": 2, "steps": 2, "deadline": 1, "patience": 2}
 
 
-def long_second_step(done, rank, server, request, answer):
-    if (rank, request.op, request.step) == (1, "grad", 2) and not done:
+def long_second_step(ranks, done, rank, server, request, answer):
+    if rank in ranks and (request.op, request.step) == ("grad", 2) and not done:
         done.append(True)
         time.sleep(4)
     return answer()
@@ -50,13 +50,24 @@ def freeze():
 
 @pytest.mark.parametrize("keys", [{}, {"isolate": True}, {"transport": "grpc"}], ids=["rpc", "gateways", "grpc"])
 def test_a_worker_that_is_computing_is_waited_for(commands, tmp_path, keys):
-    out, config = tmp_path / "out", commands.config(**JOB | keys)
-    command = commands.start("run", config, "--out", "out", prelude=in_workers(long_second_step, [])).succeeds()
-    assert summary(out)["model_sha256"] == undisturbed(JOB)
+    out, config = tmp_path / "out", commands.config(**JOB | keys, audit=False)
+    command = commands.start("run", config, "--out", "out", prelude=in_workers(long_second_step, [1], [])).succeeds()
+    assert summary(out)["model_sha256"] == undisturbed(JOB, audit=False)
     assert not events(out, "lost") and "step 2 takes longer than the deadline" in command.output
 
 
-@pytest.mark.parametrize("keys", [{"deadline": 600}, {"transport": "grpc", "compress": "int8"}], ids=["rpc", "grpc"])
+@pytest.mark.parametrize("transport", ["rpc", "grpc"])
+def test_by_default_a_step_that_is_long_for_every_worker_is_waited_for(commands, tmp_path, transport):
+    out, config = tmp_path / "out", commands.config(**JOB, transport=transport)
+    commands.start("run", config, "--out", "out", prelude=in_workers(long_second_step, [0, 1], [])).succeeds()
+    assert summary(out)["model_sha256"] == undisturbed(JOB) and not events(out, "lost")
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{"deadline": 600}, {"deadline": 600, "audit": False}, {"transport": "grpc", "compress": "int8", "audit": False}],
+    ids=["pooled", "rpc", "grpc"],
+)
 def test_a_signal_in_a_long_step_saves_the_workers_states_of_the_step_before(commands, tmp_path, keys):
     out, job = tmp_path / "out", JOB | {"steps": 4, "patience": 60} | keys
     prelude = in_workers(endless_second_step, tmp_path)

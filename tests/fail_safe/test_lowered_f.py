@@ -40,7 +40,7 @@ def lowering(result):
 
 def test_an_unreachable_worker_that_lowers_f_shows_everywhere(commands, tmp_path):
     out = tmp_path / "out"
-    cluster(commands, workers=3, f=1, min_f=0, attack="reverse", steps=10, deadline=1)
+    cluster(commands, workers=3, f=1, min_f=0, attack="reverse", steps=10, deadline=1, audit=False)
     start_workers(commands, [0, 1])
     server = start_server(commands).succeeds()
     assert [(event["step"], event["worker"]) for event in events(out, "lowered_f")] == [(1, None)]

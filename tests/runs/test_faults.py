@@ -28,7 +28,7 @@ def test_a_killed_worker_is_lost_at_once_and_a_frozen_one_is_late_until_it_thaws
 
 def test_a_late_starter_and_a_restarted_worker_join(commands, tmp_path):
     out = tmp_path / "out"
-    cluster(commands, workers=3, f=1, min_f=0, steps=ENDLESS, deadline=2)
+    cluster(commands, workers=3, f=1, min_f=0, steps=ENDLESS, deadline=2, audit=False)
     server, (first, _) = start_server(commands), start_workers(commands, [0, 1])
     replies_become(out, 2)
     start_workers(commands, [2])
@@ -43,7 +43,8 @@ def test_a_late_starter_and_a_restarted_worker_join(commands, tmp_path):
 
 def test_the_model_waits_while_there_is_no_quorum(commands, tmp_path):
     out = tmp_path / "out"
-    commands.start("run", commands.config(workers=3, f=1, min_f=0, steps=ENDLESS, deadline=0.5), "--out", "out")
+    config = commands.config(workers=3, f=1, min_f=0, steps=ENDLESS, deadline=0.5, audit=False)
+    commands.start("run", config, "--out", "out")
     reach(out, 5)
     for rank in (0, 1):
         os.kill(pids(out)["worker", rank], signal.SIGSTOP)

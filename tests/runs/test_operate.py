@@ -69,11 +69,10 @@ def test_a_run_of_the_first_release_has_a_status(commands, tmp_path):
 
 def test_what_cannot_be_done_is_refused_with_the_cause(commands, tmp_path):
     run(JOB | {"workers": 3, "audit": 3, "attack": "reverse"}, tmp_path / "out")
-    for rank in (0, 1):
-        commands.start("evict", "out", rank).succeeds()
+    commands.start("evict", "out", 1).succeeds()
     for arguments, message in [
         (["evict", "out", 3], "from 0 to 2"),
-        (["evict", "out", 2], "the last that is not evicted"),
+        (["evict", "out", 2], "the last that is not evicted or banned"),
         (["admit", "out", 0], "an audit has banned worker 0"),
         (["status", "nowhere"], "holds no run"),
     ]:

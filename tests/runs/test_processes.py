@@ -126,7 +126,10 @@ def test_bad_input_is_one_message_and_exit_status_2(commands, tmp_path, argument
 
 
 def test_check_and_list_print_what_a_program_can_read(commands):
-    assert yaml.safe_load(commands.start("check", "--set", "f=1").succeeds().output)["rule"]["name"] == "scaled_caf"
+    checked = commands.start("check", "--set", "f=1", "--set", "audit=false").succeeds()
+    assert yaml.safe_load(checked.output)["rule"]["name"] == "scaled_caf"
+    verified = yaml.safe_load(commands.start("check", "--set", "f=1").succeeds().output)
+    assert (verified["rule"], verified["audit"]["replies"]) == ("auto", 1)
     for kind, name in (
         ("rules", "flag"),
         ("attacks", "ipm"),
@@ -139,7 +142,7 @@ def test_check_and_list_print_what_a_program_can_read(commands):
 
 
 def test_progress_is_plain_lines_in_a_file_and_live_on_a_terminal(commands, tmp_path):
-    config = commands.config(workers=5, f=1, attack="reverse", steps=40, eval_every=20)
+    config = commands.config(workers=5, f=1, attack="reverse", steps=40, eval_every=20, audit=False)
     plain = commands.start("run", config).succeeds().output
     assert (
         "\x1b" not in plain and plain.count("workers 5/5") == 2 and len(list(tmp_path.glob("runs/*/summary.json"))) == 1
