@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from quorumsgd.errors import InputError, cause, shown
 from quorumsgd.messages import Tensors
 from quorumsgd.registry import Entry, Registry
 from quorumsgd.registry.options import Option
+from quorumsgd.streams import derive_seed, global_stream, user_stream
 
 OptimizerFactory = Callable[[nn.Module], torch.optim.Optimizer]
 NO_DECAY = Option("no_decay", list[str] | str, ())
@@ -125,8 +126,14 @@ class FlatOptimizer:
     def rate(self, step: int) -> float:
         return float(self._rates[0] * self._schedule(step - 1))
 
-    def apply(self, vector: Tensor, step: int) -> None:
-        self.apply_parts(vector.split(self._sizes), step)
+    def apply(self, vector: Tensor, step: int, seed: int | None = None) -> None:
+        """Noise that a user's optimizer draws follows from the seed and the step, so that it can be repeated."""
+        with ExitStack() as streams:
+            if seed is not None and not type(self._optimizer).__module__.startswith("torch.optim."):
+                seed = derive_seed(seed, "optimizer", step=step)
+                streams.enter_context(user_stream(seed))
+                streams.enter_context(global_stream(seed, vector.device))
+            self.apply_parts(vector.split(self._sizes), step)
 
     def apply_parts(self, gradients: Sequence[Tensor], step: int) -> None:
         for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
@@ -138,10 +145,10 @@ class FlatOptimizer:
             parameter.grad = None
 
     @torch.no_grad()
-    def preview(self, vector: Tensor, step: int) -> Tensor:
+    def preview(self, vector: Tensor, step: int, seed: int | None = None) -> Tensor:
         """Return the flat parameters that `apply` would give, and leave everything as it was."""
         before, state = [parameter.clone() for parameter in self._parameters], self.state_dict()
-        self.apply(vector.clone(), step)
+        self.apply(vector.clone(), step, seed)
         moved = torch.cat([parameter.reshape(-1).to(vector.dtype) for parameter in self._parameters])
         for parameter, value in zip(self._parameters, before, strict=True):
             parameter.copy_(value)

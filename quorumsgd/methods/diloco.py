@@ -111,7 +111,7 @@ class DiLoCo(LocalSteps):
                 break
             number = earlier_steps + done + 1
             gradient = site.gradient({}, number)
-            optimizer.apply(gradient.row, number)
+            optimizer.apply(gradient.row, number, site.shard.dropout_seed(number))
             losses.append(gradient.loss)
 
         beside = learner.buffers()
