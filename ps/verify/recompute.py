@@ -1,36 +1,48 @@
-"""Repeats a worker's computation on the server, and tells a false reply from one that was only rounded otherwise."""
+"""Repeats a worker's computation on the server, and tells a false result from one that was only rounded otherwise."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import logging
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
 from quorumsgd.compute.learner import Learner
-from quorumsgd.compute.rounding import Rounding
-from quorumsgd.errors import Halted
-from quorumsgd.hardware.devices import move
+from quorumsgd.compute.rounding import Rounding, have_one_fingerprint, jitter_of
+from quorumsgd.config.values import USUAL_TOLERANCE
 from quorumsgd.hardware.gpus import use_device
 from quorumsgd.link.plain import PlainLink
-from quorumsgd.messages import ROW, Tensors, is_model
+from quorumsgd.messages import ROW, Tensors
 from quorumsgd.ps.verify.claim import Claim, Mismatch
+from quorumsgd.ps.verify.compare import are_identical, differences, first_nonzero, gaps_of, lengths_of, parts_of
+from quorumsgd.ps.verify.drift import Drift, Sketcher
+from quorumsgd.ps.verify.rounding_allowance import Allowance
 from quorumsgd.task import Executor, Result, Task
 
-# How far each parameter is moved, as a share of itself, to see what rounding can do. Each is several times the
-# rounding error of a layer in that precision.
-JITTER = {"float32": 2.0**-15, "float16": 2.0**-11, "bfloat16": 2.0**-8}
-JITTER_DRAWS = 8
-JITTER_MARGIN = 2.0
-UNREPEATABLE = 0.1  # of a reply's length: more than a GPU's order of summing changes, even where it tips a ReLU
+log = logging.getLogger("quorumsgd")
+
+REPEATS = 2  # before a ban for a gap that might be rounding, since a kernel may vary only now and then
+DRIFT_SHARE = 0.1  # of the tolerance, by which gaps may point one way for good
 
 
-@dataclass(frozen=True)
+@dataclass
 class Recomputer:
+    """A worker that rounds as the server does must give the same bits.
+
+    Any other must stay within what rounding explains in each result, and its gaps must not add up.
+    """
+
     executor: Executor  # of every shard
     learner: Learner  # on which that computes
     link: PlainLink
     tolerance: float
     rounding: Rounding = Rounding()  # the executor's
+    secret: random.Random = field(default_factory=random.SystemRandom)  # workers know the run's seed
+
+    def __post_init__(self) -> None:
+        self._may_ask_for_same_bits = self.tolerance <= USUAL_TOLERANCE  # a wider one is the user's way out
+        self._least_drift = max(DRIFT_SHARE * self.tolerance, jitter_of(self.learner) / 2)
+        self._drift, self._sketcher = Drift(self._least_drift, self.secret), Sketcher(self.secret)
 
     def result(self, task: Task) -> Result:
         """Return the honest result, as it would arrive without a codec."""
@@ -40,84 +52,67 @@ class Recomputer:
         return Result({**tensors, ROW: row}, values)
 
     def is_suspect(self, worker: int) -> bool:
-        """Whether the server should audit each of this worker's results itself."""
-        return False
+        """Whether its gaps have begun to add up, so that the server should audit each of its results."""
+        return self._drift.is_suspect(worker)
 
     def agrees(self, claim: Claim, other: Result) -> bool:
         """Whether a peer's result bears the claim out. It computes nothing, and a no only starts a dispute."""
-        lengths = _lengths(other.tensors)
-        return all(gap <= self.tolerance * lengths[name] for name, gap in _gaps(claim, other.tensors).items())
+        gaps = gaps_of(claim, other, self._numbers(claim.task))
+        if self._needs_same_bits(self.rounding.is_everyones or have_one_fingerprint(claim.result, other)):
+            return first_nonzero(gaps) is None
+        allowance = self._allowance(claim.task, other)
+        if not all(gap <= self.tolerance * allowance.scales[name] for name, gap in lengths_of(gaps).items()):
+            return False
+        return not self._drift.calls_for_dispute(claim, self._sketch(gaps, allowance))
 
     def mismatch(self, claim: Claim, own: Result) -> Mismatch | None:
-        """Say how a reply differs from the honest one, unless rounding explains it.
-
-        No fixed tolerance would do: the last bit can tip a ReLU or a maximum, which changes a small model's gradient
-        by several percent. So a reply beyond the tolerance is false only if jittering the model moves the honest reply
-        by much less.
-        """
-        task, honest = claim.task, own.tensors
-        gaps, lengths = _gaps(claim, honest), _lengths(honest)
-        excess = {name: gap - self.tolerance * lengths[name] for name, gap in gaps.items()}
-        excess = {name: beyond for name, beyond in excess.items() if beyond > 0}
-        if not excess:
-            return None
-        for explained in self._explained_by_rounding(task, honest):
-            excess = {name: beyond for name, beyond in excess.items() if beyond > explained[name]}
-            if not excess:
+        """Say how a result differs from the honest one, unless rounding explains it."""
+        gaps, allowance = gaps_of(claim, own, self._numbers(claim.task)), self._allowance(claim.task, own)
+        if self._needs_same_bits(self.rounding.is_shared_by(claim.result)):
+            name = first_nonzero(gaps)
+            if name is None:
                 return None
-        name = next(iter(excess))
-        apart = f"{gaps[name]:.3g} apart, at a length of {lengths[name]:.3g}"
-        return Mismatch(f"its {name} and the server's own lie {apart}")
+            if self._repeats_to_the_bit(allowance):
+                return Mismatch(f"{_apart(name, gaps, allowance)}, where they should have the same bits")
+        name = allowance.exceeded_by(lengths_of(gaps), self.secret)
+        if name is not None:
+            return Mismatch(_apart(name, gaps, allowance))
 
-    def _explained_by_rounding(self, task: Task, honest: Tensors) -> Iterator[dict[str, float]]:
-        learner = self.learner
-        is_narrow = any(parameter.dtype == torch.bfloat16 for parameter in learner.model.parameters())
-        jitter = JITTER["bfloat16" if is_narrow else learner.precision]
-        models = {
-            name: move(tensor, learner.device).to(learner.dtype)
-            for name, tensor in task.tensors.items()
-            if is_model(name)
-        }
-        # A gradient that has all but vanished is nothing but rounding, and so small a difference cannot move the model.
-        yield dict.fromkeys(honest, torch.finfo(torch.float32).eps * max(_lengths(models).values()))
-        yield {name: JITTER_MARGIN * change for name, change in self._repeat(task, honest).items()}
-        generator = torch.Generator(learner.device).manual_seed(task.step)
-        for _ in range(JITTER_DRAWS):
-            noise = torch.randn(learner.size, generator=generator, device=learner.device, dtype=learner.dtype)
-            for signed in (jitter, -jitter):  # one of the two is on the far side of a kink that lies close by
-                moved = {name: model.addcmul(model, noise, value=signed) for name, model in models.items()}
-                jittered = task._replace(tensors={**task.tensors, **moved})
-                reply = self.result(jittered).tensors
-                changes = _distances(reply, honest)
-                if self._is_large(changes, honest):
-                    self._repeat(jittered, reply)
-                yield {name: JITTER_MARGIN * change for name, change in changes.items()}
+        def control(seed: int) -> Tensor:
+            """Through the claim's gap too, since a codec hides most of a small change."""
+            moved = gaps_of(claim, allowance.jittered(seed), allowance.numbers)
+            return self._sketch(differences(gaps, moved), allowance)
 
-    def _repeat(self, task: Task, earlier: Tensors) -> dict[str, float]:
-        """Return how far a second computation lies from the first. Chance in it would pass for rounding, or a lie."""
-        changes = _distances(self.result(task).tensors, earlier)
-        if self._is_large(changes, earlier):
-            raise Halted(
-                f"at step {task.step}, the server computed the reply of worker {task.shard} twice and got two results, "
-                "so it cannot audit this job.\nMake the data, the model and the loss draw only from the seeded "
-                "generators and keep state only in buffers, then add --resume. Or start a run without audit."
-            )
-        return changes
+        return self._drift.mismatch(claim, self._sketch(gaps, allowance), control)
 
-    def _is_large(self, changes: dict[str, float], reply: Tensors) -> bool:
-        share = max(self.tolerance, UNREPEATABLE)
-        return any(changes[name] > share * length for name, length in _lengths(reply).items())
+    def _needs_same_bits(self, are_alike: bool) -> bool:
+        return self._may_ask_for_same_bits and (are_alike or self.tolerance == 0)
+
+    def _repeats_to_the_bit(self, allowance: Allowance) -> bool:
+        """If the server's own result varies, no worker is held to the bit again."""
+        first = parts_of(allowance.honest, allowance.numbers)
+        for _ in range(REPEATS):
+            if not are_identical(parts_of(allowance.repeated(), allowance.numbers), first):
+                self._may_ask_for_same_bits = False
+                log.warning(
+                    f"at step {allowance.task.step}, the server computed a result twice and got other bits, "
+                    f"so from now on audits allow for rounding, with audit.tolerance at {self.tolerance:g}"
+                )
+                return False
+        return True
+
+    def _sketch(self, gaps: Tensors, allowance: Allowance) -> Tensor:
+        """The reported numbers are left out, since they do not move the model."""
+        shortest = allowance.negligible / self._least_drift
+        return self._sketcher(gaps, {name: max(allowance.scales[name], shortest) for name in allowance.honest.tensors})
+
+    def _allowance(self, task: Task, honest: Result) -> Allowance:
+        return Allowance(task, honest, self._numbers(task), self.result, self.learner, self.tolerance)
+
+    def _numbers(self, task: Task) -> Sequence[str]:
+        return self.link.spec.forms[task.op].numbers
 
 
-def _gaps(claim: Claim, honest: Tensors) -> dict[str, float]:
-    claimed = claim.result.tensors
-    return _lengths({name: claim.gap(each) if name == ROW else claimed[name] - each for name, each in honest.items()})
-
-
-def _distances(one: Tensors, other: Tensors) -> dict[str, float]:
-    return _lengths({name: one[name] - tensor for name, tensor in other.items()})
-
-
-def _lengths(tensors: Tensors) -> dict[str, float]:
-    norms: list[Tensor] = [tensor.norm() for tensor in tensors.values()]
-    return dict(zip(tensors, torch.stack(norms).tolist(), strict=True))
+def _apart(name: str, gaps: Tensors, allowance: Allowance) -> str:
+    length = float(parts_of(allowance.honest, allowance.numbers)[name].norm())
+    return f"its {name} and the server's own lie {float(gaps[name].norm()):.3g} apart, at a length of {length:.3g}"

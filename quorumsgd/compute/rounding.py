@@ -1,4 +1,4 @@
-"""Whether two processes round alike, so that an honest result has the same bits on both."""
+"""Whether two processes round alike, and how to move a model by as much as other rounding would."""
 
 import hashlib
 import os
@@ -10,14 +10,20 @@ from typing import Self
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from quorumsgd.compute.learner import Learner
 from quorumsgd.data.samples import Data
-from quorumsgd.hardware.devices import usable_cores
+from quorumsgd.hardware.devices import move, usable_cores
 from quorumsgd.hardware.fp32_precision import Fp32Precision
 from quorumsgd.task import Result
 
 FINGERPRINT = "fingerprint"  # a value of a result
+
+# How far each parameter is moved, as a share of itself, to see what rounding can do. Each is more than the rounding
+# error of a weight in that precision.
+JITTER = {"float32": 2.0**-15, "float16": 2.0**-11, "bfloat16": 2.0**-8}
+JITTER_MARGIN = 2.0  # an audit puts so many times a jitter's effect down to rounding
 
 # The beginnings of the environment variables with which the libraries choose their kernels.
 KERNEL_VARIABLES = (
@@ -68,6 +74,18 @@ class Rounding:
 def have_one_fingerprint(one: Result, other: Result) -> bool:
     fingerprint = one.values.get(FINGERPRINT)
     return fingerprint is not None and fingerprint == other.values.get(FINGERPRINT)
+
+
+def jitter_of(learner: Learner) -> float:
+    is_narrow = any(parameter.dtype == torch.bfloat16 for parameter in learner.model.parameters())
+    return JITTER["bfloat16" if is_narrow else learner.precision]
+
+
+def jittered(parameters: Tensor, learner: Learner, seed: int, factor: float = 1) -> Tensor:
+    parameters = move(parameters, learner.device).to(learner.dtype)
+    generator = torch.Generator(learner.device).manual_seed(seed)
+    noise = torch.randn(len(parameters), generator=generator, device=learner.device, dtype=learner.dtype)
+    return parameters.addcmul(parameters, noise, value=factor * jitter_of(learner))
 
 
 def _has_one_kind_of_device(device: torch.device, key: str) -> bool:

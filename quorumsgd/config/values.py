@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat
 
+USUAL_TOLERANCE = 0.01  # up to this, an audit asks for the same bits where the hardware is alike
+
 
 def _not_boolean(value: Any) -> Any:
     if isinstance(value, bool):
@@ -33,7 +35,7 @@ class TargetScale(Section):
 
 class Audit(Section):
     replies: Whole = Field(1, ge=1)  # that the server recomputes for each question
-    tolerance: Real = Field(0.01, ge=0, lt=1)  # as a share of the recomputed tensor's length; 0 asks for equal bits
+    tolerance: Real = Field(USUAL_TOLERANCE, ge=0, lt=1)  # as a share of the recomputed tensor's length
     by: Literal["auto", "server", "peers"] = "auto"  # who repeats the work under the rule auto
 
 

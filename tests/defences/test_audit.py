@@ -1,4 +1,4 @@
-"""Audits find liars, and a ban spends one of f for good."""
+"""Audits beside a named rule find liars, and a ban spends one of f for good."""
 
 import json
 import random
@@ -12,7 +12,7 @@ from quorumsgd.ps.verify import audit
 from tests.commands import events, metrics, reach, summary
 from tests.runs.jobs import ENDLESS, cluster, start_server, start_workers
 
-PLAIN = {"workers": 5, "f": 1, "steps": 12, "transport": "inprocess", "checkpoint_every": 0}
+PLAIN = {"workers": 5, "f": 1, "rule": "scaled_caf", "steps": 12, "transport": "inprocess", "checkpoint_every": 0}
 EVERY_REPLY = PLAIN | {"audit": 5}
 METHODS = ["sgd", "sam", {"name": "local_sgd", "local_steps": 2}]
 
@@ -83,7 +83,7 @@ def test_a_ban_spends_one_of_f_and_of_min_f_and_lowers_neither(tmp_path):
     assert (result["lowest_f"], result["steps_below_f"]) == (2, 0) and not events(tmp_path, "lowered_f")
 
 
-@pytest.mark.parametrize("rule", ["auto", "trimmed_mean", "arc+caf"])
+@pytest.mark.parametrize("rule", ["scaled_caf", "trimmed_mean", "arc+caf"])
 def test_once_f_are_banned_the_rule_filters_nothing(rule):
     job = EVERY_REPLY | {"attack": "reverse"}
     assert run(job | {"rule": rule})["test_loss"] == pytest.approx(run(job | {"rule": "average"})["test_loss"], 1e-5)
@@ -142,7 +142,7 @@ def test_a_resume_cannot_switch_audits_on_or_off(before, after, tmp_path):
     ("text", "message"),
     [
         ("", "is damaged"),
-        ('{"format": 2}', "has format 2"),
+        ('{"format": 3}', "has format 3"),
         ('{"format": 1, "bans": [{"worker": 5, "step": 1}]}', "of the workers 0 to 4"),
         ('{"format": 1, "bans": [{"worker": 0, "step": 1}, {"worker": 1, "step": 1}]}', "at most f=1"),
     ],
@@ -164,7 +164,7 @@ def test_a_ban_outlives_a_server_that_is_killed_before_any_checkpoint_and_shows_
     first.kill()
     liar.kill()
     assert "worker 0 failed an audit at step 1, and is banned" in first.output
-    assert json.loads((out / "bans.json").read_text()) == {"format": 1, "bans": [{"worker": 0, "step": 1}]}
+    assert json.loads((out / "bans.json").read_text())["bans"] == [{"worker": 0, "step": 1, "back_to": None}]
     second = start_server(commands, "--resume", "--set", "steps=5").succeeds()
     assert bans(summary(out)) == {0: 1} and summary(out)["workers"][0]["replies"] == 0
     assert "starting without" not in second.output

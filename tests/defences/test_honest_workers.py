@@ -17,24 +17,15 @@ from quorumsgd.compute.portable_dropout import PortableDropout, use_portable_dro
 from quorumsgd.config.load import load_config
 from quorumsgd.errors import InputError, RunError
 from quorumsgd.messages import ROW
-from quorumsgd.methods.base import Site
 from quorumsgd.plan.auditing import random_hardware
 from quorumsgd.plan.prepare import prepare
-from quorumsgd.ps.verify.recompute import Recomputer
 from quorumsgd.streams import global_stream
-from quorumsgd.task import Task
-from quorumsgd.worker.executor import MethodExecutor
+from quorumsgd.task import Result, Task
+from tests.defences.claims import claim, recomputer, shifted
 from tests.runs.jobs import cluster, start_server, start_workers
 from tests.runs.training import small_convnet
 
-JOB = {"workers": 3, "f": 1, "steps": 15, "audit": 3, "transport": "inprocess", "checkpoint_every": 0}
-
-
-def recomputer(**keys):
-    plan = prepare(Config(**JOB | keys))
-    learner = plan.learner.copy(torch.device("cpu"))
-    executor = MethodExecutor(plan.method, lambda rank: Site(plan.job, rank, learner, plan.shard(rank)))
-    return plan, Recomputer(executor, learner, plan.plain_link, 0.01)
+JOB = {"workers": 3, "f": 1, "rule": "median", "steps": 15, "audit": 3, "transport": "inprocess", "checkpoint_every": 0}
 
 
 def test_a_relu_that_the_last_bit_tips_is_no_lie_but_a_lie_of_that_size_elsewhere_is():
@@ -46,17 +37,18 @@ def test_a_relu_that_the_last_bit_tips_is_no_lie_but_a_lie_of_that_size_elsewher
         task = Task("grad", 1, 0, plan.learner.snapshot())
         layer.bias[0] += 2e-6  # and on hardware that rounds otherwise, just on
     tipped, own = server.result(task._replace(tensors=plan.learner.snapshot())), server.result(task)
-    gap = tipped[ROW] - own[ROW]
-    assert gap.norm() > 0.05 * own[ROW].norm()
-    assert server.mismatch(task, tipped, own) is None
+    gap = tipped.tensors[ROW] - own.tensors[ROW]
+    assert gap.norm() > 0.05 * own.tensors[ROW].norm()
+    assert server.mismatch(claim(task, tipped), own) is None
     own = server.result(clear)
-    assert server.mismatch(clear, {ROW: own[ROW] + gap}, own)
+    assert server.mismatch(claim(clear, shifted(own, gap)), own)
 
 
 def test_a_gradient_that_has_all_but_vanished_may_differ_wholly():
     plan, server = recomputer()
     task, tiny = Task("grad", 1, 0, plan.learner.snapshot()), torch.full([plan.learner.size], 1e-10)
-    assert server.mismatch(task, {ROW: tiny * 0}, {ROW: tiny}) is None
+    own = Result({ROW: tiny}, {"loss": 0.0})
+    assert server.mismatch(claim(task, shifted(own, -tiny)), own) is None
 
 
 @pytest.mark.parametrize("method", ["sgd", {"name": "local_sgd", "local_steps": 3}], ids=str)
@@ -67,8 +59,19 @@ def test_hardware_that_autocasts_other_layers_is_no_liar(precision, method):
     (plan, server), (_, worker) = recomputer(**keys, precision=precision), recomputer(**keys)
     for step in range(1, 30):
         model = plan.learner.snapshot()
-        task = Task("any", step, 0, model | {"parameters": model["parameters"].bfloat16()}, {"lr_factor": 1.0})
-        assert server.mismatch(task, worker.result(task), server.result(task)) is None
+        model["parameters"] = model["parameters"].bfloat16()
+        task = Task(*plan.spec.forms, step, 0, model, {"lr_factor": 1.0})
+        assert server.mismatch(claim(task, worker.result(task)), server.result(task)) is None
+
+
+def test_a_relu_that_rounded_activations_tip_is_no_lie_whatever_jitter_is_drawn():
+    """At this step, the narrow jitters often leave that ReLU as it is."""
+    keys = {"model": small_convnet, "wire": "bfloat16"}
+    (plan, server), (_, worker) = recomputer(**keys, precision="float16"), recomputer(**keys)
+    model = plan.learner.snapshot()
+    task = Task("grad", 3, 0, model | {"parameters": model["parameters"].bfloat16()})
+    claimed, own = claim(task, worker.result(task)), server.result(task)
+    assert [server.mismatch(claimed, own) for _ in range(10)] == [None] * 10
 
 
 def test_a_server_with_other_threads_bans_nobody(commands, tmp_path):
