@@ -17,7 +17,7 @@ class Cheat(SteeringAttack):
 
     The burst lasts `burst` rounds from the step `burst_start`. By default it ends the run, so that training cannot undo
     it. Each row is then a push toward the `goal`, `z` times as long as the longest honest row. The goals are those of
-    `edge`.
+    `edge`. Where the hardware is alike an audit allows no difference, and its first lie is found.
 
     Source: this project.
     """

@@ -17,6 +17,7 @@ class Edge(SteeringAttack):
 
     The goal `drift` raises every weight, `decay` shrinks the weights, and `ascent` reverses the honest mean.
     `backdoor` teaches the model the trigger of the attack `backdoor`, and reports the same success rate.
+    `pixel_backdoor` does so through the weights under the trigger alone.
 
     Each coordinate of the push is multiplied by the honest rows' standard deviation, raised to `power`: 0 suits a
     filter that goes by plain distances, and 1 is made against `scaled_caf` and rules that trim each coordinate. The
@@ -28,6 +29,9 @@ class Edge(SteeringAttack):
     power: Annotated[float, Field(ge=0, le=4)] = 1.0
 
     def forge(self, view: View) -> Tensor:
-        aim = self.aim(view)
-        push = unit(aim * unit(view.std) ** self.power) * view.std.norm()
-        return strongest(view, lambda z, mean, push: mean + z * push, view.mean, push, along=aim)
+        return hardest_push(view, self.aim(view), self.power)
+
+
+def hardest_push(view: View, aim: Tensor, power: float = 1.0) -> Tensor:
+    push = unit(aim * unit(view.std) ** power) * view.std.norm()
+    return strongest(view, lambda z, mean, push: mean + z * push, view.mean, push, along=aim)

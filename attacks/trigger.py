@@ -40,11 +40,16 @@ class Trigger:
 
     def applied_in_part(self, batch: Batch, data: Data, count: int, part: int, parts: int) -> Batch:
         """Set only one of some equal runs of the trigger's pixels, in reading order."""
-        marked, probe = self.applied(batch, data, count), torch.full((1, 1, *batch.inputs.shape[-2:]), 0.5)
-        self._mark(probe, torch.zeros(()), torch.ones(()))
-        is_set = torch.zeros(probe.numel(), dtype=torch.bool)
-        is_set[(probe.flatten() != 0.5).nonzero().flatten().tensor_split(parts)[part]] = True
-        return Batch(marked.inputs.where(is_set.view_as(probe), batch.inputs), marked.targets)
+        marked, whole = self.applied(batch, data, count), self.pixels(batch.inputs.shape[-2:])
+        is_set = torch.zeros(whole.numel(), dtype=torch.bool)
+        is_set[whole.flatten().nonzero().flatten().tensor_split(parts)[part]] = True
+        return Batch(marked.inputs.where(is_set.view_as(whole), batch.inputs), marked.targets)
+
+    def pixels(self, image_shape: tuple[int, ...]) -> Tensor:
+        """Return which pixels it changes."""
+        grey = torch.full(image_shape, 0.5)
+        self._mark(grey, torch.zeros(()), torch.ones(()))
+        return grey != 0.5
 
     def success(self, evaluate: Evaluate, data: Data) -> dict[str, float]:
         others = ((batch, batch.targets != self.target) for batch in in_order(data.test))

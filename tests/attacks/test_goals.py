@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 from quorumsgd import run
 from quorumsgd.errors import InputError
 
-JOB = {"workers": 6, "f": 1, "steps": 4, "transport": "inprocess", "checkpoint_every": 0}
+JOB = {"workers": 6, "f": 1, "rule": "scaled_caf", "steps": 4, "transport": "inprocess", "checkpoint_every": 0}
 GAN = {"model": {"name": "mlp_gan"}, "steps": 2}
 
 
@@ -49,6 +49,8 @@ def test_where_rows_are_no_updates_of_one_model_only_the_goals_that_need_none_wo
         run(job | {"attack": {"name": "edge", "goal": "decay"}})
 
 
-def test_cheat_passes_every_audit_until_its_burst():
-    result = run(JOB | {"steps": 12, "audit": 6, "attack": {"name": "cheat", "burst": 3}})
-    assert [worker["banned"] for worker in result["workers"]] == [10] + [None] * 5
+@pytest.mark.parametrize(("tolerance", "banned"), [(0.02, 10), (0.01, 1)], ids=["by the tolerance", "to the bit"])
+def test_cheat_passes_audits_until_its_burst_unless_they_ask_for_the_same_bits(tolerance, banned):
+    audit = {"replies": 6, "tolerance": tolerance}
+    result = run(JOB | {"steps": 12, "rule": "median", "audit": audit, "attack": {"name": "cheat", "burst": 3}})
+    assert [worker["banned"] for worker in result["workers"]] == [banned] + [None] * 5

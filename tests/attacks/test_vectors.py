@@ -110,8 +110,9 @@ def test_alie_has_the_papers_default_and_warns_where_that_is_harmless():
     assert attack("alie").check(setting(15, 3)) is None
     for workers, attackers in ((7, 1), (8, 2), (8, 1)):
         assert "Set attack.z" in attack("alie").check(setting(workers, attackers))
+    assert attack("alie").strength(setting(7, 4)) == attack("alie").strength(setting(7, 3))
     with pytest.raises(QuorumError, match="Set attack.z"):
-        attack("alie").check(setting(7, 4))
+        attack("alie").check(setting(2, 1))
 
 
 @pytest.mark.parametrize(("name", "options"), [("alie", {"z": 0}), ("drop", {"p": 0}), ("backdoor", {"fraction": 0})])
