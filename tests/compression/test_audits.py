@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from quorumsgd import run
+from quorumsgd.compute.rounding import Rounding
 from quorumsgd.link.ef21 import Ef21Link
 from quorumsgd.ps.verify import audit
 
@@ -65,5 +66,6 @@ def test_workers_whose_rounding_tips_their_codes_are_not_banned(codec, monkeypat
 
     tipped, gap_of = [], Ef21Link.gap
     monkeypatch.setattr(Ef21Link, "gap", noting)
+    monkeypatch.setattr(Rounding, "is_shared_by", lambda *_: False)  # as on other hardware
     assert not bans(run(EVERY_REPLY | {"compress": codec, "attack": rounds_otherwise}))
     assert sum(tipped) >= 8  # of their 16 replies

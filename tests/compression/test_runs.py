@@ -90,7 +90,7 @@ def test_the_batched_simulator_trains_alike(tmp_path):
 
 @pytest.mark.parametrize(("codec", "attack"), [("int4", "spread"), (TOP_K, "reverse")], ids=str)
 def test_it_trains_on_a_gpu(gpu, codec, attack):
-    result = run(ATTACKED | {"compress": codec, "attack": attack, "device": "cuda", "steps": 3})
+    result = run(ATTACKED | {"compress": codec, "attack": attack, "device": "cuda", "steps": 3, "rule": "median"})
     assert [(worker["replies"], worker["rejected"]) for worker in result["workers"]] == [(3, 0)] * 5
 
 
