@@ -1,5 +1,6 @@
 """How far a vector is from having a code: on paper, against an optimiser, and for codes that no vector has."""
 
+import logging
 import math
 from dataclasses import dataclass
 from itertools import product
@@ -9,7 +10,7 @@ import pytest
 import torch
 from scipy.optimize import minimize
 
-from quorumsgd import QuorumError
+from quorumsgd import QuorumError, run
 from quorumsgd.config.load import load_config
 from quorumsgd.link.codecs.base import Codec
 from quorumsgd.link.codecs.int4 import Int4
@@ -226,3 +227,9 @@ def test_a_codec_that_cannot_measure_a_gap_is_refused_only_under_an_audit():
     assert isinstance(prepare(load_config(job)).codec, Halves)
     with pytest.raises(QuorumError, match=r"audit needs .*, but compress is .*Halves: without `shortest_change`"):
         prepare(load_config(job | {"audit": 1}))
+
+
+def test_with_such_a_codec_the_default_rule_filters_and_says_why(caplog):
+    caplog.set_level(logging.INFO, "quorumsgd")
+    result = run({"compress": Halves, "workers": 5, "f": 1, "steps": 1, "transport": "inprocess"})
+    assert result["defence"] == "rule" and "without `shortest_change`" in caplog.text
