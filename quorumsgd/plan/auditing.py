@@ -20,7 +20,9 @@ from quorumsgd.streams import global_stream, user_stream
 from quorumsgd.system.processes import in_child
 
 TRIED_SAMPLES = 32  # enough to meet an augmentation that changes only some
-RANDOM_HARDWARE = "the hardware, on which the model's random draws depend and which audit must therefore share,"
+RANDOM_HARDWARE = (
+    "the hardware, on which the model's random draws depend and which audits must share unless audit is false,"
+)
 
 
 class Unrepeatable(InputError):
@@ -55,11 +57,11 @@ def check_repeatable(job: Job) -> None:
             f"data {config.data.name} gives other samples each time that it is read",
             "draw from the global generators of torch, numpy or random, which are seeded for each batch",
         )
-    learner, batch = job.initial.copy(job.initial.device), _small_batch(job)
+    learner, batch = job.initial.copy(job.initial.device), small_batch(job)
     with user_stream(0):
         for name, compute in (
             (f"model {config.model.name}", partial(_outputs, learner, job.initial, batch)),
-            (f"loss {config.loss.name}", partial(_loss, learner, job.initial, batch)),
+            (f"loss {config.loss.name}", partial(loss_on, learner, job.initial, batch)),
         ):
             unseeded = _unseeded_generators()
             if not are_close(compute(), compute()) or _unseeded_generators() != unseeded:
@@ -91,7 +93,7 @@ def check_one_kind_of_gpu(job: Job) -> None:
 
 def _draws_on_device(job: Job) -> bool:
     """Whether the model draws anything besides portable masks, as attention's dropout and stochastic depth do."""
-    learner, batch = job.initial.copy(job.initial.device), _small_batch(job)
+    learner, batch = job.initial.copy(job.initial.device), small_batch(job)
     learner.model.train()
     for module in learner.model.modules():
         if isinstance(module, PortableDropout):
@@ -107,7 +109,7 @@ def _hardware(device: torch.device) -> str:
     return f"{name} under torch {'.'.join(torch.__version__.split('.')[:2])}"
 
 
-def _small_batch(job: Job) -> Batch:
+def small_batch(job: Job) -> Batch:
     return job.data.trial_batch(min(job.config.batch, 4))
 
 
@@ -120,7 +122,7 @@ def _outputs(learner: Learner, initial: Learner, batch: Batch) -> Any:
 
 
 @torch.no_grad()
-def _loss(learner: Learner, initial: Learner, batch: Batch) -> Tensor:
+def loss_on(learner: Learner, initial: Learner, batch: Batch) -> Tensor:
     outputs, targets = _outputs(learner, initial, batch)
     with global_stream(1):
         return learner.loss_of(outputs, targets)

@@ -48,7 +48,7 @@ class ModelTrial:
         """Return the initial learner with all that was found out. The spare one, its equal, is used up."""
         saved, frozen = self._saved_state(spare), _marks_of_frozen(spare.model)
         spare, outputs, targets = self._first_pass(spare)
-        first_buffers, first_attributes = buffers_of(spare.model), _counters(spare.model)
+        first_buffers, first_attributes = buffers_of(spare.model), counters_of(spare.model)
         self._adopt_parameters(initial, spare)
         loss = self._checked_loss(spare, outputs, targets)
         spare = replace(spare, scoring=find_scoring(spare, self.loss, outputs, targets, self.data))
@@ -214,7 +214,7 @@ class ModelTrial:
         tensors, metadata = self._saved_state(learner)
         if metadata != saved[1] or not are_close(tensors, saved[0]):
             raise InputError(f"model {self.name} changes its extra state in training. Keep that in a buffer instead.")
-        changed = [name for name, value in _counters(learner.model).items() if counters.get(name, value) != value]
+        changed = [name for name, value in counters_of(learner.model).items() if counters.get(name, value) != value]
         if changed:
             log.warning(
                 f"model {self.name} changes its attribute {changed[0]} in each pass, and every worker has its own. "
@@ -289,7 +289,7 @@ def _leaves(loss: Tensor) -> Iterator[Tensor]:
                 yield node.variable
 
 
-def _counters(model: nn.Module) -> dict[str, float]:
+def counters_of(model: nn.Module) -> dict[str, float]:
     attributes = ((prefix, *item) for prefix, module in model.named_modules() for item in vars(module).items())
     return {f"{prefix}.{name}".lstrip("."): value for prefix, name, value in attributes if type(value) in (int, float)}
 

@@ -2,7 +2,9 @@
 
 import importlib.util
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, is_dataclass, replace
 from functools import cached_property, partial
 
@@ -41,6 +43,7 @@ from quorumsgd.plan.callbacks import check_callback
 from quorumsgd.plan.chosen_plugin import ChosenPlugin, choose
 from quorumsgd.plan.data import DataCache, DealOptions, check_root_size, deal, load_data
 from quorumsgd.plan.defence import defence_text, why_not_pooled, with_defence, with_enough_workers
+from quorumsgd.plan.hidden_state import check_no_hidden_state
 from quorumsgd.plan.loss import build_loss
 from quorumsgd.plan.memo import Memo
 from quorumsgd.plan.metrics import build_metrics, goal_of, new_meters
@@ -144,12 +147,28 @@ def prepare(
     config = settle(with_defaults_of_its_format(with_usable_transport(given)))
     _check_machine(config)
     planning = partial(_plan, given, config, {} if cache is None else cache, told, memo or Memo())
+    with _each_message_once():
+        try:
+            return planning(None)
+        except Unrepeatable as error:
+            if config.audit != "auto":
+                raise
+            return planning(f"the server cannot repeat the work: {error.reason}")
+
+
+@contextmanager
+def _each_message_once() -> Iterator[None]:
+    said: Counter[str] = Counter()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        said[record.getMessage()] += 1
+        return said[record.getMessage()] == 1
+
+    log.addFilter(is_new)
     try:
-        return planning(None)
-    except Unrepeatable as error:
-        if config.audit != "auto":
-            raise
-        return planning(f"the server cannot repeat the work: {error.reason}")
+        yield
+    finally:
+        log.removeFilter(is_new)
 
 
 def _plan(
@@ -202,7 +221,9 @@ def _plan(
             check_balancing(config, data, shares, learner)
         if config.audits:
             check_enough_replies(job, method)
-            check_repeatable(job)
+            memo("repeatable", config, ["optimizer", "split"], partial(check_repeatable, job))
+        if config.audits and given.audit == "auto":
+            memo("stateless", config, ["optimizer", "split"], partial(check_no_hidden_state, job))
         job, method = _settled(job, method, chosen["method"])
         facts = model_facts(job, method, validation)
         campaigns = campaigns_of(job, method, attacks, facts)
