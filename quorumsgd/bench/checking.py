@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 from quorumsgd.bench.grid import Grid, Point
-from quorumsgd.bench.naming import cell_folder, source_stamps
+from quorumsgd.bench.naming import cell_folder, rule_name, source_stamps
 from quorumsgd.bench.record import Cell
 from quorumsgd.errors import Infeasible, InputError, RunError
 from quorumsgd.hardware.devices import usable_cores
@@ -94,6 +94,6 @@ def _checked(grid: Grid, out: Path, point: Point) -> tuple[Cell, list[str]]:
     except InputError as error:
         raise InputError(f"in the cell with {described(point)}:\n{error}") from None
     config, sources = plan.config, source_stamps(plan.config)
-    resolved = plan.chain.name, config.attack_name, config.attackers
+    resolved = rule_name(plan), config.attack_name, config.attackers
     cell = Cell(point, cell_folder(plan, out), "", *resolved, plan.campaigns.stops, sources)
     return cell, [record.getMessage() for record in heard.buffer if record.levelno >= logging.WARNING]

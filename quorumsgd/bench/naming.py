@@ -13,10 +13,12 @@ from typing import Any
 from blake3 import blake3
 
 from quorumsgd.bench.imports import imported_files
+from quorumsgd.bench.record import VERIFIED
 from quorumsgd.bench.sources import stamp_of
 from quorumsgd.config.load import config_data, load_config
 from quorumsgd.config.schema import Config
 from quorumsgd.errors import InputError
+from quorumsgd.plan.defence import defence_name
 from quorumsgd.plan.identity import contents
 from quorumsgd.plan.prepare import Plan
 from quorumsgd.record import migrations
@@ -27,7 +29,7 @@ _NUMBER = re.compile(rb" [-+.e0-9]+$", re.MULTILINE)  # as a value in YAML
 
 def cell_folder(plan: Plan, out: Path) -> str:
     """Return the folder under `out`. A cell that is stored already keeps its name."""
-    label = re.sub(r"[^\w+-]+", "_", f"{plan.chain.name[-40:]}-{plan.config.attack_name[-40:]}", flags=re.ASCII)
+    label = re.sub(r"[^\w+-]+", "_", f"{rule_name(plan)[-40:]}-{plan.config.attack_name[-40:]}", flags=re.ASCII)
 
     def folder_of(config: Config, facts: dict[str, str], imported: list[Path]) -> Path:
         return out / "cells" / f"{label}-{config.seed}-{_fingerprint(_keys_of(config), facts, imported)}"
@@ -45,6 +47,11 @@ def cell_folder(plan: Plan, out: Path) -> str:
         if stored:
             return f"cells/{stored.name}"
     return f"cells/{newest.name}"
+
+
+def rule_name(plan: Plan) -> str:
+    """The verified mean must not pass for the average, which is its rule."""
+    return VERIFIED if defence_name(plan.config, plan.chain) == VERIFIED else plan.chain.name
 
 
 def source_stamps(config: Config) -> dict[str, int]:
@@ -85,7 +92,10 @@ def _plugin_names(config: Config) -> tuple[str, ...]:
 def _keys_of(config: Config) -> dict[str, Any]:
     """Keys at their default are left out, so that adding a key to the config renames no cell."""
     defaults = _defaults(config.format)
-    return {key: value for key, value in config_data(config).items() if value != defaults[key]}
+    keys = {key: value for key, value in config_data(config).items() if value != defaults[key]}
+    if config.audits and config.audits.by == "auto":  # the first release had no such option
+        del keys["audit"]["by"]
+    return keys
 
 
 _defaults = cache(migrations.values_left_out_of_cell_names)

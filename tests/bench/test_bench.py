@@ -18,6 +18,7 @@ from quorumsgd.bench.labels import label_of
 from quorumsgd.bench.naming import cell_folder
 from quorumsgd.bench.record import Manifest
 from quorumsgd.bench.report.results import Results
+from quorumsgd.config.load import config_data, load_config
 from quorumsgd.launch.local import prepare_local
 from quorumsgd.plan.memo import Memo
 from quorumsgd.plan.prepare import check_names
@@ -264,6 +265,25 @@ def test_the_ready_made_grids_name_only_what_exists(name):
     if name == "standard":
         gradient = {entry.name for entry in ATTACKS.entries() if entry.built_in and entry.factory.kind == "gradient"}
         assert gradient | {"label_flip"} <= grid.axes["attack"].keys()
+
+
+def test_the_verified_mean_passes_neither_for_the_average_nor_for_the_rule_without_audits(commands, tmp_path):
+    cases = {"default": {}, "private": {"audit": False}, "plain": {"rule": "average"}}
+    bench(commands, base=BASE, cases=cases, vary={"attack": ["none", "reverse"]}).succeeds()
+    rows = results(tmp_path / "out")
+    names = [row["folder"].removeprefix("cells/").partition("-")[0] for row in rows]
+    assert names == ["verified"] * 2 + ["scaled_caf"] * 2 + ["average"] * 2
+    assert [row["defence"] for row in rows] == ["verified"] * 2 + ["rule"] * 4
+    assert rows[0]["model_sha256"] == rows[1]["model_sha256"]
+    assert Results(Manifest.read(tmp_path / "out"), tmp_path / "out").rules == ["verified", "scaled_caf", "average"]
+
+
+def test_an_audited_cell_of_the_first_release_keeps_its_name(tmp_path):
+    keys = {"format": 1, "steps": 3, "rule": "median", "attack": "reverse", "audit": 1, "transport": "inprocess"}
+    plan, name = prepare_local(load_config(BASE | keys)), "cells/median-reverse-1-285922f75399"  # as 3c5b4cf named it
+    (tmp_path / name).mkdir(parents=True)
+    (tmp_path / name / "config.yaml").write_text(json.dumps(config_data(plan.config)))
+    assert cell_folder(plan, tmp_path) == name
 
 
 def test_a_benchmark_of_format_1_opens_and_has_nothing_left_to_run(commands, tmp_path):

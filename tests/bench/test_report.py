@@ -145,7 +145,33 @@ def test_detection_goes_by_the_rules_weights_where_it_gives_them(tmp_path):
     results = Results(
         grid_of(tmp_path, ["rule", "attack"], {("own", "ipm"): {"workers": weighed}, ("median", "ipm"): {}}), tmp_path
     )
-    assert [run.detection for run in results.runs] == [(2, 2, 2, True), (1, 3, 2, False)]
+    assert [run.detection for run in results.runs] == [(2, 2, 2, "weight"), (1, 3, 2, "suspicion")]
+
+
+def test_detection_under_the_verified_mean_goes_by_bans_and_rejections(tmp_path):
+    # One rejected reply is all the evidence that such a run keeps, so it gives a suspicion of 1.
+    facts = [(3, 2, 0), (None, 0, 9), (None, 99, 1), (None, 100, 0)]
+    workers = [
+        {"rank": rank, "banned": banned, "replies": replies, "rejected": rejected, "suspicion": min(1, rejected)}
+        for rank, (banned, replies, rejected) in enumerate(facts)
+    ]
+    summary = {"workers": workers, "defence": "verified", "accuracy": 0.9}
+    results = Results(grid_of(tmp_path, ["rule", "attack"], {("auto", "ipm"): summary}), tmp_path)
+    assert results.runs[0].detection == (2, 2, 2, "audits")
+    page = write_report(tmp_path).read_text()
+    assert "Under auto, a worker is flagged if an audit has banned it" in page and "suspicion ends above" not in page
+
+
+def test_a_verified_runs_report_shows_the_ban_and_the_undone_steps_and_no_suspicion(tmp_path, monkeypatch):
+    monkeypatch.setattr("quorumsgd.ps.verify.spot_checks.chance_of_audit", lambda *_: 0)
+    attack = {"name": "sign_flip", "start": 2}
+    run({"workers": 3, "f": 1, "steps": 14, "transport": "inprocess", "attack": attack}, tmp_path)
+    page = write_report(tmp_path).read_text()
+    # Step 5 is the first of the last 10, which are checked whole. The run goes back to its start.
+    assert "audits banned worker 0 at step 5, and 4 steps were undone" in page
+    assert "Suspicion over time" not in page and not (tmp_path / "report/suspicion.pdf").exists()
+    assert [(row[1], row[-1]) for row in table(tmp_path, "workers")] == [("attacker", "5"), *[("honest", "")] * 2]
+    assert {row[1] for row in table(tmp_path, "faults")} == {"banned", "undone"}
 
 
 def test_a_diverged_cell_is_drawn_as_the_worst_and_a_failed_one_is_not():
@@ -252,10 +278,8 @@ def test_a_lower_score_can_be_better_and_each_other_key_gets_a_sweep(tmp_path):
 
 
 def test_a_runs_report_shows_when_a_worker_turned(tmp_path):
-    run(
-        {"workers": 5, "f": 1, "steps": 25, "transport": "inprocess", "attack": {"name": "wrong_shape", "start": 11}},
-        tmp_path,
-    )
+    attack = {"name": "wrong_shape", "start": 11}
+    run({"workers": 5, "f": 1, "audit": False, "steps": 25, "transport": "inprocess", "attack": attack}, tmp_path)
     windows = lines(tmp_path / "suspicion.jsonl")
     assert [(window["step"], window["suspicion"][0] == 1) for window in windows] == [
         (10, False),

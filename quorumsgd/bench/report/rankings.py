@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
+from quorumsgd.bench.record import VERIFIED
 from quorumsgd.bench.report.course import COSTS
 from quorumsgd.bench.report.figures import Shades, heat_map
 from quorumsgd.bench.report.page import Part
@@ -26,6 +27,11 @@ SUCCESS_MEANS = (
     "An attack's success is the % of the test samples of other classes that it sends to the attacker's class, "
     "at its last step."
 )
+FLAGGED_IF = {
+    "audits": "an audit has banned it, or most of its replies were rejected",
+    "weight": f"the rule's own weight for it averages below {SHUNNED} of an even share",
+    "suspicion": f"its suspicion ends above {SUSPECT}",
+}
 LARGEST_HEAT_MAP = 60  # rows or columns; a larger table is not drawn
 
 ByRule = Mapping[str, Sequence[Run]]
@@ -106,15 +112,14 @@ def detection_maps(by_rule: ByRule) -> Iterator[Part]:
     attacks = {run.attack for runs in by_rule.values() for run in runs if run.detection and run.cell.attackers}
     if not attacks:
         return
-    weighing = [
-        rule for rule, runs in by_rule.items() if any(run.detection and run.detection.by_weight for run in runs)
-    ]
-    how = ""
-    if weighing:
-        how += f"Under {', '.join(weighing)}, a worker is flagged if the rule's own weight for it averages below "
-        how += f"{SHUNNED} of an even share. "
-    if len(weighing) < len(by_rule):
-        how += f"Under a rule that gives no weights, a worker is flagged if its suspicion ends above {SUSPECT}."
+    sentences = []
+    for sign, condition in FLAGGED_IF.items():
+        rules = [
+            rule for rule, runs in by_rule.items() if any(run.detection and run.detection.by == sign for run in runs)
+        ]
+        if rules:
+            sentences.append(f"Under {', '.join(rules)}, a worker is flagged if {condition}.")
+    how = " ".join(sentences)
     for name, whole, meaning in (
         ("precision", "flagged", "flagged workers that attack"),
         ("recall", "attackers", "attackers that are flagged"),
@@ -133,6 +138,8 @@ def costs(by_rule: ByRule) -> Part:
     caption = (
         "Medians over rounds and cells. The rule's time includes the suspicion score, and cells may have shared a host."
     )
+    if any(run.outcome.summary.get("defence") == VERIFIED for runs in by_rule.values() for run in runs):
+        caption += " The verified mean's audits count in the whole round, and its undone rounds are left out."
     return Part("cost", "Cost per round", caption, Table.of_columns({"rule": list(by_rule), **columns}))
 
 

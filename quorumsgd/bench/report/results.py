@@ -5,12 +5,12 @@ import statistics
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from quorumsgd.attacks.campaign import AFTERMATH
 from quorumsgd.bench.grid import CASE
 from quorumsgd.bench.labels import label_of
-from quorumsgd.bench.record import Cell, Manifest, Outcome
+from quorumsgd.bench.record import VERIFIED, Cell, Manifest, Outcome
 from quorumsgd.bench.report.course import Course, read_course
 from quorumsgd.bench.report.table import Number, Table
 from quorumsgd.config.schema import default_name
@@ -18,6 +18,7 @@ from quorumsgd.record.layout import results_folder
 from quorumsgd.record.summary import SUCCESS, SUSPECT, on_validation
 
 Key = TypeVar("Key")
+Sign = Literal["audits", "weight", "suspicion"]  # by which a worker is flagged
 
 SHUNNED = 0.5  # a worker whose mean weight is below this part of an even share counts as detected
 
@@ -46,7 +47,7 @@ class Detection(NamedTuple):
     right: int  # attackers that were flagged
     flagged: int
     attackers: int
-    by_weight: bool
+    by: Sign
 
 
 @dataclass(frozen=True)
@@ -130,6 +131,8 @@ class Results:
         extras += [SUCCESS_AT_STOP.name, SUCCESS_LATER.name] * any(run.cell.stops for run in self.runs)
         extras += ["epsilon", "steps_over_f"]
         names = ["test_loss", *(name for name in extras if any(name in run.outcome.summary for run in self.runs))]
+        if any(run.outcome.summary.get("defence") == VERIFIED for run in self.runs):
+            names += ["defence", "audits", "undone_steps"]
         names += ["seconds", "model_sha256"]
         chosen, tuned = set(map(id, self.chosen)), bool(self.manifest.tuned)
         rows = [
@@ -159,7 +162,8 @@ class Results:
 
         rule, attack = take("rule"), take("attack")
         outcome = cell.outcome(folder)
-        detection = _detection(outcome.summary.pop("workers"), cell.attackers) if "workers" in outcome.summary else None
+        workers = outcome.summary.pop("workers", None)
+        detection = None if workers is None else _detection(workers, cell.attackers, outcome.summary["defence"])
         return Run(cell, outcome, rule, attack, tuple(rest.items()), tuple(tuning.items()), detection)
 
     def _best_tuning(self, runs: Sequence[Run]) -> tuple[tuple[str, str], ...]:
@@ -173,18 +177,24 @@ class Results:
         return max(options, key=place)
 
 
-def _detection(workers: Sequence[dict[str, Any]], attackers: int) -> Detection:
-    by_weight = any(each["weight"] is not None for each in workers)
+def _detection(workers: Sequence[dict[str, Any]], attackers: int, defence: str | None) -> Detection:
+    by: Sign = "suspicion"
+    if defence == VERIFIED:
+        by = "audits"
+    elif any(each["weight"] is not None for each in workers):
+        by = "weight"
 
     def is_flagged(worker: dict[str, Any]) -> bool:
         if worker["banned"] is not None:
             return True
-        if by_weight:
+        if by == "audits":
+            return bool(worker["rejected"] > worker["replies"])
+        if by == "weight":
             return worker["weight"] is not None and worker["weight"] < SHUNNED
         return bool(worker["suspicion"] > SUSPECT)
 
     flagged = [each["rank"] for each in workers if is_flagged(each)]
-    return Detection(sum(rank < attackers for rank in flagged), len(flagged), attackers, by_weight)
+    return Detection(sum(rank < attackers for rank in flagged), len(flagged), attackers, by)
 
 
 def _with_course(run: Run, score: Score, out: Path) -> Run:

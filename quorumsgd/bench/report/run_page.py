@@ -45,7 +45,12 @@ def run_page(folder: Path) -> Page:
         lowered, over = lowered_f_text(summary), over_f_text(summary)
         warnings = [lowered and f"{lowered}, so the rule withstood fewer attackers then.", over and f"{over}."]
         warning = " ".join(filter(None, warnings))
-    workers = [_suspicion(folder, attackers), *_totals(summary, attackers), _faults(folder)]
+    is_verified = config.get("rule") == "auto" and isinstance(config.get("audit"), dict)
+    workers = [*_totals(summary, attackers, is_verified), _faults(folder)]
+    if is_verified:
+        facts.append("The defence is the verified mean, which bans liars and keeps no suspicion score.")
+    else:
+        workers.insert(0, _suspicion(folder, attackers))
     sections = {"Training": _training(folder, metrics), "Workers": workers}
     return Page(folder.absolute().name, facts, sections, warning, dump_yaml(config) if config else "")
 
@@ -82,14 +87,18 @@ def _suspicion(folder: Path, attackers: int) -> Part:
     )
 
 
-def _totals(summary: dict[str, Any], attackers: int) -> list[Part]:
-    counts, scores = ("replies", "rejected", "late"), ("suspicion", "weight")
+def _totals(summary: dict[str, Any], attackers: int, is_verified: bool) -> list[Part]:
+    counts = {name: name for name in ("replies", "rejected", "late")}  # by heading
+    if summary.get("audits"):
+        counts["banned at step"] = "banned"
+    scores = () if is_verified else ("suspicion", "weight")
     rows: list[list[Entry]] = []
     for worker in summary.get("workers", ()):
         role = "attacker" if worker["rank"] < attackers else "honest"
         numbers = [Number(worker[name], digits=".2f") for name in scores]
-        rows.append([worker["rank"], role, *map(worker.get, counts), *numbers])
-    return [Part("workers", "Totals", table=Table(["worker", "role", *counts, *scores], rows))] if rows else []
+        rows.append([worker["rank"], role, *map(worker.get, counts.values()), *numbers])
+    caption = "The counts leave out the steps that were undone." if summary.get("undone_steps") else ""
+    return [Part("workers", "Totals", caption, Table(["worker", "role", *counts, *scores], rows))] if rows else []
 
 
 def _faults(folder: Path) -> Part:
