@@ -43,7 +43,7 @@ def accuracy(out: Path) -> int:
     for key, values in {"compress": ("none", *NAMES), "attack": ATTACKS, "seed": SEEDS}.items():
         axes[key] = {str(value): value for value in values}
     scores, traffic = defaultdict(list), {}
-    for cell in Bench(replace(STANDARD, axes=axes), out).run().cells:
+    for cell in Bench(replace(STANDARD, base={**STANDARD.base, "rule": "scaled_caf"}, axes=axes), out).run().cells:
         scores[cell.point["compress"], cell.point["attack"]].append(100 * cell.outcome(out).summary["accuracy"])
         if cell.point["attack"] == "none":
             records = read_lines(out / cell.folder / "metrics.jsonl")

@@ -1,4 +1,4 @@
-"""The default rule's time in reads of the matrix."""
+"""The time of `scaled_caf`, which is the default of `aggregate`, in reads of the matrix."""
 
 from benchmarks.rules import in_reads, matrix
 from benchmarks.table import Table

@@ -14,8 +14,9 @@ from benchmarks.table import Table
 
 CLIENTS = {"data": "fashion_mnist", "model": {"name": "mlp", "hidden": 100}, "workers": 5000, "f": 1000, "batch": 8}
 CLIENTS |= {"attack": "sign_flip", "method": {"name": "local_sgd", "fraction": 0.01}, "steps": 300}
-CLIENTS |= {"transport": "inprocess", "device": "cpu"}
+CLIENTS |= {"rule": "scaled_caf", "transport": "inprocess", "device": "cpu"}
 BASE = {"data": "fashion_mnist", "workers": 15, "steps": 400, "batched": True, "eval_every": 20, "device": "cpu"}
+BASE |= {"audit": False}
 VARY = {
     "rule": ["auto", "median", "krum", "average", "flame", "lasa", "foolsgold", "arc+caf", "nnm+trimmed_mean", "flag"],
     "attack": ["none", "alie", "ipm", "backdoor", "dba", "sign_flip", "label_flip", "min_max", "fang", "mimic"],

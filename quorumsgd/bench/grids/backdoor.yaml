@@ -16,7 +16,7 @@ base:
   checkpoint_every: 0
   batched: true
 vary:
-  rule: [auto, median, multi_krum, foolsgold, flame, signguard, robust_lr, fldetector, lasa, zeno, average]
+  rule: [scaled_caf, median, multi_krum, foolsgold, flame, signguard, robust_lr, fldetector, lasa, zeno, average]
   attack:
     - none
     - {name: backdoor, stop: 200, label: backdoor}

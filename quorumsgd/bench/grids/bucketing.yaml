@@ -16,5 +16,5 @@ base:
 vary:
   rule:
     [average, bucketing+average, krum, bucketing+krum, median, bucketing+median, geometric_median,
-     bucketing+geometric_median, centered_clipping, bucketing+centered_clipping, reputation, auto]
+     bucketing+geometric_median, centered_clipping, bucketing+centered_clipping, reputation, scaled_caf]
   seed: [1, 2, 3]

@@ -1,4 +1,4 @@
-# Chooses the constants of the default rule: the standard test on other seeds, judged on a validation split.
+# Chooses the constants of scaled_caf: the standard test on other seeds, judged on a validation split.
 # The defaults have the best worst case among those that lose at most a point to the best with no attack.
 name: The constants of scaled_caf
 base:

@@ -13,6 +13,6 @@ base:
   steps: 1040
   eval_every: 26
 vary:
-  rule: [{name: flag, r: 8, iterations: 1}, multi_krum, bulyan, median, trimmed_mean, meamed, phocas, auto]
+  rule: [{name: flag, r: 8, iterations: 1}, multi_krum, bulyan, median, trimmed_mean, meamed, phocas, scaled_caf]
   attack: [random, drop, reverse, ipm]
   f: [1, 2, 3]

@@ -1,10 +1,11 @@
-# The standard test for the default rule alone, with the attacks made against it in other shapes and strengths.
-name: Other strengths against the default
+# The standard test for scaled_caf alone, with the attacks made against it in other shapes and strengths.
+name: Other strengths against scaled_caf
 base:
   data: fashion_mnist
   model: {name: mlp, hidden: 24}
   workers: 15
   f: 3
+  rule: scaled_caf
   split: {name: dirichlet, alpha: 0.3}
   batch: 32
   worker_momentum: 0.9

@@ -19,6 +19,6 @@ cases:
   25 workers: {workers: 25, f: 5}
   convnet: {model: convnet}
 vary:
-  rule: [auto, reputation, arc+caf, nnm+trimmed_mean, flag, median]
+  rule: [scaled_caf, reputation, arc+caf, nnm+trimmed_mean, flag, median]
   attack: [none, sign_flip, {name: alie, z: 1}, optimal_alie, shift, slow_flip]
   seed: [1]

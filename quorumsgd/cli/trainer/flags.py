@@ -93,6 +93,7 @@ def translate(flags: argparse.Namespace) -> dict[str, Any]:
         "servers": flags.num_ps,
         "f_servers": flags.fps,
         "rule": rule,
+        "audit": False,
         "attack": _attack(flags),
         "server_attack": flags.attack if flags.fps else "none",
         "model": MODELS.get(flags.model, flags.model),
