@@ -28,7 +28,7 @@ from quorumsgd.launch.environment import ENVIRONMENT
 
 ROOT = Path(__file__).parents[1]
 N, F = 15, 3
-MOST_READS = {"median": 3, "krum": 3, "auto": 8}
+MOST_READS = {"median": 3, "krum": 3, "scaled_caf": 8}
 MOST_STEP_RATIO = 1.05
 
 
@@ -36,6 +36,7 @@ MOST_STEP_RATIO = 1.05
 class Scale:
     resnet: dict[str, Any]  # changes to examples/resnet18.yaml
     timed: dict[str, Any]  # further changes, for timing steps
+    verified: dict[str, Any]  # further changes, for the verified mean
     turns: int  # steps that are timed for each rule
     grid_steps: int
     d: int
@@ -45,6 +46,7 @@ class Scale:
 ON_A_GPU = Scale(
     resnet={"model": {"name": "resnet18", "resize": 32}},
     timed={},
+    verified={},
     turns=20,
     grid_steps=100,
     d=25_000_000,
@@ -53,6 +55,7 @@ ON_A_GPU = Scale(
 ON_THE_STAND_IN = Scale(
     resnet={"workers": 3, "batch": 4, "steps": 2},
     timed={"model": {"name": "mlp"}, "workers": 5},
+    verified={"model": {"name": "mlp"}, "steps": 14},
     turns=2,
     grid_steps=30,
     d=100_000,
@@ -125,10 +128,27 @@ def resume(scale: Scale) -> Iterator[Finding]:
     )
 
 
+def verified_mean(scale: Scale) -> Iterator[Finding]:
+    from benchmarks.local_run import LocalRun
+
+    job = resnet_job(scale) | {"rule": "auto", "deterministic": True} | scale.verified
+    with LocalRun(job | {"f": 0, "attack": "none"}) as run:
+        clean = run.summary()
+    with LocalRun(job | {"attack": {"name": "sign_flip", "start": 2}}) as run:
+        attacked = run.summary()
+    banned = [worker["rank"] for worker in attacked["workers"] if worker["banned"] is not None]
+    same = attacked["model_sha256"] == clean["model_sha256"]
+    yield Finding(
+        f"the verified mean over RPC, 1 of {job['workers']} workers lying from step 2",
+        f"{'the clean model, bit for bit' if same else 'another model'}; {attacked['undone_steps']} steps undone",
+        None if same and banned == [0] else f"it should ban worker 0 and end on the clean model, and banned {banned}",
+    )
+
+
 def batched_grid(scale: Scale) -> Iterator[Finding]:
     base = {"device": "cuda", "batched": True, "workers": N, "f": F, "steps": scale.grid_steps}
     base |= {"optimizer": {"lr": 0.3}, "checkpoint_every": 0}
-    vary = {"rule": ["auto", "median", "average"], "attack": ["reverse", "alie"]}
+    vary = {"rule": ["scaled_caf", "median", "average"], "attack": ["reverse", "alie"]}
     with tempfile.TemporaryDirectory() as scratch:
         grid, out = Path(scratch, "grid.yaml"), Path(scratch, "out")
         grid.write_text(json.dumps({"base": base, "vary": vary}))
@@ -228,6 +248,7 @@ def check_all() -> int:
     with cuda_tests() as tests_result, stand_in.switched_on() if absence else nullcontext():
         gpu = torch.cuda.get_device_name(0)
         findings = attempt("ResNet-18 with a resume", partial(resume, scale))
+        findings += attempt("the verified mean", partial(verified_mean, scale))
         findings += attempt("a batched grid", partial(batched_grid, scale))
         findings = attempt("the CUDA tests", tests_result) + findings  # the timings need the GPU to themselves
         findings += attempt("a step's speed", partial(step_timings, scale))
