@@ -1,9 +1,7 @@
-# 2 of 9 workers push the model as hard as the rule lets them, on non-IID data. Audits find and ban both.
+# 2 of 9 workers start to lie at step 50, on non-IID data. Audits find and ban both, and their steps are made again.
 steps: 200
 workers: 9
 f: 2
-attack: edge
+attack: {name: alie, z: 1, start: 50}
 split: {name: dirichlet, alpha: 0.3}
-audit: 1
-balance_classes: true
 optimizer: {name: sgd, lr: 0.3}
