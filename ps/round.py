@@ -95,7 +95,7 @@ class Round:
 
     def update(self, vector: Tensor, step: int) -> None:
         with self._timed("update"):
-            self.optimizer.apply(vector, step)
+            self.optimizer.apply(vector, step, self.job.config.seed)
 
     def count_release(self) -> None:
         assert self.releases is not None, "the method must be a PrivateMethod"

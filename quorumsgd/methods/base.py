@@ -152,7 +152,7 @@ class Site:
             gradient = self.gradient({}, number)
             if proximal:
                 gradient.row.add_(flat(learner.parameters, learner.dtype).sub_(start), alpha=proximal)
-            optimizer.apply(gradient.row, task.step)
+            optimizer.apply(gradient.row, task.step, self.shard.dropout_seed(number))
             loss += gradient.loss / len(numbers)
         return Gradient(start.sub_(flat(learner.parameters, learner.dtype)), loss, learner.buffers())
 

@@ -69,7 +69,7 @@ class LocalSgd(LocalSteps):
             return
         optimizer = self._optimizer(context.job, context.learner.model)
         optimizer.load_state_dict(context.state)
-        optimizer.apply(change, step)
+        optimizer.apply(change, step, context.job.config.seed)
         context.state = optimizer.state_dict()
 
     def _optimizer(self, job: Job, model: nn.Module) -> FlatOptimizer:

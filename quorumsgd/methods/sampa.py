@@ -39,7 +39,7 @@ class Sampa(Method):
         if "gradient" in context.state:
             last = context.state["gradient"].to(context.learner.device)
             uphill = model | {"parameters": perturbed(model["parameters"], last, self.rho)}
-            ahead = model | {"parameters": context.optimizer.preview(last, step)}
+            ahead = model | {"parameters": context.optimizer.preview(last, step, context.job.config.seed)}
         at_uphill, at_ahead = self._ask(context, step, uphill, ahead)
         gradient = context.aggregate(at_ahead, step, AHEAD)
         context.update(torch.lerp(context.aggregate(at_uphill, step, PERTURBED), gradient, self.lambda_), step)
