@@ -25,9 +25,10 @@ class Auditor(Verifier):
     _drawn: dict[int, "Future[Result]"] = field(default_factory=dict)  # the honest results
 
     def begin(self, tasks: Tasks) -> None:
-        """Draw from all who are asked, and start to recompute while they compute."""
+        """Draw from all who are asked, add the suspects, and start to recompute while they compute."""
         self._tasks, self._drawn = tasks, {}
-        for rank in SECRET.sample(sorted(tasks), min(self.replies, len(tasks))):
+        drawn = SECRET.sample(sorted(tasks), min(self.replies, len(tasks)))
+        for rank in sorted({*drawn, *filter(self.recomputer.is_suspect, tasks)}):
             self._drawn[rank] = self.thread.submit(self.recomputer.result, tasks[rank])
 
     def verdicts(self, step: int, answered: Set[int], claims: Claims) -> list[Banned]:
