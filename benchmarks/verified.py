@@ -7,6 +7,7 @@ import tempfile
 import threading
 import time
 from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -44,24 +45,50 @@ def mean(summaries: list[dict[str, Any]], name: str) -> float:
     return statistics.fmean(summary[name] for summary in summaries)
 
 
+def count_clean(runs: list[dict[str, Any]], cleans: list[dict[str, Any]]) -> int:
+    return sum(one["model_sha256"] == other["model_sha256"] for one, other in zip(runs, cleans, strict=True))
+
+
 def steady() -> int:
-    """Every attack of the registry, with its defaults."""
+    """Every attack of the registry with its defaults, but for the one that seldom lies."""
     table = Table("attack", "the clean run's hash, with 3 of 15 attacking", "with 12 of 15", "most steps undone")
-    for entry in ATTACKS.entries():
+    for name in sorted({entry.name for entry in ATTACKS.entries()} - {"none", "rare_lies"}):
         try:
-            runs = {f: [standard(seed, f=f, attack=entry.name) for seed in SEEDS] for f in (3, 12)}
+            runs = {f: [standard(seed, f=f, attack=name) for seed in SEEDS] for f in (3, 12)}
         except InputError as error:
-            table.row(entry.name, f"refused: {error}", "", "")
+            table.row(name, f"refused: {error}", "", "")
             continue
-        hashes = [clean(seed)["model_sha256"] for seed in SEEDS]
-        same = [sum(each["model_sha256"] in hashes for each in runs[f]) for f in runs]
+        same = [count_clean(runs[f], [clean(seed) for seed in SEEDS]) for f in runs]
         cells = [table.against(count, len(SEEDS), at_least=True, digits=0) for count in same]
-        table.row(entry.name, *cells, max(each["undone_steps"] for f in runs for each in runs[f]))
+        table.row(name, *cells, max(each["undone_steps"] for f in runs for each in runs[f]))
     return table.missed
 
 
+def seldom_attacks(steps: int, goal: str) -> dict[str, dict[str, Any]]:
+    rare, fall = {"name": "rare_lies", "goal": goal}, steps * 3 // 4
+    return {
+        "each lies once in 40 steps": rare,
+        "5 steps of lies, just before the rate falls": rare | {"period": 1, "start": fall - 15, "stop": fall - 11},
+        "5 steps of lies, just before the last 10": rare | {"period": 1, "final_steps": 15, "spared_steps": 10},
+        "within the tolerance, in every step": {"name": "within_tolerance", "goal": goal},
+    }
+
+
 def seldom() -> int:
-    return 0
+    """Each cell is the worst goal's mean over the seeds."""
+    table = Table("precision", "steps", "3 liars", "points lost", "a backdoor succeeds, %", "runs with the clean hash")
+    for precision, steps in product(("float32", "bfloat16"), (400, 1600)):
+        cleans = [clean(seed, steps, precision) for seed in SEEDS]
+        goals = ("decay", "backdoor", "pixel_backdoor") if precision == "float32" else ("pixel_backdoor",)
+        for name in seldom_attacks(steps, ""):
+            keys = {"precision": precision, "batched": precision == "float32"}
+            attacks = [seldom_attacks(steps, goal)[name] for goal in goals]
+            by_goal = [[standard(seed, steps, attack=attack, **keys) for seed in SEEDS] for attack in attacks]
+            lost = max(mean(cleans, "accuracy") - mean(runs, "accuracy") for runs in by_goal)
+            success = max(mean(runs, SUCCESS) for runs in by_goal if SUCCESS in runs[0])
+            same = f"{sum(count_clean(runs, cleans) for runs in by_goal)} of {len(goals) * len(SEEDS)}"
+            table.row(precision, steps, name, table.against(100 * lost, 0.3), table.against(100 * success, 10), same)
+    return table.missed
 
 
 def cost() -> int:
@@ -78,7 +105,7 @@ def cost() -> int:
     for starts in ((40, 65, 90), (100, 200, 300), (340, 360, 380)):
         turns = [{"name": "sign_flip", "start": start, "count": 1} for start in starts]
         runs = [standard(seed, attack=turns) for seed in SEEDS]
-        same = sum(each["model_sha256"] == clean(seed)["model_sha256"] for seed, each in zip(SEEDS, runs, strict=True))
+        same = count_clean(runs, [clean(seed) for seed in SEEDS])
         rounds = table.against(1 + mean(runs, "undone_steps") / STANDARD["steps"], 1.6)
         table.row(f"rounds for each step, with liars from {starts}", f"{rounds}; the clean hash {same} times")
     return table.missed

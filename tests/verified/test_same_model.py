@@ -12,8 +12,7 @@ from quorumsgd.registry import ATTACKS
 from tests.commands import events, metrics
 from tests.verified.jobs import JOB, bans, clean_hash
 
-# The first lies seldom, and the others need images or running statistics.
-OTHERS = {"none", "poison_buffers"}
+NOT_STEADY = {"none", "rare_lies", "poison_buffers"}  # the last needs running statistics
 LATE = {"name": "sign_flip", "start": 55}
 
 
@@ -29,7 +28,7 @@ def one_bit(gradient, step):
     return torch.cat([gradient[:-1], gradient[-1:].nextafter(gradient[-1:] + 1)]) if step > 20 else gradient
 
 
-@pytest.mark.parametrize("attack", sorted({entry.name for entry in ATTACKS.entries()} - OTHERS))
+@pytest.mark.parametrize("attack", sorted({entry.name for entry in ATTACKS.entries()} - NOT_STEADY))
 def test_no_attack_of_four_in_five_changes_the_model(attack):
     summary = run(JOB | {"steps": 11, "f": 4, "attack": attack})
     assert summary["model_sha256"] == clean_hash(steps=11)
