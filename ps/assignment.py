@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from quorumsgd.messages import Failure
 
-TRIES = 2  # of a worker whose replies are rejected, before the round pauses
+TRIES = 2  # of a worker that fails, before the round pauses. So no two can pass a shard back and forth for ever
 
 
 @dataclass
@@ -16,19 +16,22 @@ class Assignment:
     stand_ins: dict[int, int]  # who last took each shard over. It stays with that worker, which has its data at hand
     failures: dict[int, Failure] = field(default_factory=dict)  # each worker's latest
     overflows: dict[int, dict[int, Failure]] = field(default_factory=lambda: defaultdict(dict))  # by shard and worker
-    rejections: Counter[int] = field(default_factory=Counter)
+    tries: Counter[int] = field(default_factory=Counter)  # that have failed since the last pause
 
     def note_failure(self, worker: int, shard: int, failure: Failure) -> None:
         self.failures[worker] = failure
         if failure.overflow:  # the batch may be to blame, and not the worker
             self.overflows[shard][worker] = failure
-        elif failure.kind == "rejected":
-            self.rejections[worker] += 1
+        else:
+            self.tries[worker] += 1
 
     def next_wave(self, shards: Collection[int], idle: Set[int], resting: Set[int]) -> dict[int, int]:
         """Return a shard for each of as many workers as can take one."""
-        wave = self._matched(shards, idle - resting - self.failures.keys())
-        return wave or self._matched(shards, {worker for worker in idle if self.rejections[worker] < TRIES})
+        sound = idle - self.failures.keys()
+        for workers in (sound - resting, sound, {worker for worker in idle if self.tries[worker] < TRIES}):
+            if wave := self._matched(shards, workers):
+                return wave
+        return {}
 
     def _matched(self, shards: Collection[int], workers: Set[int]) -> dict[int, int]:
         wave = {shard: shard for shard in shards if shard in workers and self._may_take(shard, shard)}

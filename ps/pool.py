@@ -76,9 +76,13 @@ class PoolCollector(Collector):
     def _play_wave(self, work: _Work, tasks: dict[int, Task]) -> None:
         def typical_seconds() -> float:
             """Each handover doubles it, since a task may be long for everyone."""
-            if 2 * len(work.seconds) < len(tasks):
+            results = len(work.seconds)
+            if not results:
                 return math.inf
-            return statistics.median_low(work.seconds) * 2.0**work.handovers
+            seconds = statistics.median_low(work.seconds)
+            if 2 * results < len(tasks):  # the few who have answered would need several waves for the rest
+                seconds = max(seconds, self.waves.typical_seconds) * (len(tasks) - results) / results
+            return seconds * 2.0**work.handovers
 
         started, failures = self.caller.now(), dict[int, Failure]()
         unchecked: dict[str, dict[int, Result]] = {}  # results from this process are stored and checked as one matrix
@@ -88,33 +92,34 @@ class PoolCollector(Collector):
             if isinstance(result, Failure):
                 gathered.failures[task.shard] = result
                 continue
-            work.seconds.append(self.caller.now() - started)
             if self.caller.transport.is_static:
                 unchecked.setdefault(task.op, {})[task.shard] = result
             else:
                 self.checks.admit(task.shard, result, gathered)
+            if task.shard not in gathered.failures:
+                work.seconds.append(self.caller.now() - started)
         for results in unchecked.values():
             self.checks.admit_together(results, work.group_of[min(results)])
 
+        have_failed_before = set(work.assignment.failures)
         for worker, task in tasks.items():
             if failure := work.group_of[task.shard].failures.pop(task.shard, None):
                 failures[worker] = failure
                 work.assignment.note_failure(worker, task.shard, failure)
                 self._give_up_if_all_overflow(work, task.shard)
-        if len(failures) < len(tasks):
+        if tasks.keys() - (failures.keys() & have_failed_before):  # a result, or a worker that was sound until now
             self.waiting.renew_patience()
         if failures:
             self.stop.check()
             work.handovers += PAST_GRACE in failures.values() or COMPUTING in failures.values()
             self.roster.events.failed(work.step, Gathered(Form(), {}, failures=failures))
-            if self.waiting.is_out_of_patience():
-                self._wait_for_a_worker(work)
 
     def _give_up_if_all_overflow(self, work: _Work, shard: int) -> None:
         """The batch is to blame once more workers have failed on it than may lie, and two if there are two."""
-        overflows, liars = work.assignment.overflows.get(shard, {}), self.roster.liars_left()
-        if len(overflows) > liars and (len(overflows) > 1 or self.waves.idle() <= overflows.keys()):
-            work.group_of[shard].failures[shard] = next(iter(overflows.values()))
+        overflows, banned = work.assignment.overflows.get(shard, {}), self.roster.banned.keys()
+        have_failed, others = overflows.keys() - banned, self.roster.reachable() - banned - overflows.keys()
+        if len(have_failed) > self.roster.liars_left() and (len(have_failed) > 1 or not others):
+            work.group_of[shard].failures[shard] = overflows[min(have_failed)]
 
     def _check_overflows(self, step: int, gathered: Gathered) -> None:
         """The step goes without such batches only as far as `quorum` allows."""
@@ -144,7 +149,7 @@ class PoolCollector(Collector):
         if not is_coming:
             self.stalls.note_wait(step, 0, 1, failures)
         self.roster.follow_connections(step)
-        work.assignment.rejections.clear()
+        work.assignment.tries.clear()
 
     def _verify(self, work: _Work, shards: Sequence[int]) -> None:
         """Open a liar's shards again."""
@@ -165,7 +170,8 @@ class PoolCollector(Collector):
 
         timings = [timing for timing in self.caller.take_timings() if timing.op in self.matrices.spec.forms]
         self.waves.note_timings(timings)
-        self.roster.events.late -= values.keys()
+        self.roster.events.late -= values.keys() & self.waves.idle()
+        self.roster.events.failed(work.step, Gathered(Form(), {}, failures=failures))  # one may fall silent in an audit
         self.roster.events.timed(work.step, op, timings, work.assignment.failures)
         self.tallies.count(work.step, by_worker, timings)
         self.roster.count(work.step, op, by_worker)
