@@ -1,11 +1,11 @@
 """The audits that are under way. The server works through them beside the rounds, and peers take what it cannot."""
 
-import time
 from collections.abc import Iterator, Set
 from concurrent import futures
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from quorumsgd.hardware.devices import all_finite
 from quorumsgd.link.plain import PlainLink
 from quorumsgd.messages import ROW
 from quorumsgd.ps.verify import audit
@@ -25,10 +25,15 @@ class OpenAudit:
     must_be_sure: bool  # then more peers must agree than could be its worker's accomplices
     is_for_the_server: bool = False
     witnesses: set[int] = field(default_factory=set)  # the peers that have been asked
+    drawn_from: int = 0  # among how many the latest of them was drawn
     agreeing: int = 0
     chance_of_collusion: float = 1.0  # that all of those are accomplices
     disputes: list[Claim] = field(default_factory=list)  # the results of the others
     on_server: "futures.Future[list[Mismatch | None]] | None" = None  # of the claim, and then of each dispute
+
+    @property
+    def has_servers_verdict(self) -> bool:
+        return self.on_server is not None and self.on_server.done()
 
 
 class Finding(NamedTuple):
@@ -80,7 +85,7 @@ class Backlog:
         peers = self.waves.idle() - self.waves.resting() - failed
         wave = dict(self._draw_peers(peers)) if self._are_peers_quicker() else {}
         if wave:
-            return self._ask_peers(step, wave, peers, failed) + self._take_finished()
+            return self._ask_peers(step, wave, failed) + self._take_finished()
         oldest = self._open[0]
         futures.wait([oldest.on_server or self._give_to_server(oldest)])
         return self._take_finished()
@@ -99,22 +104,23 @@ class Backlog:
         return len(self._open) * self._server_seconds > waves * peers_seconds
 
     def _draw_peers(self, peers: Set[int]) -> Iterator[tuple[int, OpenAudit]]:
+        """Each has fewer to draw from than the one before, and all its worker's accomplices may be among those."""
         free = set(peers)
         for opened in self._open:
             unasked = peers - opened.witnesses - {opened.claim.worker}
             are_enough = opened.agreeing + len(unasked) >= self._witnesses_needed(opened)
             if are_enough and not opened.is_for_the_server and unasked & free:
+                opened.drawn_from = len(unasked & free)
                 peer = audit.SECRET.choice(sorted(unasked & free))
                 free.remove(peer)
                 yield peer, opened
 
-    def _ask_peers(self, step: int, wave: dict[int, OpenAudit], peers: Set[int], failed: set[int]) -> list[Finding]:
+    def _ask_peers(self, step: int, wave: dict[int, OpenAudit], failed: set[int]) -> list[Finding]:
         tasks, findings = {peer: opened.claim.task for peer, opened in wave.items()}, []
         for peer, task, result in self.waves.ask(step, tasks, self.link, lambda: self.waves.typical_seconds):
             opened = wave[peer]
-            others = len(peers - opened.witnesses - {opened.claim.worker})
             opened.witnesses.add(peer)
-            if not isinstance(result, Result):
+            if not isinstance(result, Result) or not all(map(all_finite, result.tensors.values())):
                 failed.add(peer)
                 continue
             self.computed += 1
@@ -125,9 +131,9 @@ class Backlog:
                 self._give_to_server(opened)
                 continue
             accomplices = max(0, self.waves.roster.liars_left() - 1 - opened.agreeing)
-            opened.chance_of_collusion *= min(1, accomplices / others)
+            opened.chance_of_collusion *= min(1, accomplices / opened.drawn_from)
             opened.agreeing += 1
-            if opened.agreeing >= self._witnesses_needed(opened):
+            if opened.agreeing >= self._witnesses_needed(opened) and not opened.has_servers_verdict:
                 findings.append(Finding(opened.claim, None, opened.chance_of_collusion, opened.lengths))
                 self._close(opened)
         return findings
@@ -147,18 +153,20 @@ class Backlog:
         return opened.on_server
 
     def _recompute(self, claims: list[Claim]) -> list[Mismatch | None]:
-        started = time.perf_counter()
+        now = self.waves.roster.caller.now
+        started = now()
         own = self.recomputer.result(claims[0].task)
-        self._server_seconds = time.perf_counter() - started
+        self._server_seconds = now() - started
         return [self.recomputer.mismatch(claim, own) for claim in claims]
 
     def _take_finished(self) -> list[Finding]:
         findings = []
         for opened in list(self._open):
-            if opened.on_server is not None and opened.on_server.done():
+            if opened.on_server is not None and opened.has_servers_verdict:
                 mismatch, *others = opened.on_server.result()
                 findings.append(Finding(opened.claim, mismatch, 0.0, opened.lengths))
-                findings += map(Finding, opened.disputes, others)
+                # A true answer to an audit says nothing of a peer's own work, since it can tell the two apart.
+                findings += [each for each in map(Finding, opened.disputes, others) if each.mismatch is not None]
                 self.computed += 1
                 self._close(opened)
         return findings
