@@ -91,7 +91,7 @@ class Draft:
         """Make it the newest checkpoint, and keep one earlier one."""
         final = self._folder / _name(self._step)
         with writing(final):
-            files = {path.stem: _hash_file(path) for path in sorted(self._draft.glob("*.safetensors"))}
+            files = _hashes_in(self._draft)
             if self.without_state:
                 state = state | {"without_state": sorted(self.without_state)}
             content = json.loads(strict_json({"step": self._step, "files": files, "state": state}))
@@ -99,10 +99,16 @@ class Draft:
             (self._draft / MANIFEST).write_text(strict_json(manifest, indent=1))
             for path in (*self._draft.iterdir(), self._draft) if self.is_durable else ():
                 sync(path)
-            _remove(final)
-            self._draft.rename(final)
+            if _hashes_in(final) == files:  # it may be the only checkpoint, which must not be gone for a moment
+                changed = final
+                (self._draft / MANIFEST).replace(final / MANIFEST)
+                self.discard()
+            else:
+                changed = self._folder
+                _remove(final)
+                self._draft.rename(final)
             if self.is_durable:
-                sync(self._folder)
+                sync(changed)
             steps = saved_steps(self._folder)
             kept = [step for step in steps if step <= self._step][:2]
             for step in set(steps) - set(kept) - self.spares:
@@ -179,6 +185,10 @@ def _remove(folder: Path) -> None:
         doomed = folder.with_name(f".{folder.name}.old.partial")
         shutil.rmtree(doomed, ignore_errors=True)
         shutil.rmtree(folder.rename(doomed))
+
+
+def _hashes_in(folder: Path) -> dict[str, str]:
+    return {path.stem: _hash_file(path) for path in sorted(folder.glob("*.safetensors"))}
 
 
 def _hash_json(content: Any) -> str:
