@@ -1,5 +1,6 @@
 """Takes a run back to before a liar's work. It keeps points to go back to, in the folder `undo` of the run."""
 
+import logging
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,13 +11,15 @@ from quorumsgd.ps.totals import Totals
 from quorumsgd.record.checkpoint import Checkpoint, Draft, newest_sound, remove_drafts, remove_later, saved_steps
 from quorumsgd.record.layout import UNDO
 
+log = logging.getLogger("quorumsgd")
+
 EVERY = 20  # steps between points
 RECENT, OF_EACH_SPACING, WIDER = 4, 2, 4  # older points lie ever further apart, so their number grows as a logarithm
 
 
 @dataclass
 class UndoPoints:
-    """Each is a checkpoint that does not wait for the disk. One that a power cut has damaged is passed over."""
+    """Each is a checkpoint, and only the first waits for the disk. One that a power cut has damaged is passed over."""
 
     saver: Saver
 
@@ -29,6 +32,7 @@ class UndoPoints:
         remove_later(self._folder, totals.done)
         if not saved_steps(self._folder):
             self._add(totals)
+            self.saver.recorder.drain()  # so that the next point finds it, and spares it
 
     def add_if_due(self, totals: Totals) -> None:
         if totals.done % EVERY == 0:
@@ -37,7 +41,9 @@ class UndoPoints:
     def latest(self, step: int) -> Checkpoint:
         """Return the newest point or checkpoint up to this step."""
         self.saver.recorder.drain()
-        first = min(saved_steps(self._folder), default=0)  # above 0 only if the run had finished there, all checked
+        first = min(saved_steps(self._folder), default=0)  # above 0 if the run had finished there, or they were deleted
+        if step < first:
+            log.warning(f"{self._folder} reaches no further back, so what the liar did until step {first} stays.")
         found = [newest_sound(folder, max(step, first)) for folder in (self._folder, self.saver.folder / "checkpoint")]
         if not any(found):
             raise Halted(
@@ -47,11 +53,13 @@ class UndoPoints:
         return max(filter(None, found), key=lambda checkpoint: checkpoint.step)
 
     def remove(self) -> None:
+        remove_later(self._folder, -1)  # the first goes last, in case the run is killed now and then made longer
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _add(self, totals: Totals) -> None:
-        draft = Draft(self._folder, totals.done, is_durable=False)
-        draft.spares = steps_to_keep(totals.done) | set(saved_steps(self._folder)[-1:])
+        first = set(saved_steps(self._folder)[-1:])
+        draft = Draft(self._folder, totals.done, is_durable=not first)
+        draft.spares = steps_to_keep(totals.done) | first
         self.saver.save_as(draft, totals)
 
 

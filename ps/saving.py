@@ -54,17 +54,23 @@ class Saver:
             self.worker_states.start_from(self._last or 0, checkpoint)
 
     def save(self, totals: Totals, again: bool = False) -> None:
-        if again or self._last != totals.done:
-            self.save_as(Draft(self.folder / "checkpoint", totals.done), totals)
+        if not again and self._last == totals.done:
+            return
+        is_complete = self.save_as(Draft(self.folder / "checkpoint", totals.done), totals)
+        if is_complete is not None:
+            self._last = totals.done
+        if is_complete:
+            self._last_complete = totals.done
 
-    def save_as(self, draft: Draft, totals: Totals) -> None:
+    def save_as(self, draft: Draft, totals: Totals) -> bool | None:
+        """Return whether it is complete, or None if it is not saved."""
         try:
             draft.add("server", self.state.state_dict())
             lacking = self._add_workers(draft, totals.done)
             if self._signal_ended_them(lacking):
                 log.warning(f"step {totals.done} is not saved, since the signal has ended {workers_text(lacking)} too.")
                 draft.discard()
-                return
+                return None
             is_complete = self._judge(lacking, totals.done)
             if not is_complete and self._last_complete is not None:
                 draft.spares.add(self._last_complete)
@@ -78,8 +84,7 @@ class Saver:
         except BaseException:
             draft.discard()
             raise
-        if draft.is_durable:
-            self._last, self._last_complete = totals.done, totals.done if is_complete else self._last_complete
+        return is_complete
 
     def _add_workers(self, draft: Draft, step: int) -> dict[int, Failure]:
         """Return why the draft lacks the state of a worker that took part in the step, for each such worker."""

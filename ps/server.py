@@ -106,6 +106,7 @@ class Server:
 
     def _begin(self, step: int) -> None:
         self._go_back(self._starts[step])
+        self.callbacks.went_back(step)
         self._finish_undoing()
         seconds = self._totals.seconds
         if self.replicas is not None:
@@ -139,10 +140,10 @@ class Server:
         """The checkpoint at its end takes the place of the later ones, and so makes the rollback final."""
         assert self.undo_points is not None
         before = self._totals
-        if undo.back_to < before.done:
-            self._go_back(self.undo_points.latest(undo.back_to))
-            self._totals.set_clock(before.seconds)
+        # Even if no whole step is lost, since the round that was under way has left its drafts in every part.
+        self._go_back(self.undo_points.latest(min(undo.back_to, before.done)))
         totals = self._totals
+        totals.set_clock(before.seconds)
         totals.undone_steps = before.undone_steps + max(0, reached - totals.done)
         totals.undone_workers = sorted(self.roster.banned)
         if reached > totals.done:
@@ -150,6 +151,7 @@ class Server:
         self.undo_points.begin_at(totals)
         self.saver.save(totals, again=True)
         self.recorder.drain()
+        self.callbacks.went_back(totals.done)  # only now, or a crash would leave a checkpoint beyond the metrics
         if undo.halt is not None:
             raise undo.halt
 
@@ -163,7 +165,6 @@ class Server:
         self._totals, self._has_started = Totals.at(checkpoint, self.options.rule_f, self.options.round_f), False
         if self.best is not None and checkpoint is not None:
             self.best.go_on_from(step, self.state.learner.snapshot, self.recorder.scores)
-        self.callbacks.went_back(step)
 
     def _announce_start(self) -> None:
         self._has_started = True
@@ -173,6 +174,8 @@ class Server:
     def _step(self) -> None:
         self.stop.check()
         step = self._totals.done + 1
+        early_stop = self.best.earliest_stop(step - 1) if self.best is not None else None
+        self.saver.verifier.may_end_at(min(self.options.steps, early_stop or self.options.steps))
         record = self.round.play(step) | {"seconds": self._totals.seconds}
         if self.worker_states is not None:
             self.worker_states.stop_restoring()

@@ -21,6 +21,9 @@ class Verifier:
         """How many tasks it has had repeated."""
         return self._audits
 
+    def may_end_at(self, step: int) -> None:
+        """As far as is known now, the run ends with this step at the earliest."""
+
     def begin(self, tasks: Tasks) -> None:
         """These tasks are about to go out, each to its shard's own worker. They are as the workers will decode them."""
 

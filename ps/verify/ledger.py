@@ -11,11 +11,11 @@ CHANCE_OF_FAILURE = 1e-3  # that colluding peers have passed a steady liar so of
 @dataclass
 class _Account:
     first_unchecked: int | None = None  # the first step that has used a result of this worker on trust
-    passes: list[tuple[int, float]] = field(default_factory=list)  # each with its step, and its chance to be false
+    passes: list[tuple[int, float]] = field(default_factory=list)  # the step before each, and its chance to be false
 
     @property
     def honest_at(self) -> int:
-        """A step at which the worker was honest, but for CHANCE_OF_FAILURE. A steady liar has begun after it."""
+        """A step after which the worker was honest, but for CHANCE_OF_FAILURE. A steady liar has begun later."""
         return self.passes[0][0] if _are_convincing(self.passes) else 0
 
 

@@ -18,7 +18,7 @@ CLOSING_STEPS = 10  # they are checked whole, since no training would follow to 
 @dataclass
 class SpotChecks(Verifier):
     replies: int  # how many of a question's results are drawn on average, besides the long ones
-    steps: int
+    last_step: int  # or the first at which the run may stop early
     can_undo: bool  # or else every audit ends before its step does
     backlog: Backlog
     roster: Roster
@@ -28,6 +28,9 @@ class SpotChecks(Verifier):
     @property
     def audits(self) -> int:
         return self.backlog.computed
+
+    def may_end_at(self, step: int) -> None:
+        self.last_step = step
 
     def verdicts(self, step: int, answered: Set[int], claims: Claims) -> list[Banned]:
         lengths, undrawn, must_wait = claims.lengths(answered), [], not self.can_undo or self._is_closing(step)
@@ -42,7 +45,8 @@ class SpotChecks(Verifier):
                 continue
             is_typical = draw < least_chance or not self._usual.knows(op)
             is_alarming = times_usual >= ALARMING
-            self.backlog.add(OpenAudit(claims(shard), lengths[shard] if is_typical else None, is_alarming, is_suspect))
+            be_sure = is_alarming or step == self.last_step  # or colluders could vouch for each other to the end
+            self.backlog.add(OpenAudit(claims(shard), lengths[shard] if is_typical else None, be_sure, is_suspect))
             must_wait |= is_alarming
 
         findings = self.backlog.all(step) if must_wait else self.backlog.ready(step)
@@ -70,7 +74,7 @@ class SpotChecks(Verifier):
         self._ledger.load(state.get("ledger", []))
 
     def _is_closing(self, step: int) -> bool:
-        return step > self.steps - CLOSING_STEPS
+        return step > self.last_step - CLOSING_STEPS
 
     def _judge(self, step: int, findings: Sequence[Finding]) -> list[Banned]:
         false: dict[int, list[Finding]] = {}
@@ -82,7 +86,8 @@ class SpotChecks(Verifier):
                 self._usual.learn(claim.task.op, finding.lengths)
         for claim, mismatch, chance_of_collusion, _ in findings:
             if mismatch is None and claim.worker not in false:
-                self._ledger.note_pass(claim.worker, claim.task.step, chance_of_collusion)
+                # It may have begun to lie in its next task of that very step.
+                self._ledger.note_pass(claim.worker, claim.task.step - 1, chance_of_collusion)
         bans = [self._ban(worker, false[worker]) for worker in sorted(false.keys() - self.roster.banned.keys())]
         if len(bans) > self.roster.liars_left():
             raise doubt(self.roster, step, bans)

@@ -46,6 +46,14 @@ class Best(Callback):
     def is_out_of_patience(self) -> bool:
         return bool(self.goal.patience and self._evaluations_since >= self.goal.patience)
 
+    def earliest_stop(self, done: int) -> int | None:
+        """Return the first step after `done` at which the patience may run out."""
+        patience, every = self.goal.patience, self.goal.every
+        if not patience or not every:
+            return None
+        evaluations_left = patience + 1 if self._to_beat is None else max(1, patience - self._evaluations_since)
+        return (done // every + evaluations_left) * every
+
     def evaluated(self, record: Record) -> None:
         self._consider(self._score_in(record), record["step"])
         self._count(record)
