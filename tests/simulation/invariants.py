@@ -4,13 +4,13 @@ import json
 import math
 import os
 import tempfile
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from quorumsgd.messages import EXPORT, Message
-from quorumsgd.record.layout import server_folder
 from tests.commands import events, metrics, summary
-from tests.simulation.job import SimulatedJob
+from tests.simulation.job import SimulatedJob, finished_folders
+from tests.simulation.pooled_invariants import POOLED_INVARIANTS, outcome
 from tests.simulation.schedule import PROVABLE, Schedule
 
 IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None  # checkpoints are forced to disk
@@ -22,21 +22,19 @@ def check(schedule, then=lambda job: None):
         job = SimulatedJob(schedule, Path(out))
         try:
             job.play()
-            for invariant in INVARIANTS:
+            for invariant in INVARIANTS + (() if schedule.is_pooled else INVARIANTS_OF_RULES):
                 invariant(job)
+            for invariant in POOLED_INVARIANTS if schedule.is_pooled else ():
+                invariant(job, partial(clean_outcome, schedule.keys))
             return then(job)
         except Exception as error:
             raise AssertionError(f"{type(error).__name__}: {error}\n{story(job)}") from error
 
 
 def story(job):
-    lines = [job.schedule.keys, *job.schedule.faults, *job.warnings]
+    lines = [job.schedule.keys, *job.schedule.faults, *job.schedule.liars, *job.warnings]
     lines += [f"server {life.rank} ended: {life.ending}" for life in job.lives]
     return f"schedule {job.schedule.seed}, tolerable: {job.schedule.is_tolerable}\n" + "\n".join(map(str, lines))
-
-
-def finished_folders(job):
-    return {rank: server_folder(job.out, rank) for rank, ending in enumerate(job.endings()) if ending == "finished"}
 
 
 def tolerable_faults_never_end_a_run(job):
@@ -142,24 +140,33 @@ def both_ends_keep_the_same_estimates(job):
 def without_faulty_workers_the_model_is_the_undisturbed_one(job):
     """With f = 0 every step has all rows. Only a worker that has lost its state may differ, and the log says so."""
     if job.config.f == 0 and job.config.servers == 1 and not any("afresh" in warning for warning in job.warnings):
-        assert summary(job.out)["model_sha256"] == undisturbed(json.dumps(job.schedule.keys)), "another model, unseen"
+        result, _ = undisturbed(json.dumps(job.schedule.keys))
+        assert summary(job.out)["model_sha256"] == result["model_sha256"], "another model, unseen"
+
+
+def clean_outcome(keys):
+    beside_the_model = ("audit", "attack", "grace", "servers", "f_servers", "agree_every", "server_attack")
+    clean = {name: value for name, value in keys.items() if name not in beside_the_model}
+    return undisturbed(json.dumps(clean | {"f": 0, "checkpoint_every": 0}, sort_keys=True))
 
 
 @cache
 def undisturbed(keys):
     with tempfile.TemporaryDirectory(dir=IN_MEMORY) as out:
-        return summary(SimulatedJob(Schedule(json.loads(keys)), Path(out)).play().out)["model_sha256"]
+        return outcome(SimulatedJob(Schedule(json.loads(keys)), Path(out)).play().out)
 
 
 INVARIANTS = (
     tolerable_faults_never_end_a_run,
     each_step_is_recorded_once,
     sound_servers_stop_together_and_for_a_reason,
-    a_resume_starts_from_a_complete_checkpoint,
     a_signal_saves_the_step,
+    both_ends_keep_the_same_estimates,
+)
+INVARIANTS_OF_RULES = (
+    a_resume_starts_from_a_complete_checkpoint,
     f_is_never_lowered_unseen,
     only_liars_are_banned_and_they_stay_out,
     an_overflow_leaves_nothing_behind,
-    both_ends_keep_the_same_estimates,
     without_faulty_workers_the_model_is_the_undisturbed_one,
 )

@@ -4,7 +4,6 @@ import json
 import logging
 import math
 import random
-from concurrent.futures import Executor, Future
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,22 +16,32 @@ from quorumsgd.config import load
 from quorumsgd.data.samples import Batch
 from quorumsgd.errors import QuorumError
 from quorumsgd.hardware.devices import torch_threads
+from quorumsgd.launch import build_server
 from quorumsgd.launch.build_server import ServerSetup, new_published_states
 from quorumsgd.launch.build_worker import as_service, build_worker
-from quorumsgd.messages import BUSY, ERROR, POLL, Delayed, Message, error_reply
+from quorumsgd.messages import BUSY, ERROR, POLL, SHARD, Delayed, Message, error_reply
 from quorumsgd.methods.base import Site
 from quorumsgd.plan.same_job import check_same_job
+from quorumsgd.ps import rollback, roster
 from quorumsgd.ps.replicas.published_states import GO, STOP, VOTE
-from quorumsgd.ps.verify import audit
+from quorumsgd.ps.verify import audit, ledger, spot_checks
+from quorumsgd.record import checkpoint
 from quorumsgd.record.callbacks import Callback
 from quorumsgd.record.checkpoint import sound_checkpoints
+from quorumsgd.record.evictions import remove_eviction, write_eviction
 from quorumsgd.record.folder import claim
 from quorumsgd.record.layout import server_folder
 from quorumsgd.streams import derive_seed
+from quorumsgd.system.files import strict_json
+from quorumsgd.system.threads import SameThread
 from quorumsgd.transport.base import StopRequest
+from tests.simulation.background import BackgroundThread, slow_audits
+from tests.simulation.disk import Disk
 from tests.simulation.estimates import noting_disagreements
+from tests.simulation.liars import LyingWorker
 from tests.simulation.network import Network, SimulatedTransport
 from tests.simulation.plugins import WATCHERS, plan_of
+from tests.simulation.rounds import Rounds
 from tests.simulation.schedule import HALTS, LIES, MISHAPS, UNHELPFUL
 from tests.simulation.scheduler import Process, Scheduler
 
@@ -40,11 +49,22 @@ log = logging.getLogger("quorumsgd")
 
 CPU = torch.device("cpu")
 RUNTIME_OPS = ("export", "restore")
+# So that ten steps are enough for undo points to be thinned out, and for a rollback to stop short of the start.
+SCALED_DOWN = [
+    (rollback, {"EVERY": 2, "RECENT": 2, "WIDER": 2}),
+    (ledger, {"LEAST_STEPS_UNDONE": 1}),
+    (spot_checks, {"CLOSING_STEPS": 2}),
+]
 
 
 def _dump_yaml(value):
     """JSON is YAML too, and a third of the time would otherwise go into writing and reading the config."""
     return json.dumps(value)
+
+
+def _compact_json(value, indent=None):
+    """A tenth of the time would go into indenting the manifests."""
+    return strict_json(value)
 
 
 def _parse_yaml(text, source):
@@ -60,17 +80,6 @@ class Life:
     stop: StopRequest
     ending: str | None = None  # "finished", "killed", or the message of its error
     spared_workers: bool = True  # by the signal that stopped it
-
-
-class _AtOnce(Executor):
-    """In place of the thread that records and evaluates."""
-
-    def __init__(self, threads):
-        pass
-
-    def submit(self, function):
-        (future := Future()).set_result(function())
-        return future
 
 
 class _Faulty:
@@ -114,10 +123,11 @@ class _Faulty:
         """A worker answers a repeated request from memory, unless it has failed."""
         faults = {fault.kind: fault for fault in self._job.faults_in_answers(self._process.name, server, request)}
         is_training = request.op not in (*RUNTIME_OPS, "forge")
-        if is_training and "long step" in faults and (request.op, request.step) not in self._computed:
+        task = request.op, request.step, request.values.get(SHARD)
+        if is_training and "long step" in faults and task not in self._computed:
             self._free_at = max(self._free_at, self._job.scheduler.time) + faults["long step"].seconds
             if "error" not in faults:
-                self._computed.add((request.op, request.step))
+                self._computed.add(task)
 
     def _answer(self, server, request):
         answered, answer = self._early_answers.pop(server, (None, None))
@@ -155,7 +165,8 @@ class SimulatedJob:
         self.scheduler = Scheduler()
         self.network = Network(self.scheduler, self._chance, self._on_request)
         self.begun, self._to_come = [], list(schedule.faults)
-        self._furthest, self._halting, self._is_healed = 0, False, False
+        self._furthest, self._halting, self.is_healed = 0, False, False
+        self.disk, self.rounds, self.first_asked_at = Disk(self.scheduler), Rounds(self), {}
         self._down_until, self._due_to_start = {}, set()
         # What the invariants look at:
         self.lives, self.workers, self.warnings = [], {}, []
@@ -169,7 +180,11 @@ class SimulatedJob:
             stack.enter_context(torch_threads(1))
             stack.enter_context(patch.multiple(load, dump_yaml=_dump_yaml, parse_yaml=_parse_yaml))
             stack.enter_context(patch.object(audit, "SECRET", random.Random(self.schedule.seed)))
+            recomputer = partial(build_server.Recomputer, secret=random.Random(self.schedule.seed))
+            stack.enter_context(patch.object(build_server, "Recomputer", recomputer))
             self.disagreements = stack.enter_context(noting_disagreements())
+            if self.schedule.is_pooled:
+                self._watch_pool(stack)
             self.plan = plan_of(self.schedule.keys)
             self.config = self.plan.config
             WATCHERS.append(watcher := partial(self._watch, self._steps_by_seed()))
@@ -181,6 +196,19 @@ class SimulatedJob:
                 self._mend_everything()
                 self._run_to_the_end()
         return self
+
+    def _watch_pool(self, stack):
+        for module, constants in SCALED_DOWN:
+            stack.enter_context(patch.multiple(module, **constants))
+        stack.enter_context(slow_audits(self.scheduler, self.schedule.audit_seconds))
+        stack.enter_context(patch.object(checkpoint, "strict_json", _compact_json))
+        stack.enter_context(self.disk.watching())
+        stack.enter_context(self.rounds.watching())
+        stack.enter_context(patch.object(roster, "write_bans", partial(self._write_bans, roster.write_bans)))
+
+    def _write_bans(self, write, folder, bans):
+        write(folder, bans)
+        self._begin_faults(lambda fault: 0 < fault.bans <= len(bans))
 
     def endings(self):
         """Return how the last process of each server has ended."""
@@ -201,7 +229,7 @@ class SimulatedJob:
         ]
 
     def crash(self, name, seconds):
-        if self._is_healed:
+        if self.is_healed:
             return
         self._down_until[name] = self.scheduler.time + seconds
         self._kill(name)
@@ -213,29 +241,44 @@ class SimulatedJob:
             is_stuck = all(life.process.frozen_until == math.inf for life in running)  # the launcher ends those
             return is_stuck and not self._halting and not any(name.startswith("server") for name in self._due_to_start)
 
-        self.scheduler.run(is_over, seconds=1000)
+        # A round waits for 100 times its patience if all the workers that it has asked say that they are computing.
+        self.scheduler.run(is_over, seconds=3000 if self.schedule.is_pooled else 1000)
 
     def _mend_everything(self):
-        self._is_healed, self.begun, self._to_come = True, [], []
+        self.is_healed, self.begun, self._to_come = True, [], []
         self._down_until.clear()
         self.network.cut_until.clear()
+        self.rounds.forget_answers()
         self._kill("server", "worker")
+        for rank in range(self.config.workers):
+            self._in_each_folder(remove_eviction, rank)
         self._start_all()
 
     def _on_request(self, request):
         self._furthest = max(self._furthest, request.step)
-        for fault in [fault for fault in self._to_come if fault.step <= self._furthest and fault.kind != "nan batch"]:
+        self.first_asked_at.setdefault(request.step, self.scheduler.time)
+        self._begin_faults(lambda fault: not fault.bans and fault.step <= self._furthest and fault.kind != "nan batch")
+
+    def _begin_faults(self, is_due):
+        for fault in list(filter(is_due, self._to_come)):
             self._to_come.remove(fault)
             if fault.kind in (*UNHELPFUL, *LIES, "long step"):
                 self.begun.append(fault)
+            elif fault.changes is not None:
+                self.disk.call_before_change(fault.changes, partial(self._bring_about, fault))
             else:
                 self.scheduler.after(fault.after, partial(self._bring_about, fault))
 
     def _bring_about(self, fault):
-        if self._is_healed:
+        if self.is_healed:
             return
         if fault.kind in HALTS:
             self._halt(fault.kind)
+            return
+        if fault.kind == "evicted":
+            rank = int(fault.target.partition("-")[2])
+            self._in_each_folder(write_eviction, rank)
+            self.scheduler.after(fault.seconds, partial(self._in_each_folder, remove_eviction, rank))
             return
         assert fault.kind in MISHAPS
         servers = [f"server-{rank}" for rank in range(self.config.servers) if fault.server in (None, rank)]
@@ -250,6 +293,12 @@ class SimulatedJob:
             elif fault.kind == "dropped connection":
                 self.network.swallow(fault.target, other)
 
+    def _in_each_folder(self, change, rank):
+        for server in range(self.config.servers):
+            folder = server_folder(self.out, server)
+            if folder.exists():
+                change(folder, rank)
+
     def _halt(self, kind):
         if self._halting or "finished" in self.endings():
             return
@@ -261,6 +310,8 @@ class SimulatedJob:
 
         def resume():
             self._kill("server")
+            if kind == "power cut" and self.schedule.is_pooled:
+                self.disk.cut_power(self.out, self._chance)
             self._halting = False
             self._start_all()
 
@@ -308,14 +359,15 @@ class SimulatedJob:
 
         def batch(number):
             inputs, targets = shard.load(number)
-            return Batch(inputs * math.nan if number in spoilt and not self._is_healed else inputs, targets)
+            return Batch(inputs * math.nan if number in spoilt and not self.is_healed else inputs, targets)
 
         def seconds(request):
             return 0.001 if request.op in RUNTIME_OPS else self._chance.uniform(0.08, 0.12)
 
         site = Site(plan.job, rank, plan.learner.copy(CPU), replace(shard, loaded_ahead=batch))
         self.workers[rank] = build_worker(plan, site, self.scheduler)
-        service = as_service(plan, self.workers[rank])
+        liars = [LyingWorker(self, self.workers[rank], liar) for liar in self.schedule.liars if liar.rank == rank]
+        service = as_service(plan, liars[0] if liars else self.workers[rank])
         self.network.listening[process.name] = process, _Faulty(self, process, service, seconds)
 
     def _start_server(self, process, rank):
@@ -330,29 +382,34 @@ class SimulatedJob:
             names = {peer: f"{role}-{peer}" for peer in range(count) if f"{role}-{peer}" != process.name}
             return SimulatedTransport(self.network, process, rank, names)
 
+        def thread(_):
+            if self.schedule.is_pooled:
+                return BackgroundThread(self.scheduler, self.schedule.background_seconds)
+            return SameThread()
+
         try:
             with claim(self.out, config, [rank], True, partial(check_same_job, plan)) as starts:
                 workers = dial("worker", config.workers)
-                setup = ServerSetup(plan, rank, starts[rank], CPU, life.stop, Callback(), workers, background=_AtOnce)
+                setup = ServerSetup(plan, rank, starts[rank], CPU, life.stop, Callback(), workers, background=thread)
                 if config.servers > 1:
                     published = new_published_states(plan, starts[rank], self.scheduler)
                     self.network.listening[process.name] = process, _Faulty(self, process, published, lambda _: 0)
                     setup = replace(setup, servers=dial("server", config.servers), published=published)
-                else:
+                elif not self.schedule.is_pooled:
                     self._note_resume(starts[rank])
                 setup.run()
             life.ending = "finished"
         except QuorumError as error:
             life.ending = str(error)
             if error.exit_status == 130 and config.servers == 1 and life.spared_workers:
-                saved = [checkpoint.step for checkpoint in self._checkpoints()]
+                saved = [each.step for each in self._checkpoints()]
                 self.signalled_at.append((int(str(error).split()[3].rstrip(".")), max(saved, default=0)))
         self.scheduler.after(0, partial(self.network.crash, process))
         if self.endings().count("finished") == config.f_servers + 1:
             self.scheduler.after(config.deadline, partial(self._dismiss_workers, len(self.lives)))
 
     def _dismiss_workers(self, lives):
-        if not self._is_healed and len(self.lives) == lives:
+        if not self.is_healed and len(self.lives) == lives:
             self._kill("worker")
 
     def _checkpoints(self):
@@ -360,11 +417,11 @@ class SimulatedJob:
 
     def _note_resume(self, start):
         lacking = {}
-        for checkpoint in self._checkpoints():
-            _, ranks = self.rule_calls.get((0, checkpoint.step, "rule"), (0, []))
+        for each in self._checkpoints():
+            _, ranks = self.rule_calls.get((0, each.step, "rule"), (0, []))
             keeps_state = self.config.worker_momentum > 0 and not self.config.audit
-            saved = {rank for rank in ranks if checkpoint.worker_state(rank)}
-            lacking[checkpoint.step] = set(ranks) - saved if keeps_state else set()
+            saved = {rank for rank in ranks if each.worker_state(rank)}
+            lacking[each.step] = set(ranks) - saved if keeps_state else set()
         if start.checkpoints:
             self.resumes.append((start.checkpoints[0].step, lacking))
 
@@ -379,3 +436,7 @@ class SimulatedJob:
     def _keep_warning(self, record):
         if task := self.scheduler.current:
             self.warnings.append(f"{self.scheduler.time:7.2f} {task.process.name}: {record.getMessage()}")
+
+
+def finished_folders(job):
+    return {rank: server_folder(job.out, rank) for rank, ending in enumerate(job.endings()) if ending == "finished"}

@@ -29,7 +29,8 @@ class _Thread:
     def __init__(self):
         self.turn, self.body = threading.Lock(), None
         self.turn.acquire()
-        threading.Thread(target=self._serve, daemon=True).start()
+        self.real = threading.Thread(target=self._serve, daemon=True)
+        self.real.start()
 
     def _serve(self):
         while self.turn.acquire():
@@ -51,6 +52,11 @@ class Scheduler(Clock):
 
     def now(self):
         return self.time
+
+    def running(self):
+        """Return the task that calls this, or None if an action does."""
+        task = self.current
+        return task if task and task.thread.real is threading.current_thread() else None
 
     def condition(self):
         return _Condition(self)

@@ -15,8 +15,8 @@ from quorumsgd.ps.replicas.stop_vote import agree_on_stop
 from quorumsgd.record.checkpoint import sound_checkpoints
 from quorumsgd.record.layout import server_folder
 from tests.commands import metrics, summary
-from tests.simulation.invariants import check, finished_folders
-from tests.simulation.job import SimulatedJob
+from tests.simulation.invariants import check
+from tests.simulation.job import SimulatedJob, finished_folders
 from tests.simulation.schedule import Fault, Schedule
 
 ALONE = {"workers": 3, "f": 1, "min_f": 0, "steps": 20, "checkpoint_every": 3}

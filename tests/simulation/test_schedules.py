@@ -13,7 +13,7 @@ from quorumsgd.transport import caller
 from quorumsgd.worker import worker
 from tests.commands import events, metrics, summary
 from tests.simulation.invariants import check, story
-from tests.simulation.schedule import Fault, Schedule, draw
+from tests.simulation.schedule import Fault, Schedule, draw, draw_with_rule
 
 SEEDS = range(200)
 FOUR = {"workers": 3, "f": 1, "min_f": 0, "servers": 4, "f_servers": 1}
@@ -27,20 +27,20 @@ def test_no_schedule_breaks_an_invariant(first):
 
 @pytest.mark.parametrize("seed", [261, 750, 781, 1535, 2403])
 def test_schedules_in_which_servers_resume_out_of_step(seed):
-    check(draw(seed))
+    check(draw_with_rule(seed))
 
 
 @pytest.mark.parametrize("seed", [1224, 2381])
 def test_schedules_in_which_a_worker_restarts_between_the_two_questions_of_step_1(seed):
-    assert "starts afresh at step 1" in check(draw(seed), story)
+    assert "starts afresh at step 1" in check(draw_with_rule(seed), story)
 
 
 def test_a_schedule_in_which_one_auditing_server_sets_out_before_the_others_have_seen_it():
-    assert check(draw(7855), story).count("ended: finished") == 3
+    assert check(draw_with_rule(7855), story).count("ended: finished") == 3
 
 
 def test_a_restore_that_failed_is_not_made_up_for_between_the_two_questions_of_a_step():
-    assert "afresh" not in check(draw(7202), story)
+    assert "afresh" not in check(draw_with_rule(7202), story)
 
 
 def test_a_seed_decides_all_that_happens():
@@ -75,7 +75,7 @@ def has(*kinds):
 def test_putting_a_fault_back_breaks_an_invariant(monkeypatch, owner, name, faulty, could_show_it, message):
     monkeypatch.setattr(owner, name, faulty)
     with pytest.raises(AssertionError, match=message):
-        for schedule in filter(could_show_it, map(draw, SEEDS)):
+        for schedule in filter(could_show_it, map(draw_with_rule, SEEDS)):
             check(schedule)
 
 
@@ -94,7 +94,7 @@ def test_a_worker_that_takes_each_of_its_replies_for_counted_breaks_an_invariant
 
 @pytest.mark.parametrize("seed", [3374, 9649], ids=["back to the checkpoint of step 0", "a long step under a vote"])
 def test_a_schedule_that_once_failed_holds(seed):
-    assert check(draw(seed), lambda job: job.endings()[0]) == "finished"
+    assert check(draw_with_rule(seed), lambda job: job.endings()[0]) == "finished"
 
 
 def played(keys, *faults):
