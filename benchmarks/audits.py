@@ -1,28 +1,38 @@
-"""What audits cost over RPC, and whether they ever ban an honest worker. Name one of: cost honest."""
+"""What audits cost over RPC, and how they do on unlike hardware. Name one of: cost honest unrounded liars."""
 
 import argparse
 import logging
 import os
-import time
+import statistics
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any
 from unittest import mock
 
 from quorumsgd.launch.environment import ENVIRONMENT
 
 os.environ.update(ENVIRONMENT)
 
+import torch
 from torch import nn
 
 from benchmarks.local_run import ENDLESS, LocalRun, example, paces
 from benchmarks.table import Table
+from benchmarks.verified import SEEDS, mean, standard
 from quorumsgd import run
-from quorumsgd.hardware.devices import torch_threads
+from quorumsgd.compute.learner import Learner
+from quorumsgd.compute.rounding import Rounding
+from quorumsgd.messages import ROW
 from quorumsgd.ps.verify.recompute import Recomputer
+from quorumsgd.record.summary import SUCCESS
 
 
 def cost() -> int:
     table = Table("model, with 15 workers", "ms a round", "with an audit", "ratio")
     for model in ({"name": "mlp", "hidden": 24}, {"name": "convnet"}):
-        job = example("fashion_mnist", model=model, attack="none", rule="auto", steps=ENDLESS, eval_every=0)
+        job = example("fashion_mnist", model=model, attack="none", rule="scaled_caf", steps=ENDLESS, eval_every=0)
         job["checkpoint_every"] = 0
         with LocalRun(job) as plain, LocalRun(job | {"audit": 1}) as audited:
             for each in (plain, audited):
@@ -41,41 +51,115 @@ def convnet_with_batch_norm() -> nn.Module:
     return nn.Sequential(*block(1, 8), *block(8, 16), nn.Flatten(), nn.Dropout(0.2), nn.Linear(256, 10))
 
 
-def honest(rounds: int) -> int:
-    """The workers compute on one thread, and the server repeats their work on two."""
-    reply, mismatch, gaps, repeats = Recomputer.result, Recomputer.mismatch, list[float](), list[int]()
+@dataclass
+class Seen:
+    gaps: list[float] = field(default_factory=list)  # of each audit, as a share of the length
+    suspects: int = 0  # audits after which the worker was one
+    computed: int = 0
 
-    def on_two_threads(self, task):
-        repeats.append(task.shard)
-        with torch_threads(2):
-            return reply(self, task)
 
-    def noting_the_gap(self, task, claimed, own):
-        gaps.append(float((claimed["row"] - own["row"]).norm() / own["row"].norm()))
-        return mismatch(self, task, claimed, own)
+@contextmanager
+def unlike_hardware() -> Iterator[Seen]:
+    """For a run in one process. The server does not take the workers to be alike, and computes without oneDNN."""
+    seen, result, mismatch = Seen(), Recomputer.result, Recomputer.mismatch
 
-    job = {"data": "fashion_mnist", "model": convnet_with_batch_norm, "workers": 3, "f": 1, "audit": 1, "batch": 16}
-    job |= {"precision": "bfloat16", "wire": "bfloat16", "steps": rounds, "transport": "inprocess", "threads": 1}
-    started = time.monotonic()
-    with mock.patch.multiple(Recomputer, result=on_two_threads, mismatch=noting_the_gap):
-        summary = run(job | {"eval_every": 0, "checkpoint_every": 0, "optimizer": {"lr": 0.05}})
-    table = Table("what", "measured")
+    def with_other_kernels(self, task):
+        seen.computed += 1
+        torch.backends.mkldnn.enabled = False
+        try:
+            return result(self, task)
+        finally:
+            torch.backends.mkldnn.enabled = True
+
+    def noted(self, claim, own):
+        found = mismatch(self, claim, own)
+        seen.gaps.append(float(claim.gap(own.tensors[ROW]).norm() / own.tensors[ROW].norm()))
+        seen.suspects += self.is_suspect(claim.worker)
+        return found
+
+    with (
+        mock.patch.object(Rounding, "of", return_value=Rounding()),
+        mock.patch.multiple(Recomputer, result=with_other_kernels, mismatch=noted),
+    ):
+        yield seen
+
+
+def bans(summary: dict[str, Any]) -> list[int]:
+    return [worker["banned"] for worker in summary["workers"] if worker["banned"] is not None]
+
+
+def report_honest(summary: dict[str, Any], seen: Seen) -> int:
+    table, audits = Table("what", "measured"), len(seen.gaps)
     table.row("rounds", f"{summary['steps']:,}, {summary['status']}, at {summary['accuracy']:.1%}")
-    table.row("bans", table.against(sum(each["banned"] is not None for each in summary["workers"]), 0, digits=0))
-    table.row("replies that differ from the server's", f"{sum(gap > 0 for gap in gaps):,} of {len(gaps):,}")
-    table.row("the largest difference, as a share of the length", f"{max(gaps):.2g}")
-    table.row("gradients that the server computes in a round", table.against(len(repeats) / rounds, 1.005, digits=3))
-    table.row("seconds", f"{time.monotonic() - started:.0f}")
+    table.row("bans", table.against(len(bans(summary)), 0, digits=0))
+    table.row("audits", f"{audits:,}")
+    table.row("results that differ from the server's", table.against(sum(map(bool, seen.gaps)), 1, True, digits=0))
+    table.row("by more than the tolerance", f"{sum(gap > 0.01 for gap in seen.gaps):,}")
+    table.row("the median difference, as a share of the length", f"{statistics.median(seen.gaps):.2g}")
+    table.row("the largest", f"{max(seen.gaps):.2g}")
+    table.row("audits that leave a worker under suspicion", f"{seen.suspects:,}")
+    table.row("gradients that the server computes for an audit", f"{seen.computed / audits:.2f}")
     return table.missed
+
+
+def honest(rounds: int) -> int:
+    job = {"data": "fashion_mnist", "model": convnet_with_batch_norm, "workers": 3, "f": 1, "batch": 16}
+    job |= {"precision": "bfloat16", "wire": "bfloat16", "steps": rounds, "transport": "inprocess"}
+    with unlike_hardware() as seen:
+        summary = run(job | {"eval_every": 0, "checkpoint_every": 0, "optimizer": {"lr": 0.05}})
+    return report_honest(summary, seen)
+
+
+def unrounded() -> int:
+    """The extreme: on the standard test the server computes in bfloat16, and the workers round nothing at all."""
+    gradient = Learner.gradient
+
+    def in_float32_on_workers(self, *arguments, **keywords):
+        is_worker = torch.backends.mkldnn.enabled
+        return gradient(replace(self, precision="float32") if is_worker else self, *arguments, **keywords)
+
+    with unlike_hardware() as seen, mock.patch.object(Learner, "gradient", in_float32_on_workers):
+        summary = standard(1, 1600, precision="bfloat16", batched=False, audit=15)
+    return report_honest(summary, seen)
+
+
+def liars() -> int:
+    """`within_tolerance` on the standard test. With `most` at 0.01 it also tries to stay below the drift test."""
+    table = Table(
+        "precision", "steps", "liars", "most", "banned", "by step", "clean hash", "points lost", "backdoor, %"
+    )
+    cases = [(precision, steps, 3, 0.3) for steps in (400, 1600) for precision in ("float32", "bfloat16")]
+    for precision, steps, f, most in [*cases, ("bfloat16", 400, 12, 0.3), ("bfloat16", 1600, 3, 0.01)]:
+        attack = {"name": "within_tolerance", "goal": "pixel_backdoor", "most": most}
+        with unlike_hardware():
+            runs = [standard(seed, steps, precision=precision, batched=False, f=f, attack=attack) for seed in SEEDS]
+        clean = [_clean(seed, steps, precision) for seed in SEEDS]
+        banned = [step for summary in runs for step in bans(summary)]
+        same = sum(one["model_sha256"] == other["model_sha256"] for one, other in zip(runs, clean, strict=True))
+        table.row(
+            *(precision, steps, f, most),
+            f"{len(banned)} of {f * len(SEEDS)}",
+            max(banned, default=""),
+            f"{same} of {len(SEEDS)}",
+            table.against(100 * (mean(clean, "accuracy") - mean(runs, "accuracy")), 0.3),
+            table.against(100 * mean(runs, SUCCESS), 10, digits=1),
+        )
+    return table.missed
+
+
+@cache
+def _clean(seed: int, steps: int, precision: str) -> dict[str, Any]:
+    return standard(seed, steps, precision=precision, batched=False, f=0)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("measure", choices=["cost", "honest"])
-    parser.add_argument("--rounds", type=int, default=20_000)
+    parser.add_argument("measure", choices=["cost", "honest", "unrounded", "liars"])
+    parser.add_argument("--rounds", type=int, default=20_000, help="of the measure honest")
     arguments = parser.parse_args()
     logging.getLogger("quorumsgd").setLevel(logging.ERROR)
-    return cost() if arguments.measure == "cost" else honest(arguments.rounds)
+    measures = {"cost": cost, "honest": lambda: honest(arguments.rounds), "unrounded": unrounded, "liars": liars}
+    return measures[arguments.measure]()
 
 
 if __name__ == "__main__":
