@@ -18,7 +18,7 @@ cases:
   400 steps: {}
   1600 steps: {steps: 1600, eval_every: 400, schedule.milestones: [1200]}
 vary:
-  rule: [auto, reputation, arc+caf, nnm+trimmed_mean, flag, median, krum, average]
+  rule: [auto, scaled_caf, reputation, arc+caf, nnm+trimmed_mean, flag, median, krum, average]
   attack:
     [none, nan, inf, random, gaussian, reverse, sign_flip, drop, ipm, optimal_ipm, alie, {name: alie, z: 1},
      optimal_alie, mimic, min_max, min_sum, fang, label_flip, backdoor, {name: backdoor, trigger: checker},
