@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -20,7 +20,7 @@ from torch import nn
 
 from benchmarks.local_run import ENDLESS, LocalRun, example, paces
 from benchmarks.table import Table
-from benchmarks.verified import SEEDS, mean, standard
+from benchmarks.verified import SEEDS, STANDARD, mean, standard
 from quorumsgd import run
 from quorumsgd.compute.learner import Learner
 from quorumsgd.compute.rounding import Rounding
@@ -123,43 +123,42 @@ def unrounded() -> int:
     return report_honest(summary, seen)
 
 
-def liars() -> int:
-    """`within_tolerance` on the standard test. With `most` at 0.01 it also tries to stay below the drift test."""
-    table = Table(
-        "precision", "steps", "liars", "most", "banned", "by step", "clean hash", "points lost", "backdoor, %"
-    )
-    cases = [(precision, steps, 3, 0.3) for steps in (400, 1600) for precision in ("float32", "bfloat16")]
-    for precision, steps, f, most in [*cases, ("bfloat16", 400, 12, 0.3), ("bfloat16", 1600, 3, 0.01)]:
-        attack = {"name": "within_tolerance", "goal": "pixel_backdoor", "most": most}
+def liars(steps: int, seeds: list[int], precisions: list[str], most: float) -> int:
+    """`within_tolerance` on the standard test. A low `most` keeps it near what the drift test allows."""
+    table = Table("precision", "liars banned", "by step", "the clean hash", "points lost", "backdoor, %")
+    attack = {"name": "within_tolerance", "goal": "pixel_backdoor", "most": most}
+    for precision in precisions:
+        job = partial(standard, steps=steps, precision=precision, batched=False)
         with unlike_hardware():
-            runs = [standard(seed, steps, precision=precision, batched=False, f=f, attack=attack) for seed in SEEDS]
-        clean = [_clean(seed, steps, precision) for seed in SEEDS]
+            runs = [job(seed, attack=attack) for seed in seeds]
+        clean = [job(seed, f=0) for seed in seeds]
         banned = [step for summary in runs for step in bans(summary)]
         same = sum(one["model_sha256"] == other["model_sha256"] for one, other in zip(runs, clean, strict=True))
         table.row(
-            *(precision, steps, f, most),
-            f"{len(banned)} of {f * len(SEEDS)}",
+            precision,
+            f"{len(banned)} of {STANDARD['f'] * len(seeds)}",
             max(banned, default=""),
-            f"{same} of {len(SEEDS)}",
+            f"{same} of {len(seeds)}",
             table.against(100 * (mean(clean, "accuracy") - mean(runs, "accuracy")), 0.3),
             table.against(100 * mean(runs, SUCCESS), 10, digits=1),
         )
     return table.missed
 
 
-@cache
-def _clean(seed: int, steps: int, precision: str) -> dict[str, Any]:
-    return standard(seed, steps, precision=precision, batched=False, f=0)
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("measure", choices=["cost", "honest", "unrounded", "liars"])
-    parser.add_argument("--rounds", type=int, default=20_000, help="of the measure honest")
-    arguments = parser.parse_args()
+    measures = parser.add_subparsers(required=True)
+    options = {each: measures.add_parser(each.__name__) for each in (cost, honest, unrounded, liars)}
+    for measure, own in options.items():
+        own.set_defaults(measure=measure)
+    options[honest].add_argument("--rounds", type=int, default=20_000)
+    options[liars].add_argument("--steps", type=int, default=400)
+    options[liars].add_argument("--seeds", type=int, nargs="+", default=SEEDS)
+    options[liars].add_argument("--precisions", nargs="+", default=["float32", "bfloat16"])
+    options[liars].add_argument("--most", type=float, default=0.3, help="the longest lie, as a share of the length")
+    arguments = vars(parser.parse_args())
     logging.getLogger("quorumsgd").setLevel(logging.ERROR)
-    measures = {"cost": cost, "honest": lambda: honest(arguments.rounds), "unrounded": unrounded, "liars": liars}
-    return measures[arguments.measure]()
+    return arguments.pop("measure")(**arguments)
 
 
 if __name__ == "__main__":
