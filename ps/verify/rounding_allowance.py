@@ -100,7 +100,8 @@ class Allowance:
             raise Halted(
                 f"at step {task.step}, the server computed the result for shard {task.shard} twice and got two "
                 "results, so it cannot audit this job.\nMake the data, the model and the loss draw only from the "
-                "seeded generators and keep state only in buffers, then add --resume. Or start a run with audit: false."
+                "seeded generators and keep state only in buffers, then add --resume. "
+                "Or start a new run with audit: false."
             )
         return again
 

@@ -53,6 +53,13 @@ def test_a_lie_of_five_percent_is_found_and_never_reaches_the_model(keys, tmp_pa
     assert slight["model_sha256"] == run(job | {"attack": {"name": lies_from, "factor": -50}})["model_sha256"]
 
 
+def test_a_suspect_is_audited_in_every_round_until_its_drift_bans_it(monkeypatch, tmp_path):
+    draws = iter([[0]] * 4)
+    monkeypatch.setattr(audit.SECRET, "sample", lambda ranks, count: next(draws, ranks[-1:]))
+    job = PLAIN | {"attack": "within_tolerance", "audit": {"tolerance": 0.02}, "steps": 20}
+    assert bans(run(job, tmp_path)).keys() == {0} and "in one direction" in events(tmp_path, "banned")[0]["detail"]
+
+
 def test_a_difference_within_the_tolerance_passes():
     attack = {"name": lies_from, "factor": 1.05}
     assert not bans(run(PLAIN | {"attack": attack, "audit": {"replies": 5, "tolerance": 0.06}}))
