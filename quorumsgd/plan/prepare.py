@@ -178,7 +178,7 @@ def _plan(
     # Find the plug-ins, and see that they combine.
     attacks = choose_attacks(config)
     chosen = {key: _choose(config, key) for key in _SINGLE_KEYS}
-    method, codec = _method(chosen["method"], config.workers), _codec(chosen["compress"], config.optimizer)
+    method, codec = _method(chosen["method"], config.workers), _codec(chosen["compress"])
     merge = model_chain(config)
     undecided = _spelled_out(config, chosen, attacks, merge)
     parts = _parts(undecided, method, codec, attacks)
@@ -219,6 +219,7 @@ def _plan(
         # Let the defences, the method and the attacks look at the whole job.
         if config.balance_classes:
             check_balancing(config, data, shares, learner)
+        _warn_of_sparse_codec(config, codec)
         if config.audits:
             check_enough_replies(job, method)
             memo("repeatable", config, ["optimizer", "split"], partial(check_repeatable, job))
@@ -299,18 +300,28 @@ def _method(choice: ChosenPlugin, workers: int) -> Method:
     return method
 
 
-def _codec(choice: ChosenPlugin, optimizer: Plugin) -> Codec | None:
+def _codec(choice: ChosenPlugin) -> Codec | None:
     codec, name = choice(), choice.entry.name
     if codec is None and choice.entry.built_in:
         return None
     if not isinstance(codec, Codec):
         raise InputError(f"compress {name} is not a codec. See `quorumsgd list codecs`.")
-    if codec.is_sparse and optimizer.options.get("momentum"):
-        log.warning(
-            f"compress {name} leaves most of each row many rounds old, and with the optimizer's momentum the run may "
-            "blow up. Use int4, or sgd without momentum."
-        )
     return codec
+
+
+def _warn_of_sparse_codec(config: Resolved, codec: Codec | None) -> None:
+    if codec is None or not codec.is_sparse:
+        return
+    problem = f"compress {config.compress.name} leaves most of each row many rounds old"
+    if config.optimizer.options.get("momentum"):
+        log.warning(
+            f"{problem}, and with the optimizer's momentum the run may blow up. Use int4, or sgd without momentum."
+        )
+    elif config.has_stateless_workers and config.worker_momentum:
+        log.warning(
+            f"{problem}, which costs accuracy where workers keep no momentum, as under the default rule or an audit. "
+            "Use sign or int4, or name a rule."
+        )
 
 
 def _spelled_out(
