@@ -8,7 +8,7 @@ from quorumsgd import QuorumError, run
 from tests.commands import events, summary
 from tests.runs.jobs import ENDLESS, cluster, start_server, start_workers, undisturbed
 
-JOB = {"workers": 3, "f": 1, "steps": 5}
+JOB = {"workers": 3, "f": 1, "rule": "scaled_caf", "steps": 5}
 FAILS_AT_3 = "def attack(gradient, step):\n    return -gradient * (1 / (step != 3))\n"
 
 
