@@ -23,6 +23,7 @@ log = logging.getLogger("quorumsgd")
 
 REPEATS = 2  # before a ban for a gap that might be rounding, since a kernel may vary only now and then
 DRIFT_SHARE = 0.1  # of the tolerance, by which gaps may point one way for good
+SHOWN_BY_A_CODE = 0.1  # about what a gap keeps of a small change, since most of that leaves the code as it is
 
 
 @dataclass
@@ -37,12 +38,14 @@ class Recomputer:
     link: PlainLink
     tolerance: float
     rounding: Rounding = Rounding()  # the executor's
+    has_codec: bool = False
     secret: random.Random = field(default_factory=random.SystemRandom)  # workers know the run's seed
 
     def __post_init__(self) -> None:
         self._may_ask_for_same_bits = self.tolerance <= USUAL_TOLERANCE  # a wider one is the user's way out
         self._least_drift = max(DRIFT_SHARE * self.tolerance, jitter_of(self.learner) / 2)
-        self._drift, self._sketcher = Drift(self._least_drift, self.secret), Sketcher(self.secret)
+        shown = SHOWN_BY_A_CODE if self.has_codec else 1
+        self._drift, self._sketcher = Drift(shown * self._least_drift, self.secret), Sketcher(self.secret)
 
     def result(self, task: Task) -> Result:
         """Return the honest result, as it would arrive without a codec."""

@@ -22,7 +22,7 @@ def recomputer(rounding=UNLIKE, tolerance=0.01, secret=0, **keys):
     plan = prepare(Config(**JOB | keys))
     learner = plan.learner.copy(torch.device("cpu"))
     executor = MethodExecutor(plan.method, lambda rank: Site(plan.job, rank, learner, plan.shard(rank)))
-    return plan, Recomputer(executor, learner, plan.plain_link, tolerance, rounding, random.Random(secret))
+    return plan, Recomputer(executor, learner, plan.plain_link, tolerance, rounding, secret=random.Random(secret))
 
 
 def claim(task, result, worker=0):
