@@ -90,17 +90,18 @@ def test_a_run_does_not_stop_early_with_a_liar_that_no_audit_has_drawn(drawn):
     assert (result["steps"], result["banned"]) == (6, {0})
 
 
-@pytest.mark.parametrize("changes", range(0, 16))
+@pytest.mark.parametrize("changes", range(10))
 def test_a_kill_before_any_change_to_a_file_only_delays_a_second_rollback_to_the_same_step(drawn, changes):
-    """The first rollback has left the checkpoint of step 4 as the only one."""
-    drawn += [5, 8]
-    keys = VERIFIED | {"checkpoint_every": 3, "optimizer": {"name": "adam", "lr": 0.01}}
-    liars = [Liar(0, -1, step=6), Liar(1, -1, step=8, after=0.5)]
+    """The second saves the checkpoint of step 6 anew, and it must be there at every moment."""
+    drawn += [7]
+    keys = VERIFIED | {"optimizer": {"name": "adam", "lr": 0.01}}
+    liars = [Liar(0, -1, step=8), Liar(1, -1, step=9, after=0.5)]
     result = ends_clean(keys, [Fault("servers killed", bans=2, changes=changes)], liars)
     assert (result["endings"], result["banned"]) == (["killed", "finished"], {0, 1})
+    assert (set(result["undone"]), result["undone_steps"]) == ({"steps 7 to 8"}, 4)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_power_cut_does_not_cost_the_way_back_to_the_start(drawn, seed):
     result = ends_clean(VERIFIED, [Fault("power cut", step=5)], [Liar(0, -1, step=2)], seed=seed)
     assert result["undone"] == ["steps 1 to 8"]

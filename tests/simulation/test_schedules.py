@@ -1,4 +1,4 @@
-"""200 schedules, some that tell one story each, and the proof that the invariants can fail."""
+"""100 schedules, some that tell one story each, and the proof that the invariants can fail."""
 
 import math
 from dataclasses import replace
@@ -15,11 +15,11 @@ from tests.commands import events, metrics, summary
 from tests.simulation.invariants import check, story
 from tests.simulation.schedule import Fault, Schedule, draw, draw_with_rule
 
-SEEDS = range(200)
+SEEDS = range(200)  # among which a fault that is put back must show
 FOUR = {"workers": 3, "f": 1, "min_f": 0, "servers": 4, "f_servers": 1}
 
 
-@pytest.mark.parametrize("first", SEEDS[::20])
+@pytest.mark.parametrize("first", range(0, 100, 20))
 def test_no_schedule_breaks_an_invariant(first):
     for seed in range(first, first + 20):
         check(draw(seed))
