@@ -38,9 +38,9 @@ def counts_of_a_step(stand_in, **keys):
 @pytest.mark.parametrize(
     ("rule", "attack"),
     [
-        *[("auto", each) for each in ("none", "nan", "gaussian", "label_flip", "min_max", "slow_flip")],
-        ("auto", {"name": "stale", "lag": 1}),
-        *[("auto", each) for each in ("optimal_alie", "optimal_ipm", "optimal_shift")],
+        *[("scaled_caf", each) for each in ("none", "nan", "gaussian", "label_flip", "min_max", "slow_flip")],
+        ("scaled_caf", {"name": "stale", "lag": 1}),
+        *[("scaled_caf", each) for each in ("optimal_alie", "optimal_ipm", "optimal_shift")],
         *[(each, "optimal_alie") for each in ("median", "krum", "nnm+trimmed_mean", "flag", "centered_clipping")],
         ("reputation", "optimal_shift"),
         ("krum", "fang"),

@@ -74,7 +74,8 @@ def test_each_rule(check_training, rule):
 
 @pytest.mark.parametrize("attack", built_in(ATTACKS))
 def test_each_attack(check_training, attack):
-    job = JOB | {"attack": attack} | ({"model": with_batch_norm} if attack == "poison_buffers" else {})
+    job = JOB | {"attack": attack, "audit": False}  # an audit would keep the attack's rows out of the model
+    job |= {"model": with_batch_norm} if attack == "poison_buffers" else {}
     check_training(job, draws=attack in DRAWING, expected_rejections=[0] if attack in MALFORMED else [])
 
 
@@ -83,9 +84,12 @@ def test_several_servers_under_each_server_attack(check_training, attack):
     check_training(JOB | {"servers": 4, "f_servers": 1, "server_attack": attack}, draws=attack in DRAWING)
 
 
-@pytest.mark.parametrize("name", METHODS)
-def test_each_method(check_training, name):
-    job = JOB | {"attack": "ipm"} | METHODS[name] | {"steps": 3}
+@pytest.mark.parametrize(
+    ("name", "audit"),
+    [*((name, False) for name in METHODS), *((name, "auto") for name in METHODS if "gan" not in name)],
+)
+def test_each_method(check_training, name, audit):
+    job = JOB | {"attack": "ipm", "audit": audit} | METHODS[name] | {"steps": 3}
     # The trusting jobs draw noise on the CPU and dropout on the device, which on the CPU is one stream.
     check_training(job, draws="gan" in name or name == "qudio", comparable=name not in TRUSTING)
 
@@ -111,8 +115,9 @@ def test_every_small_model_is_tried():
     [{"batched": True}, {"wire": "bfloat16"}, {"accumulate": 2}, {"optimizer": {"name": "adam", "eps": 1e-4}}],
     ids=str,
 )
-def test_other_ways_to_make_a_step(check_training, keys):
-    check_training(JOB | {"attack": "alie"} | keys)
+@pytest.mark.parametrize("audit", [False, "auto"])
+def test_other_ways_to_make_a_step(check_training, keys, audit):
+    check_training(JOB | {"attack": "alie", "audit": audit} | keys)
 
 
 @pytest.mark.parametrize("batched", [False, True])

@@ -45,8 +45,14 @@ def test_the_chances_are_hypergeometric(workers, faulty_share, drawn_share):
     ],
 )
 def test_a_rounds_f_is_the_least_that_one_draw_in_a_hundred_exceeds(keys, round_f, warning, caplog):
-    assert prepare(load_config(TENTH | keys)).config.round_f == round_f
+    assert prepare(load_config(TENTH | {"audit": False} | keys)).config.round_f == round_f
     assert warning in caplog.text if warning else "of the rounds" not in caplog.text
+
+
+def test_the_verified_mean_has_no_f_of_a_round_and_takes_a_draw_of_attackers_alone():
+    job = TENTH | {"workers": 10, "steps": 12, "method": TENTH["method"] | {"fraction": 0.2}}
+    attacked = run(job | {"f": 9, "attack": "sign_flip"})
+    assert attacked["model_sha256"] == run(job | {"f": 0})["model_sha256"] and not attacked.get("steps_over_f")
 
 
 def test_rounds_with_more_attackers_than_f_are_reported_also_across_a_resume(tmp_path):
@@ -88,7 +94,7 @@ def test_a_draw_with_too_many_faulty_workers_calls_others(keys, tmp_path):
 )
 def test_what_cannot_work_is_refused(keys, message):
     with pytest.raises(QuorumError, match=message):
-        prepare(load_config(TENTH | keys))
+        prepare(load_config(TENTH | {"audit": False} | keys))
 
 
 def local_change(plan, model, rank, step, steps, proximal=0.0):

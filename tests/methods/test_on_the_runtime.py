@@ -16,6 +16,7 @@ from tests.runs.jobs import ENDLESS, undisturbed
 from tests.runs.training import with_batch_norm
 
 HERE = {"transport": "inprocess"}
+RULE = {"audit": False}  # the workers then keep a state, and the attackers stay
 
 
 def test_every_method_is_tried_here():
@@ -26,9 +27,12 @@ def test_every_method_is_tried_here():
     }  # see test_cross_device
 
 
-@pytest.mark.parametrize("name", JOBS | TRUSTING)
+KILLED = JOBS | TRUSTING | {f"{name} under a rule": JOBS[name] | RULE for name in ("diloco", "sampa", "cd_grab")}
+
+
+@pytest.mark.parametrize("name", KILLED)
 def test_one_model_in_process_over_rpc_and_after_a_resume_and_then_a_worker_is_killed(commands, tmp_path, name):
-    job, out = {"attack": "optimal_ipm", "patience": 10} | (JOBS | TRUSTING)[name], tmp_path / "out"
+    job, out = {"attack": "optimal_ipm", "patience": 10} | KILLED[name], tmp_path / "out"
     if name == "sampa in pairs":  # so that it has a row to spare
         job["workers"] = 8
     commands.start("run", commands.config(**job), "--out", out, "--set", "steps=5").succeeds()
@@ -45,14 +49,14 @@ def test_one_model_in_process_over_rpc_and_after_a_resume_and_then_a_worker_is_k
 
 
 @pytest.mark.parametrize("name", [name for name in JOBS if name != "dp_fedavg"])  # which has only the average
-def test_an_attack_ruins_the_average_and_the_default_recovers(name):
+def test_an_attack_ruins_the_average_and_the_default_rule_recovers(name):
     is_gan, steps = "gan" in name, {"md_gan": 250, "fegan": 120, "qudio": 40}.get(name, 80)
     job = JOBS[name] | HERE | {"steps": steps, "eval_every": 0, "checkpoint_every": 0}
     if name == "qudio":
         job["model"] = "qudio"
     attack = {"name": "reverse", "scale": 30}
     clean, ruined = run(job | {"rule": "average"}), run(job | {"rule": "average", "attack": attack})
-    defended = run(job | {"attack": attack})
+    defended = run(job | RULE | {"attack": attack})
     if is_gan:
         assert not (ruined["frechet"] or 1e9) < 2 * clean["frechet"] and defended["frechet"] < 1.5 * clean["frechet"]
     else:
@@ -69,8 +73,9 @@ def test_each_kind_of_attack_fits_each_form_of_reply(name, attack):
 
 
 @pytest.mark.parametrize("name", ["local_sgd", "diloco", "sam", "sampa", "sampa in pairs", "d_rr"])
-def test_four_servers_with_a_liar_give_one_servers_model(name):
-    job = JOBS[name] | {"attack": "reverse"}
+@pytest.mark.parametrize("defence", [{}, RULE], ids=["verified", "rule"])
+def test_four_servers_with_a_liar_give_one_servers_model(name, defence):
+    job = JOBS[name] | defence | {"attack": "reverse"}
     assert undisturbed(job, servers=4, f_servers=1, server_attack="reverse") == undisturbed(job)
 
 
@@ -107,13 +112,16 @@ def test_a_round_that_fails_halfway_leaves_nothing_behind(tmp_path, name, monkey
     ("keys", "message"),
     [
         ({"method": "local_sgd", "worker_momentum": 0.9}, "Set worker_momentum to 0"),
-        ({"method": {"name": "local_sgd", "fraction": 0.5}, "f": 2, "round_f": 2}, "rows of 4 workers.*needs 5"),
+        (
+            {"method": {"name": "local_sgd", "fraction": 0.5}, "f": 2, "round_f": 2, **RULE},
+            "rows of 4 workers.*needs 5",
+        ),
         ({"method": "dp_fedavg", "rule": "average", "compress": "int4"}, "which epsilon does not count"),
         ({"method": {"name": "local_sgd", "fraction": 0}}, "method.fraction cannot be 0"),
         ({"method": {"name": "diloco", "inner": {"name": "adamw", "rate": 1}}}, "method.inner"),
         ({"method": {"name": "diloco", "keep_inner_state": True}, "f": 1, "audit": 1}, "kept from earlier steps"),
         ({"method": {"name": "sampa", "pairs": True}}, "Set workers to a multiple of 2"),
-        ({"method": {"name": "sampa", "pairs": True}, "workers": 8, "f": 2}, "rows of 4 workers"),
+        ({"method": {"name": "sampa", "pairs": True}, "workers": 8, "f": 2, **RULE}, "rows of 4 workers"),
         ({"method": {"name": "sampa", "lambda": 2}}, "method.lambda cannot be 2"),
         ({"method": "cd_grab", "batch": 7}, "even number"),
         ({"method": "cd_grab", "model": with_batch_norm}, "Use GroupNorm"),
