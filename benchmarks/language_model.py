@@ -1,4 +1,4 @@
-"""`examples/language_model.yaml`: clean, and under attack with the average and with the default. Then peft's view."""
+"""`examples/language_model.yaml`: clean, and under attack with the average and with scaled_caf. Then peft's view."""
 
 import math
 import tempfile
@@ -26,8 +26,9 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         clean = perplexity(folder / "clean", "attack=none", "rule=average", "f=0")
-        averaged, defended = perplexity(folder / "average", "rule=average"), perplexity(folder / "auto")
-        export(find_model(folder / "auto", best=False, step=None), folder / "adapter", [])
+        averaged = perplexity(folder / "average", "rule=average")
+        defended = perplexity(folder / "defended", "rule=scaled_caf")
+        export(find_model(folder / "defended", best=False, step=None), folder / "adapter", [])
         megabytes = (folder / "adapter/adapter_model.safetensors").stat().st_size / 1e6
         model = AutoPeftModelForCausalLM.from_pretrained(folder / "adapter")
     tokens = torch.cat([batch.inputs for batch in in_order(prepare(load_config(EXAMPLE)).data.test)])
@@ -39,7 +40,7 @@ def main() -> int:
     table.row("before training", f"{untrained:.1f}", f"{untrained / clean:.3f}")
     table.row("`average`, no attack", f"{clean:.1f}", "")
     table.row("`average`, one attacker", f"{averaged:.3g}", table.against(averaged / clean, 2, at_least=True))
-    table.row("`auto`, one attacker", f"{defended:.1f}", table.against(defended / clean, 1.03, digits=3))
+    table.row("`scaled_caf`, one attacker", f"{defended:.1f}", table.against(defended / clean, 1.03, digits=3))
     table.row(
         f"its export of {megabytes:.1f} MB in peft", f"{exported:.1f}", table.against(exported / clean, 1.03, digits=3)
     )

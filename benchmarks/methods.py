@@ -1,4 +1,4 @@
-"""Each method's example three times: clean, attacked under the average, and attacked under the default rule."""
+"""Each method's example three times: clean, attacked under the average, and attacked under `reputation`."""
 
 import argparse
 import tempfile
@@ -9,7 +9,7 @@ from quorumsgd import run
 from quorumsgd.config.load import load_config
 
 EXAMPLES = Path(__file__).parents[1] / "examples/methods"
-VARIANTS = {"clean": ["rule=average", "attack=none"], "attacked": ["rule=average"], "defended": []}
+VARIANTS = {"clean": ["rule=average", "attack=none"], "attacked": ["rule=average"], "defended": ["rule=reputation"]}
 
 
 def score(summary: dict) -> str:
@@ -26,7 +26,7 @@ def main() -> int:
     parser.add_argument("names", nargs="*", default=sorted(path.stem for path in EXAMPLES.glob("*.yaml")))
     parser.add_argument("--out", type=Path, help="keep the runs, with the GANs' sample grids, in this new folder")
     arguments = parser.parse_args()
-    table = Table("example", "average, no attack", "average, attacked", "auto, attacked", "seconds for that")
+    table = Table("example", "average, no attack", "average, attacked", "reputation, attacked", "seconds for that")
     with tempfile.TemporaryDirectory() as scratch:
         for name in arguments.names:
             summaries = [

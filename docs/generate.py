@@ -84,7 +84,8 @@ def _combining() -> str:
         label: [other for other in others if _conflict(parts, others[other])] for label, parts in others.items()
     }
     by_pair = [[label, "; ".join(labels)] for label, labels in excluded.items() if labels]
-    sections = ["## With each method", _table(["", *methods], by_method)]
+    default = "Where `audit: 1` does not combine, the default job is not refused. It runs a rule without audits."
+    sections = [default, "## With each method", _table(["", *methods], by_method)]
     sections += ["## With each other", "Any pair that is not listed combines."]
     sections.append(_table(["this", "does not combine with"], by_pair))
     sections += ["## Why", _table(["what is needed", "by", "and lacking with"], _reasons(methods | others))]
