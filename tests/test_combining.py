@@ -151,7 +151,7 @@ class Undeclared(Method):
 
 @dataclass(frozen=True, kw_only=True)
 class LoneCodec(Int8):
-    traits = Int8.traits.changed(needs={Trait.ONE_SERVER: "it says so"})
+    traits = Int8().traits.changed(needs={Trait.ONE_SERVER: "it says so"})
 
 
 @pytest.mark.parametrize("key", ["audit", "batched"])

@@ -63,7 +63,8 @@ def test_other_spellings_read_as_meant(resolved, text):
             "{rule: krum, f: 3, workers: 7}",
             r"at least 9 workers \(2f \+ 3\), but workers is 7.\n.* 9 or more, or set f to 2",
         ),
-        ("{f: 3, workers: 6}", "f=3 needs at least 7 workers"),
+        ("{f: 3, workers: 6, audit: false}", "f=3 needs at least 7 workers"),
+        ("{f: 6, workers: 6}", "f=6 needs at least 7 workers, since one must be honest"),
         ("{attack: nan, attackers: 7}", "Set attackers to 6 or less"),
         ("workers: true", "workers cannot be True"),
         ("steps: 1.5", "steps cannot be 1.5"),
@@ -124,14 +125,23 @@ def test_overrides_apply_in_order_and_a_bare_name_resets_options(resolved):
             resolved(text, bad)
 
 
-def test_the_resolved_config_records_every_default_and_reads_back_as_itself(resolved):
-    config = resolved("{f: 2, attack: reverse, optimizer: {name: adam, betas: [0.5, '0.9']}}")
-    assert config["rule"] == {"name": "scaled_caf", "clip": 0.35, "trim": 1.0}
+@pytest.mark.parametrize(
+    ("given", "rule", "audit", "rule_without_f"),
+    [
+        ("auto", "auto", {"replies": 1, "tolerance": 0.01, "by": "auto"}, "auto"),
+        ("false", {"name": "scaled_caf", "clip": 0.35, "trim": 1.0}, False, "average"),
+    ],
+)
+def test_the_resolved_config_records_every_default_and_reads_back_as_itself(
+    resolved, given, rule, audit, rule_without_f
+):
+    config = resolved("{f: 2, attack: reverse, optimizer: {name: adam, betas: [0.5, '0.9']}}", f"audit={given}")
+    assert (config["rule"], config["audit"]) == (rule, audit)
     assert (config["attackers"], config["quorum"]) == (2, 5)
     assert config["optimizer"] == {"name": "adam", "betas": [0.5, 0.9], "lr": 0.001}
     text = config_yaml(Config(**config))
     assert yaml.safe_load(text) == resolved(text) == config
-    assert (resolved("")["rule"], resolved("f: 1")["attackers"]) == ("average", 0)
+    assert (resolved(f"audit: {given}")["rule"], resolved("f: 1")["attackers"]) == (rule_without_f, 0)
 
 
 @pytest.mark.parametrize(

@@ -264,7 +264,7 @@ def test_the_ready_made_grids_name_only_what_exists(name):
         check_names(grid.config(point))
     if name == "standard":
         gradient = {entry.name for entry in ATTACKS.entries() if entry.built_in and entry.factory.kind == "gradient"}
-        assert gradient | {"label_flip"} <= grid.axes["attack"].keys()
+        assert gradient | {"label_flip"} <= {label.partition("(")[0] for label in grid.axes["attack"]}
 
 
 def test_the_verified_mean_passes_neither_for_the_average_nor_for_the_rule_without_audits(commands, tmp_path):

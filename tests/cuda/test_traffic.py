@@ -1,7 +1,7 @@
 """What crosses between host and GPU, and how often the host waits, as the stand-in counts it."""
 
 from dataclasses import asdict
-from itertools import product
+from itertools import cycle, product
 
 import pytest
 import torch
@@ -54,8 +54,17 @@ def test_a_batched_step_moves_under_one_model_and_waits_at_most_20_times(stand_i
 
 @pytest.mark.parametrize("keys", [{}, {"method": "sampa", "optimizer": "adam"}, {"method": "local_sgd"}])
 def test_without_batching_only_the_batches_cross(stand_in, keys):
-    counts = counts_of_a_step(stand_in, batched=False, batch=2, attack="alie", **keys)
+    counts = counts_of_a_step(stand_in, batched=False, batch=2, attack="alie", audit=False, **keys)
     assert counts["to_device"] + counts["to_host"] <= MODEL_BYTES
+
+
+def test_a_verified_step_with_one_audit_keeps_to_the_same_bounds(stand_in, monkeypatch):
+    chances = cycle([1] + [0] * 14)
+    monkeypatch.setattr("quorumsgd.ps.verify.spot_checks.CLOSING_STEPS", 0)
+    monkeypatch.setattr("quorumsgd.ps.verify.spot_checks.chance_of_audit", lambda *_: next(chances))
+    counts = counts_of_a_step(stand_in)
+    assert 0 < counts["to_device"] + counts["to_host"] <= MODEL_BYTES
+    assert 0 < counts["waits"] <= 20, counts
 
 
 def test_rows_cross_the_wire_through_pinned_memory(stand_in):

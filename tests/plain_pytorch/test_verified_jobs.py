@@ -104,6 +104,15 @@ def test_so_it_does_on_a_gpu(tmp_path, gpu):
     assert_a_liar_changes_nothing({"model": with_dropout, "device": "cuda", "deterministic": True}, tmp_path)
 
 
+def test_the_best_model_and_the_early_stop_are_those_of_the_clean_run(tmp_path, monkeypatch):
+    monkeypatch.setattr("quorumsgd.ps.verify.spot_checks.chance_of_audit", lambda *_: 0)  # so only the end catches it
+    job = {"validation": 0.2, "keep_best": "validation_loss", "early_stop": 2, "eval_every": 7}
+    job |= {"optimizer": {"lr": 4}, "steps": 100}
+    clean, attacked = assert_a_liar_changes_nothing(job, tmp_path)
+    assert clean["stopped_early"] and attacked["undone_steps"]
+    assert (attacked["steps"], attacked["best"]) == (clean["steps"], clean["best"])
+
+
 def test_a_noisy_optimizer_draws_anew_for_each_step_worker_and_seed(tmp_path):
     draws = []
 
