@@ -1,13 +1,14 @@
 """A small GPT on the bytes of Debian's `fortunes`: `diloco` with `int4` under attack, against clean, dense `sgd`.
 
-`loss` trains both on equally many tokens. `links` times them behind 100 Mbit/s, in network namespaces, as root.
+`loss` trains both on equally many tokens, and also `diloco` with no attack, with and without state on its workers.
+`links` times the two behind 100 Mbit/s, in network namespaces, as root.
 """
 
 import argparse
 import subprocess
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -38,6 +39,7 @@ SPARING = JOB | {
     },
     "optimizer": {"lr": 1.4, "momentum": 0.6},
 }
+CLEAN = SPARING | {"f": 0, "attack": "none"}
 
 
 class Block(nn.Module):
@@ -75,20 +77,41 @@ def fortunes() -> tuple[TensorDataset, TensorDataset]:
     return train, test
 
 
-def trained(job: dict[str, Any]) -> tuple[float, int]:
-    """Return the held-out loss, and the bytes that have travelled."""
+class Trained(NamedTuple):
+    loss: float  # held out
+    nbytes: int  # that have travelled in the steps that stand
+    sha256: str
+    audits: int
+    undone_steps: int
+
+
+def trained(job: dict[str, Any]) -> Trained:
     with tempfile.TemporaryDirectory() as out:
-        loss = run(job | {"transport": "inprocess"}, out)["test_loss"]
-        return loss, sum(record["bytes_sent"] + record["bytes_received"] for record in metrics(Path(out)))
+        summary = run(job | {"transport": "inprocess"}, out)
+        nbytes = sum(record["bytes_sent"] + record["bytes_received"] for record in metrics(Path(out)))
+    return Trained(summary["test_loss"], nbytes, summary["model_sha256"], summary["audits"], summary["undone_steps"])
 
 
 def loss() -> int:
-    table, (clean, dense_bytes) = Table("run", "held-out loss", "over sgd's", "MB", "times fewer"), trained(DENSE)
-    table.row("`sgd`, no attack", f"{clean:.3f}", "", f"{dense_bytes / 1e6:,.0f}", "")
+    headings = "held-out loss", "over `average`'s", "MB", "times fewer", "audits", "undone steps", "model"
+    table = Table("run", *headings)
+    dense, stateful, clean = trained(DENSE), trained(CLEAN | {"rule": "average"}), trained(CLEAN)
+
+    def add_row(name: str, each: Trained, most_loss: float | None = None, least_saving: float | None = None) -> None:
+        over = table.against(each.loss / stateful.loss, most_loss, digits=3)
+        saving = table.against(dense.nbytes / each.nbytes, least_saving, at_least=True, digits=0)
+        megabytes = f"{each.nbytes / 1e6:,.0f}"
+        table.row(name, f"{each.loss:.3f}", over, megabytes, saving, each.audits, each.undone_steps, each.sha256[:12])
+
+    add_row("`sgd`, `average`, no attack", dense)
+    add_row("`diloco`, `average`, no attack", stateful)
+    add_row("`diloco`, no attack", clean, 1.015, 100)
     for attack in ("sign_flip", "spread"):
-        held_out, nbytes = trained(SPARING | {"attack": attack})
-        ratios = table.against(held_out / clean, 1.05, digits=3), table.against(dense_bytes / nbytes, 100, True, 0)
-        table.row(f"`diloco`, `int4`, `{attack}`", f"{held_out:.3f}", ratios[0], f"{nbytes / 1e6:,.0f}", ratios[1])
+        attacked = trained(SPARING | {"attack": attack})
+        add_row(f"`diloco`, `{attack}`", attacked, 1.015, 100)
+        if attacked.sha256 != clean.sha256:
+            print(f"MISSED: the model under {attack} is not that of the run with no attack")
+            table.missed += 1
     return table.missed
 
 
