@@ -272,7 +272,14 @@ class ServerSetup:
         rounding = Rounding.of(own, plan.learner, plan.data, config.options(RoundingOptions))
         if config.batched and fleet is None:  # the workers' one call rounds otherwise
             rounding = Rounding()
-        recomputer = Recomputer(MethodExecutor(plan.method, site_of), own, plan.plain_link, audit.tolerance, rounding)
+        recomputer = Recomputer(
+            MethodExecutor(plan.method, site_of),
+            own,
+            plan.plain_link,
+            audit.tolerance,
+            rounding,
+            has_codec=plan.codec is not None,
+        )
         thread = SameThread() if self.workers.is_static else self.background(config.threads)
         cleanup.callback(thread.shutdown, cancel_futures=True)
         if not config.pools_shards:
