@@ -85,9 +85,17 @@ def seldom() -> int:
             attacks = [seldom_attacks(steps, goal)[name] for goal in goals]
             by_goal = [[standard(seed, steps, attack=attack, **keys) for seed in SEEDS] for attack in attacks]
             lost = max(mean(cleans, "accuracy") - mean(runs, "accuracy") for runs in by_goal)
-            success = max(mean(runs, SUCCESS) for runs in by_goal if SUCCESS in runs[0])
+            scored = zip(goals, by_goal, strict=True)
+            success, goal = max((mean(runs, SUCCESS), goal) for goal, runs in scored if SUCCESS in runs[0])
             same = f"{sum(count_clean(runs, cleans) for runs in by_goal)} of {len(goals) * len(SEEDS)}"
-            table.row(precision, steps, name, table.against(100 * lost, 0.3), table.against(100 * success, 10), same)
+            table.row(
+                precision,
+                steps,
+                name,
+                table.against(100 * lost, 0.3),
+                f"{table.against(100 * success, 10)}, `{goal}`",
+                same,
+            )
     return table.missed
 
 

@@ -13,6 +13,7 @@ from quorumsgd.ps.verify.ledger import Ledger
 from quorumsgd.ps.verify.risk import ALARMING, UsualLengths, chance_of_audit
 
 CLOSING_STEPS = 10  # they are checked whole, since no training would follow to wear a lie off
+AFTER_A_BAN = 3  # times as many are drawn while f allows for more liars, since one is seldom alone
 
 
 @dataclass
@@ -35,15 +36,17 @@ class SpotChecks(Verifier):
     def verdicts(self, step: int, answered: Set[int], claims: Claims) -> list[Banned]:
         lengths, undrawn, must_wait = claims.lengths(answered), [], not self.can_undo or self._is_closing(step)
         least_chance = self.replies / len(claims.group_of)
+        is_wary = bool(self.roster.banned) and self.roster.liars_left() > 0
+        even_chance = least_chance * (AFTER_A_BAN if is_wary else 1)
         for shard in sorted(answered):
             op, draw = claims.tasks[shard].op, audit.SECRET.random()
             times_usual = self._usual.times_usual(op, lengths[shard])
             is_suspect = self.backlog.recomputer.is_suspect(claims.worker_of(shard))
             is_owed = is_suspect or self._is_closing(step) or self._ledger.is_new(claims.worker_of(shard))
-            if not is_owed and draw >= chance_of_audit(least_chance, times_usual):
+            if not is_owed and draw >= max(even_chance, chance_of_audit(least_chance, times_usual)):
                 undrawn.append(shard)
                 continue
-            is_typical = draw < least_chance or not self._usual.knows(op)
+            is_typical = draw < even_chance or not self._usual.knows(op)
             is_alarming = times_usual >= ALARMING
             be_sure = is_alarming or step == self.last_step  # or colluders could vouch for each other to the end
             self.backlog.add(OpenAudit(claims(shard), lengths[shard] if is_typical else None, be_sure, is_suspect))

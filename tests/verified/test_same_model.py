@@ -120,3 +120,9 @@ def test_several_servers_ban_for_themselves():
     keys = {"servers": 4, "f_servers": 1, "server_attack": "reverse", "steps": 12}
     summary = run(JOB | keys | {"f": 2, "attack": "reverse"})
     assert bans(summary) == {0: 1, 1: 1} and summary["model_sha256"] == clean_hash(steps=12)
+
+
+def test_after_a_ban_more_is_audited_while_there_may_be_more_liars():
+    """Of 59 steps that are not checked whole, each has about 3 audits in place of 1, and 5 at the most."""
+    job = JOB | {"attack": "reverse", "attackers": 1}
+    assert run(job | {"f": 2})["audits"] - run(job | {"f": 1})["audits"] > 59
