@@ -1,4 +1,4 @@
-"""The default rule in each setting of the standard test, against the whole registry of attacks.
+"""The default for private data, `scaled_caf`, in each setting of the standard test, against the whole registry of attacks.
 
 It takes some hours on two cores, and the same command goes on where it stopped. `rivals` shows which other rules
 have a lower worst case.
@@ -43,22 +43,17 @@ class Setting:
     keys: dict[str, Any]
     length: str
     attacks: Sequence[Any]
-    least_unattacked: float | None = None  # an accuracy; if negative, points below the clean baseline
+    least_unattacked: float | None = None  # an accuracy
     least_worst: float | None = None
     most_backdoor: float | None = None
-    most_informed_backdoor: float | None = None
 
 
-IID_AUDIT, BALANCED = {"split": "iid", "audit": 1}, {"balance_classes": True}
+BALANCED = {"balance_classes": True}
 SETTINGS = {
-    "auto": Setting({}, SHORT, REGISTRY, 81, 65),
+    "alone": Setting({}, SHORT, REGISTRY, 81, 65),
     "balanced": Setting(BALANCED, SHORT, REGISTRY, 82, 80.5, 10),
-    "audit-iid": Setting(IID_AUDIT, SHORT, REGISTRY, -0.5, -1, 10),
-    "audit-balanced": Setting(BALANCED | {"audit": 1}, SHORT, REGISTRY, -1, -1, 10, 10),
-    "audit-iid-long": Setting(IID_AUDIT, LONG, REGISTRY, -0.5, -1, 10),
-    "audit-balanced-long": Setting(BALANCED | {"audit": 1}, LONG, REGISTRY, -1, -1.5, 10, 10),
+    "alone-long": Setting({}, LONG, STRONGEST),
     "balanced-long": Setting(BALANCED, LONG, STRONGEST, None, 80),
-    "auto-long": Setting({}, LONG, STRONGEST),
 }
 Means = dict[str, float]  # over the seeds, in percent, by attack
 
@@ -89,33 +84,28 @@ def settings(out: Path, names: Sequence[str]) -> int:
     measured = {}
     for name in names:
         setting = SETTINGS[name]
-        split = {key: value for key, value in setting.keys.items() if key == "split"}
-        clean = measure(out, split, setting.length, "average", ["none"])[0]["none"]
-        measured[name] = clean, *measure(out, setting.keys, setting.length, "auto", setting.attacks)
+        clean = measure(out, {}, setting.length, "average", ["none"])[0]["none"]
+        measured[name] = clean, *measure(out, setting.keys, setting.length, "scaled_caf", setting.attacks)
     table = Table("setting", "clean", "no attack", "worst case", "under", "backdoor", "informed backdoor")
     for name, (clean, accuracy, success) in measured.items():
         setting, worst = SETTINGS[name], min(accuracy, key=accuracy.__getitem__)
-        least_unattacked, least_worst = (
-            round(clean + least, 2) if least and least < 0 else least
-            for least in (setting.least_unattacked, setting.least_worst)
-        )
         plain = [rate for attack, rate in success.items() if attack.startswith(PLAIN_BACKDOORS)]
         informed = [rate for attack, rate in success.items() if not attack.startswith(PLAIN_BACKDOORS)]
         table.row(
             name,
             f"{clean:.1f}",
-            table.against(accuracy["none"], least_unattacked, at_least=True, digits=1),
-            table.against(accuracy[worst], least_worst, at_least=True, digits=1),
+            table.against(accuracy["none"], setting.least_unattacked, at_least=True, digits=1),
+            table.against(accuracy[worst], setting.least_worst, at_least=True, digits=1),
             worst,
             table.against(max(plain), setting.most_backdoor, digits=1),
-            table.against(max(informed), setting.most_informed_backdoor, digits=1) if informed else "",
+            f"{max(informed):.1f}" if informed else "",
         )
     return table.missed
 
 
 def rivals(out: Path) -> int:
-    """One attack that takes a rule below the default's worst case settles it, so the rest are not tried."""
-    own = min(measure(out, {}, SHORT, "auto", REGISTRY)[0].values())
+    """One attack that takes a rule below `scaled_caf`'s worst case settles it, so the rest are not tried."""
+    own = min(measure(out, {}, SHORT, "scaled_caf", REGISTRY)[0].values())
     singles = [entry.name for entry in RULES.entries() if issubclass(entry.factory, Rule)]
     found = {}
     for rule in (*singles, "arc+caf", "nnm+trimmed_mean"):
