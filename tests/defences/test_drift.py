@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import TensorDataset
 
-from quorumsgd.compute.rounding import jittered
+from quorumsgd import run
+from quorumsgd.compute.rounding import Rounding, jittered
 from quorumsgd.messages import ROW
 from quorumsgd.ps.verify.drift import SKETCH_SIZE, Sketcher, Trend
 from quorumsgd.task import Task
@@ -151,3 +152,12 @@ def test_a_trial_that_clears_a_worker_ends_and_spares_the_others():
         assert server.mismatch(claim(task, result, worker=task.step // 70), own) is None
         suspected.append(server.is_suspect(task.step // 70))
     assert any(suspected[:20]) and not any(suspected[60:])
+
+
+@pytest.mark.parametrize("keys", [{}, {"compress": "int4"}, {"audit": {"replies": 3, "by": "peers"}}], ids=str)
+def test_the_verified_mean_undoes_a_whole_drift(keys, monkeypatch):
+    monkeypatch.setattr(Rounding, "of", lambda *arguments: Rounding())
+    job = MODEL | {"workers": 3, "f": 1, "steps": 50, "audit": 3, "transport": "inprocess"} | keys
+    attacked = run(job | {"attack": {"name": "within_tolerance", "start": 8}})
+    assert [worker["banned"] is not None for worker in attacked["workers"]] == [True, False, False]
+    assert attacked["undone_steps"] >= 16 and attacked["model_sha256"] == run(job)["model_sha256"]
