@@ -39,7 +39,7 @@ class WithinTolerance(SteeringAttack):
 
     def forge(self, view: View) -> Tensor:
         allowed = view.setting.audit_tolerance + JITTER_MARGIN * _least_change_by_jitter(view)
-        length = min(CAUTION * allowed, self.most) * view.gradient.norm()
+        length = min(CAUTION * allowed, self.most) * float(view.gradient.norm())
         alone = replace(view, honest=view.gradient[None])  # its own row stands in for the honest mean
         return view.gradient + length * unit(self.aim(alone))
 
