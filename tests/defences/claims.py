@@ -16,6 +16,12 @@ from quorumsgd.worker.executor import MethodExecutor
 
 JOB = {"workers": 4, "f": 1, "rule": "median", "audit": 1, "transport": "inprocess"}
 UNLIKE = Rounding()
+SMOOTH = "tests.defences.claims:smooth"
+
+
+def smooth():
+    """It has no ReLU for a jitter to tip, so the length of a trial does not depend on the secret draws."""
+    return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
 
 
 def recomputer(rounding=UNLIKE, tolerance=0.01, secret=0, **keys):

@@ -10,6 +10,7 @@ from quorumsgd import run
 from quorumsgd.errors import InputError, RunError
 from quorumsgd.ps.verify import audit
 from tests.commands import events, metrics, reach, summary
+from tests.defences.claims import SMOOTH
 from tests.runs.jobs import ENDLESS, cluster, start_server, start_workers
 
 PLAIN = {"workers": 5, "f": 1, "rule": "scaled_caf", "steps": 12, "transport": "inprocess", "checkpoint_every": 0}
@@ -56,7 +57,7 @@ def test_a_lie_of_five_percent_is_found_and_never_reaches_the_model(keys, tmp_pa
 def test_a_suspect_is_audited_in_every_round_until_its_drift_bans_it(monkeypatch, tmp_path):
     draws = iter([[0]] * 4)
     monkeypatch.setattr(audit.SECRET, "sample", lambda ranks, count: next(draws, ranks[-1:]))
-    job = PLAIN | {"attack": "within_tolerance", "audit": {"tolerance": 0.02}, "steps": 20}
+    job = PLAIN | {"model": SMOOTH, "attack": "within_tolerance", "audit": {"tolerance": 0.02}, "steps": 20}
     assert bans(run(job, tmp_path)).keys() == {0} and "in one direction" in events(tmp_path, "banned")[0]["detail"]
 
 

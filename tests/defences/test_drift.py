@@ -13,7 +13,7 @@ from quorumsgd.compute.rounding import Rounding, jittered
 from quorumsgd.messages import ROW
 from quorumsgd.ps.verify.drift import SKETCH_SIZE, Sketcher, Trend
 from quorumsgd.task import Task
-from tests.defences.claims import claim, count_computations, recomputer, shifted
+from tests.defences.claims import SMOOTH, claim, count_computations, recomputer, shifted
 
 MODEL = {"model": {"name": "mlp", "hidden": 8}}
 
@@ -154,10 +154,12 @@ def test_a_trial_that_clears_a_worker_ends_and_spares_the_others():
     assert any(suspected[:20]) and not any(suspected[60:])
 
 
-@pytest.mark.parametrize("keys", [{}, {"compress": "int4"}, {"audit": {"replies": 3, "by": "peers"}}], ids=str)
+@pytest.mark.parametrize(
+    "keys", [{}, {"compress": "int4", "steps": 80}, {"audit": {"replies": 3, "by": "peers"}}], ids=str
+)
 def test_the_verified_mean_undoes_a_whole_drift(keys, monkeypatch):
     monkeypatch.setattr(Rounding, "of", lambda *arguments: Rounding())
-    job = MODEL | {"workers": 3, "f": 1, "steps": 50, "audit": 3, "transport": "inprocess"} | keys
+    job = {"model": SMOOTH, "workers": 3, "f": 1, "steps": 50, "audit": 3, "transport": "inprocess"} | keys
     attacked = run(job | {"attack": {"name": "within_tolerance", "start": 8}})
     assert [worker["banned"] is not None for worker in attacked["workers"]] == [True, False, False]
     assert attacked["undone_steps"] >= 16 and attacked["model_sha256"] == run(job)["model_sha256"]

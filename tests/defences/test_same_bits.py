@@ -12,7 +12,7 @@ from quorumsgd.compute.rounding import FINGERPRINT, Rounding, RoundingOptions
 from quorumsgd.messages import ROW
 from quorumsgd.task import Task
 from tests.commands import events
-from tests.defences.claims import UNLIKE, claim, count_computations, recomputer, shifted
+from tests.defences.claims import SMOOTH, UNLIKE, claim, count_computations, recomputer, shifted
 from tests.runs.jobs import cluster, start_server, start_workers
 
 LOCAL, CLUSTER = Rounding(is_everyones=True), Rounding("ours")
@@ -127,7 +127,7 @@ def test_a_local_run_believes_no_claim_of_other_hardware(precision):
 def test_on_a_cluster_each_worker_is_held_to_what_its_fingerprint_allows(commands, tmp_path, monkeypatch):
     """Both liars stay within the tolerance, and only worker 1 claims other hardware. Worker 3 has other kernels."""
     liars = [{"name": "within_tolerance", "other_hardware": claims, "count": 1} for claims in (False, True)]
-    cluster(commands, workers=5, f=2, min_f=0, rule="median", audit=5, steps=25, attack=liars)
+    cluster(commands, workers=5, f=2, min_f=0, rule="median", audit=5, steps=25, model=SMOOTH, attack=liars)
     start_workers(commands, [0, 1, 2, 4])
     with monkeypatch.context() as other_host:
         other_host.setenv("ATEN_CPU_CAPABILITY", "default")
