@@ -22,6 +22,9 @@ def without_a_lie_in_it_the_model_is_the_clean_one(job, clean):
     """Several servers merge their models, so there a lie that any of them has used may be in each."""
     if any(played.liars for server in range(job.config.servers) for played in _rounds_that_count(job, server)):
         return
+    has_faulty_server = job.schedule.faulty_servers or "server_attack" in job.schedule.keys
+    if has_faulty_server and any("so this one's joins the median" in warning for warning in job.warnings):
+        return  # a server that lagged could not tell a true state from a false one, and has said so
     for folder in _sound_folders(job).values():
         (result, losses), (clean_result, clean_losses) = outcome(folder), clean()
         if job.config.servers > 1:  # one that has missed the best step may be unable to get its model, and says so

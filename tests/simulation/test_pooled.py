@@ -178,6 +178,10 @@ def could_show(name, schedule):
     return name != "load_state_dict" or "compress" in schedule.keys
 
 
+def test_a_server_that_must_take_the_middle_of_a_true_and_a_false_state_says_so():
+    assert "only 2 servers gave their state, and they differ" in check(draw_pooled(2113), story)
+
+
 def test_a_seed_decides_all_that_happens():
     def outcome(job):
         return job.scheduler.time, summary(job.out)["audits"], story(job).replace(str(job.out), "")
