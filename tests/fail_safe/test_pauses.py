@@ -43,11 +43,12 @@ def stop_everyone(mark, rank, server, request, answer):
 
 @pytest.mark.parametrize(
     "keys",
-    [{"f": 0}, {"transport": "grpc"}, {"servers": 3, "isolate": True}],
-    ids=["rpc without f", "grpc", "servers and gateways"],
+    [{"f": 0}, {"transport": "grpc"}, {"servers": 3, "isolate": True, "audit": False}],
+    ids=["rpc without f", "grpc", "servers and gateways under a rule"],
 )
 def test_a_job_that_is_stopped_for_longer_than_its_patience_ends_as_if_it_had_not_been(commands, tmp_path, keys):
     out, job = tmp_path / "out", {"workers": 4, "f": 1, "steps": 6, "deadline": 4, "patience": 4} | keys
+    job["grace"] = 1000 if job.get("audit", True) else None  # so that only the deadline makes a worker late
     prelude = in_workers(stop_everyone, tmp_path / "stopped")
     command = commands.start("run", commands.config(**job), "--out", "out", prelude=prelude)
     try:

@@ -145,7 +145,11 @@ def test_divergence_ends_the_run_with_its_result_in_strict_json(tmp_path):
 
 def test_more_bad_replies_than_f_are_no_quorum_and_not_divergence():
     with pytest.raises(QuorumError, match="workers 0, 1: non-finite"):
-        run(JOB | {"f": 1, "attackers": 2, "attack": "nan"})
+        run(JOB | {"f": 1, "attackers": 2, "attack": "nan", "audit": False})
+
+
+def test_by_default_others_do_the_work_of_more_than_f_workers_that_send_nan():
+    assert run(JOB | {"f": 1, "attackers": 2, "attack": "nan"})["model_sha256"] == run(JOB)["model_sha256"]
 
 
 def test_f_drops_for_a_silent_worker_only_as_far_as_it_must_and_says_so(caplog):
