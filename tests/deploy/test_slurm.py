@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.commands import Commands, events, metrics, reach, summary, until
+from tests.deploy import stragglers
 from tests.runs.jobs import ENDLESS, undisturbed
 
 JOB = {"workers": 3, "f": 1, "attack": "reverse", "steps": ENDLESS, "checkpoint_every": 0}
@@ -75,7 +76,8 @@ def test_a_job_is_preempted_runs_out_of_time_and_still_ends_with_the_same_model(
     steps = len(metrics(out)) + 10
     finished = deploy("slurm", "job.yaml", "--out", OUT, "--resume", "--set", f"steps={steps}").succeeds(200)
     assert f"[server 0] finished after {steps} steps" in finished.output
-    assert summary(out)["model_sha256"] == undisturbed(JOB, steps=steps)
+    assert summary(out)["model_sha256"] == undisturbed(JOB, steps=steps, attack="none")
+    assert len(events(out, "banned", 0)) == 1
     assert [record["step"] for record in metrics(out)] == list(range(1, steps + 1)) and not list(tmp_path.rglob("hit"))
 
 
@@ -92,6 +94,12 @@ def test_a_dead_worker_does_not_end_the_job(commands, deploy, tmp_path):
     steps = len(metrics(out)) + 10
     deploy("slurm", "job.yaml", "--out", "out", "--resume", "--set", f"steps={steps}").succeeds(200)
     assert summary(out)["steps"] == steps
+
+
+def test_a_banned_worker_and_one_that_never_joins_end_with_the_job(commands, deploy, conf, tmp_path):
+    deploy("slurm", stragglers.configure(commands), "--out", "out").succeeds(200)
+    stragglers.assert_clean_ending(tmp_path / "out", tmp_path / "out/deploy")
+    assert not slurm(conf, "squeue", "--noheader")
 
 
 def test_a_diverged_job_ends_with_status_3(commands, deploy, tmp_path):

@@ -15,6 +15,7 @@ import pytest
 import yaml
 
 from tests.commands import alive, events, metrics, reach, summary, until
+from tests.deploy import stragglers
 from tests.hosts import address
 from tests.runs.jobs import ENDLESS, replies_become, undisturbed
 from tests.runs.training import FASHION, needs_fashion
@@ -121,6 +122,12 @@ def test_what_dies_comes_back_and_stop_ends_only_this_job(commands, deploy, tmp_
     assert bystander.running
     steps = [record["step"] for record in metrics(tmp_path / "out")]
     assert steps == list(range(1, len(steps) + 1)) and (tmp_path / f"out/checkpoint/step-{len(steps):08}").is_dir()
+
+
+def test_a_banned_worker_and_one_that_never_joins_end_with_the_job(commands, deploy, tmp_path):
+    stragglers.configure(commands)
+    deploy("ssh").succeeds(200)
+    stragglers.assert_clean_ending(tmp_path / "out", remote_folder(tmp_path))
 
 
 def test_every_hosts_problems_are_reported_at_once_and_nothing_starts(commands, deploy, hosts, sshds, tmp_path):
