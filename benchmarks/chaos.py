@@ -1,4 +1,7 @@
-"""2,000 rounds of 15 hand-started workers, of which up to 3 at a time are killed or frozen by a seeded plan."""
+"""2,000 rounds of 15 hand-started workers, of which up to 3 at a time are killed or frozen by a seeded plan.
+
+Under the default rule, all but one are then killed or frozen for good.
+"""
 
 import argparse
 import json
@@ -13,17 +16,18 @@ import time
 from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import psutil
 import yaml
 
-from benchmarks.local_run import ENDLESS, LocalRun, Tail, example, paces
+from benchmarks.local_run import ENDLESS, LocalRun, Tail, example, paces, until
 from benchmarks.table import Table
 from quorumsgd.launch.environment import ENVIRONMENT
 from quorumsgd.system.processes import die_with
 
 STEPS, WORKERS, F, DEADLINE = 2000, 15, 3, 1.0
-STEPS_BETWEEN_FAULTS = 20
+STEPS_BETWEEN_FAULTS, STEPS_BETWEEN_LOSSES = 20, 10
 JOB = example("fashion_mnist", steps=STEPS, attack="none", deadline=DEADLINE)
 JOB["schedule"] |= {"milestones": [1500]}
 FORKS = multiprocessing.get_context("forkserver")  # a restart then takes a moment, not seconds of importing
@@ -40,11 +44,10 @@ def command(arguments: list[str], folder: Path) -> None:
 
 
 class Cluster:
-    def __init__(self, stack: ExitStack, transport: str) -> None:
+    def __init__(self, stack: ExitStack, job: dict[str, Any]) -> None:
         self.folder, self._stack = Path(stack.enter_context(tempfile.TemporaryDirectory())), stack
         cluster = {"servers": [self._reserve_port()], "workers": [self._reserve_port() for _ in range(WORKERS)]}
-        job = JOB | {"transport": transport, "keys": "keys", "cluster": cluster}
-        (self.folder / "job.yaml").write_text(yaml.safe_dump(job))
+        (self.folder / "job.yaml").write_text(yaml.safe_dump(job | {"keys": "keys", "cluster": cluster}))
         self.metrics, self.events = (Tail(self.folder / f"out/{name}.jsonl") for name in ("metrics", "events"))
         self.start("keys").join()
         self.workers = [self.start("worker", "--rank", str(rank)) for rank in range(WORKERS)]
@@ -60,6 +63,9 @@ class Cluster:
     def joins(self, rank: int) -> int:
         return sum((event["kind"], event["worker"]) == ("joined", rank) for event in self.events())
 
+    def reach(self, step: int) -> None:
+        until(lambda: len(self.metrics()) >= step or not self.server.is_alive())
+
     def _reserve_port(self) -> str:
         hold = self._stack.enter_context(socket.socket())
         hold.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -67,13 +73,13 @@ class Cluster:
         return f"127.0.0.1:{hold.getsockname()[1]}"
 
 
-def with_faults(cluster: Cluster, seed: int) -> list[tuple[int, int]]:
-    """Strike until the run is nearly over. Return the server's memory and open files at each fault."""
+def with_faults(cluster: Cluster, seed: int, last_step: int) -> tuple[list[tuple[int, int]], list[int]]:
+    """Strike until that step. Return the server's memory and open files at each fault, and the workers left sound."""
     chance, server = random.Random(seed), psutil.Process(cluster.server.pid)
     faults: dict[int, tuple[str, int]] = {}  # by rank: the kind, and the step at which to mend it
     returning: dict[int, int] = {}  # restarted workers, with their joins so far; they are faulty until they join
     usage, next_fault, end = [], 50, time.monotonic() + 1800
-    while (step := len(cluster.metrics())) < STEPS - 100:
+    while (step := len(cluster.metrics())) < last_step:
         if not cluster.server.is_alive() or time.monotonic() > end:
             raise RuntimeError((cluster.folder / "log.txt").read_text())
         returning = {rank: joins for rank, joins in returning.items() if cluster.joins(rank) == joins}
@@ -95,13 +101,20 @@ def with_faults(cluster: Cluster, seed: int) -> list[tuple[int, int]]:
             usage.append((server.memory_info().rss, server.num_fds()))
             next_fault = step + STEPS_BETWEEN_FAULTS
         time.sleep(0.02)
-    cluster.server.join(300)
-    return usage
+    return usage, [rank for rank in range(WORKERS) if rank not in faults | returning]
 
 
-def dead_against_alive(transport: str) -> float:
-    job = JOB | {"transport": transport}
-    job |= {"steps": ENDLESS, "deadline": 600, "patience": 600, "eval_every": 0, "checkpoint_every": 0}
+def down_to_one(cluster: Cluster, seed: int, sound: list[int]) -> None:
+    chance = random.Random(seed)
+    survivor = chance.choice(sound)
+    for rank in chance.sample([rank for rank in range(WORKERS) if rank != survivor], WORKERS - 1):
+        if cluster.workers[rank].is_alive():
+            os.kill(cluster.workers[rank].pid, chance.choice([signal.SIGKILL, signal.SIGSTOP]))
+        cluster.reach(len(cluster.metrics()) + STEPS_BETWEEN_LOSSES)
+
+
+def dead_against_alive(job: dict[str, Any]) -> float:
+    job = job | {"steps": ENDLESS, "deadline": 600, "patience": 600, "eval_every": 0, "checkpoint_every": 0}
     crashing = job | {"attack": {"name": "crash", "start": 10}, "attackers": F}  # killed workers would be restarted
     with LocalRun(job) as alive, LocalRun(crashing) as bereft:
         for run in (alive, bereft):
@@ -114,29 +127,43 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="of the faults")
     parser.add_argument("--transport", choices=["rpc", "grpc"], default="rpc")
+    parser.add_argument("--rule", default="auto", help="such as median, which goes without a missing worker's data")
     arguments = parser.parse_args()
+    job, is_pooled = JOB | {"transport": arguments.transport, "rule": arguments.rule}, arguments.rule == "auto"
     os.environ.update(ENVIRONMENT)
     FORKS.set_forkserver_preload(["torch._dynamo", "quorumsgd.launch.cluster", "quorumsgd.cli.display"])
     with ExitStack() as stack:
-        cluster = Cluster(stack, arguments.transport)
-        usage = with_faults(cluster, arguments.seed)
+        cluster = Cluster(stack, job)
+        usage, sound = with_faults(cluster, arguments.seed, STEPS - (250 if is_pooled else 100))
+        if is_pooled:
+            down_to_one(cluster, arguments.seed, sound)
+        cluster.server.join(300)
         chaotic = json.loads((cluster.folder / "out/summary.json").read_text())
         longest = max(b["seconds"] - a["seconds"] for a, b in pairwise(cluster.metrics()))
-    with LocalRun(JOB | {"transport": "inprocess"}) as run:
+        fewest = min(record["replies"] for record in cluster.metrics())
+    with LocalRun(job | {"transport": "inprocess"}) as run:
         quiet = run.summary()
     early, late = usage[len(usage) // 4 : len(usage) // 2], usage[-len(usage) // 4 :]
     table = Table("what", "measured")
     table.row("faults", table.against(len(usage), 50, at_least=True, digits=0))
     table.row("rounds", table.against(chaotic["steps"], STEPS, at_least=True, digits=0))
     table.row("longest round, in deadlines", table.against(longest / DEADLINE, None))
+    table.row("fewest workers in a round", table.against(fewest, 1 if is_pooled else None, digits=0))
     accuracies = f"{chaotic['accuracy']:.1%} against {quiet['accuracy']:.1%}"
     table.row(
         f"accuracy lost, points ({accuracies})", table.against(100 * (quiet["accuracy"] - chaotic["accuracy"]), 2)
     )
+    if is_pooled:
+        is_same = chaotic["model_sha256"] == quiet["model_sha256"]
+        table.missed += not is_same
+        table.row("the quiet run's model_sha256", "yes" if is_same else "no: MISSED")
+        banned = sum(worker["banned"] is not None for worker in chaotic["workers"])
+        table.row("workers banned", table.against(banned, 0, digits=0))
     for index, name in enumerate(("memory", "open files")):
         growth = max(each[index] for each in late) / max(each[index] for each in early)
         table.row(f"the server's {name}: peak of the last quarter / of the second", table.against(growth, 1.05))
-    table.row("a round with 3 workers dead / with all alive", table.against(dead_against_alive(arguments.transport), 1))
+    slowdown = dead_against_alive(job)  # where shards are pooled, the others do the dead workers' tasks too
+    table.row("a round with 3 workers dead / with all alive", table.against(slowdown, 2 if is_pooled else 1))
     return table.missed
 
 
