@@ -175,6 +175,7 @@ def play(commands, rogue, transport, scale=1.0, seconds=0.0, deadline=2):
     """Run a job until the server has named the rogue, and then resume it to its end. Return its peak memory."""
     out, (master,) = commands.folder / "out", commands.addresses(1)
     job = {"workers": 4, "f": 1, "steps": ENDLESS, "deadline": deadline, "patience": 120, "transport": transport}
+    job["grace"] = 1000  # a huge reply is slow to build, and is named only if it has the whole deadline to arrive
     commands.config(**job, keys="keys", cluster={"master": master}, eval_every=0, checkpoint_every=0)
     commands.start("keys", "job.yaml").succeeds()
     server = start_server(commands)
