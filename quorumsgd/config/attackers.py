@@ -23,7 +23,7 @@ def total_attackers(config: Config) -> int:
             f"attackers is {attackers}, but workers is {config.workers}. Set attackers to {config.workers - 1} or less."
         )
     if attackers > config.f:
-        log.warning(f"attackers is {attackers}, more than f={config.f}: the rule is not built to withstand that.")
+        log.warning(f"attackers is {attackers}, more than f={config.f}: the defence is not built to withstand that.")
     if not attackers:
         log.warning(f"attack is {config.attack_name}, but there are no attackers. Set f or attackers.")
     return attackers
