@@ -1,8 +1,8 @@
 """Statistics of each worker: what it sent, how long it took, and how suspect it is. They change no update."""
 
 from collections.abc import Iterable, Mapping
-from copy import deepcopy
-from dataclasses import asdict, dataclass, field
+from copy import copy, deepcopy
+from dataclasses import dataclass, field
 from typing import Any
 
 from quorumsgd.aggregators.base import Aggregate
@@ -127,7 +127,7 @@ class Tallies:
         ]
 
     def export(self) -> list[dict[str, Any]]:
-        return [asdict(tally) for tally in self._tallies]
+        return [{name: copy(value) for name, value in vars(tally).items()} for tally in self._tallies]
 
     def load(self, tallies: list[dict[str, Any]]) -> None:
         self._last_missed.clear()
