@@ -1,4 +1,4 @@
-"""The default for private data, `scaled_caf`, in each setting of the standard test, against the whole registry of attacks.
+"""The default for private data, `scaled_caf`, on the standard test, against the whole registry of attacks.
 
 It takes some hours on two cores, and the same command goes on where it stopped. `rivals` shows which other rules
 have a lower worst case.

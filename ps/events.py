@@ -51,7 +51,7 @@ class EventLog:
         self._callbacks.banned(all_banned)
 
     def undone(self, kept: int, reached: int) -> None:
-        detail = f"steps {kept + 1} to {reached} may hold a liar's work, and are made again"
+        detail = f"steps {kept + 1} to {reached} may hold a liar's work, and are undone"
         self.record(reached + 1, None, "undone", detail)
         log.warning(f"the run goes back: {detail}.")
 

@@ -45,6 +45,8 @@ class Verifier:
 
 def doubt(roster: Roster, step: int, false: Sequence[Banned]) -> Exception:
     """Return what to raise if more than f have failed. Nobody is banned, but their work is undone in case they lie."""
+    for ban in false:
+        roster.events.record(step, ban.peer, "doubted", ban.detail)
     lines = [f"  worker {ban.peer}: {ban.detail}\n" for ban in false]
     if roster.banned:
         undo = f"which deleting {roster.folder / BANS} undoes"
@@ -52,8 +54,9 @@ def doubt(roster: Roster, step: int, false: Sequence[Banned]) -> Exception:
     halt = Halted(
         f"at step {step}, more than f={roster.options.f} workers have failed an audit, "
         f"so the server's own result is in doubt.\n{''.join(lines)}"
-        "Check that the server has the workers' data and code, and sound hardware, or raise audit.tolerance; "
-        "then add --resume. If these workers do lie, replace them or raise f."
+        "If these workers lie, replace them or raise f. Or else check that the server has their data and code, and "
+        "sound hardware. Then add --resume.\n"
+        "If they are honest and only round otherwise, raise audit.tolerance, which lets lies of that size pass too."
     )
     back_to = [ban.back_to for ban in false if ban.back_to is not None]
     return Undo(min(back_to), halt) if back_to else halt

@@ -76,7 +76,7 @@ class Recomputer:
             if name is None:
                 return None
             if self._repeats_to_the_bit(allowance):
-                return Mismatch(f"{_apart(name, gaps, allowance)}, where they should have the same bits")
+                return Mismatch(f"{_apart(name, gaps, allowance)} (both should have the same bits)")
         name = allowance.exceeded_by(lengths_of(gaps), self.secret)
         if name is not None:
             return Mismatch(_apart(name, gaps, allowance))
@@ -118,4 +118,5 @@ class Recomputer:
 
 def _apart(name: str, gaps: Tensors, allowance: Allowance) -> str:
     length = float(parts_of(allowance.honest, allowance.numbers)[name].norm())
-    return f"its {name} and the server's own lie {float(gaps[name].norm()):.3g} apart, at a length of {length:.3g}"
+    what, gap = "update" if name == ROW else name, float(gaps[name].norm())
+    return f"its {what} differs by {gap:.3g} from the server's, whose norm is {length:.3g}"

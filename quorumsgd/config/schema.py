@@ -49,7 +49,8 @@ def _device(value: Any) -> str:
 
 
 def _audit(value: Any) -> Audit | str | None:
-    value = read_audit(_folded(value))
+    """An empty value is the default, so that no slip turns the audits off."""
+    value = read_audit("auto" if value is None else _folded(value))
     return Audit.model_validate(value) if isinstance(value, dict) else value
 
 
@@ -122,7 +123,8 @@ class Config(Section):
     audit: Annotated[Audit | Literal["auto"] | None, PlainValidator(_audit), PlainSerializer(_audit_as_data)] = Field(
         "auto",
         description="`auto` [audits](defences.md#the-verified-mean) under `rule: auto`, and `false` treats the data as "
-        "private. Or how many replies to recompute each round, or `{replies: 1, tolerance: 0.01, by: auto}`.",
+        "private. Or how many replies to recompute each round, or `{replies: 1, tolerance: 0.01, by: auto}`. "
+        "A higher [`tolerance`](defences.md#rounding) lets lies of that size pass.",
     )
     attack: OneOrSeveral = Field(
         Plugin("none"),

@@ -48,5 +48,5 @@ def read_audit(value: Any) -> Any:
     if isinstance(value, int | float):
         return {"replies": value} if value else None
     if not isinstance(value, dict | Audit | None):
-        raise ValueError("should be auto, false, a number of replies, as in audit: 1, or {replies: 1, tolerance: 0.01}")
+        raise ValueError("should be auto, false, a number of replies, as in audit: 1, or options, as in {by: peers}")
     return value

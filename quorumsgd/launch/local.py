@@ -64,7 +64,9 @@ def run_plan(plan: Plan, out: Path, resume: bool, display: Callback) -> Path:
             f"training {config.model.name} ({plan.learner.size:,} parameters) on {config.data.name}: "
             f"{config.workers} workers ({config.transport}), {attack}, f={config.f}"
             + ("" if config.round_f is None else f" ({config.round_f} in a round)")
-            + f", optimizer {_optimizer_text(config.optimizer)}. Defence: {plan.defence}."
+            + f", optimizer {_optimizer_text(config.optimizer)}"
+            + (f" with worker_momentum {config.worker_momentum:g}" if config.worker_momentum else "")
+            + f". Defence: {plan.defence}."
         )
         if config.transport == "inprocess":
             try:

@@ -19,6 +19,7 @@ SHORT = JOB | {"steps": 2}
         ({}, "none", "no defence, since f is 0"),
         ({"f": 4}, "verified", "the verified mean, since the server can repeat the workers' work"),
         ({"f": 1, "audit": "Auto"}, "verified", "the verified mean"),
+        ({"f": 1, "audit": None}, "verified", "the verified mean"),
         ({"f": 1, "audit": 2}, "verified", "the verified mean"),
         ({"f": 1, "audit": False}, "rule", "rule scaled_caf, since audit is false"),
         ({"f": 1, "rule": "median"}, "rule", "rule median, since the config names it"),

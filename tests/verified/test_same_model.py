@@ -112,7 +112,7 @@ def test_more_liars_than_f_halt_the_run_with_their_work_undone(tmp_path):
     job = JOB | {"f": 1, "attackers": 2, "attack": LATE}
     with pytest.raises(RunError, match="more than f=1 workers have failed an audit"):
         run(job, tmp_path)
-    assert len(metrics(tmp_path)) < 55
+    assert len(metrics(tmp_path)) < 55 and [event["worker"] for event in events(tmp_path, "doubted")] == [0, 1]
     assert run(job | {"f": 2}, tmp_path, resume=True)["model_sha256"] == clean_hash()
 
 
