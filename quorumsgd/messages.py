@@ -13,6 +13,7 @@ Tensors = Mapping[str, Tensor]
 
 # The runtime's own operations. A training method adds its own, such as "grad".
 HELLO, EXPORT, RESTORE, FORGE, ERROR = "hello", "export", "restore", "forge", "error"
+SCORE, REPORT = "score", "report"  # a request to score models on held-out data, and the value that answers it
 BUSY = "busy"  # in place of a reply that is not ready. The server then asks for it with the value POLL
 POLL = "poll"
 SOONEST_BUSY = 0.05  # seconds after a request. No sound worker says it sooner, so none can keep a server polling
@@ -79,6 +80,15 @@ Outcome = Message | Failure
 
 def error_reply(request: Message, reason: str, in_attack: bool = False) -> Message:
     return Message(ERROR, request.step, values={"error": reason[:2000], "in_attack": in_attack})
+
+
+def plain_op(op: str) -> str:
+    """Return what a method's op is called when it is for the plain model of a vote."""
+    return f"plain.{op}"
+
+
+def is_plain_op(op: str) -> bool:
+    return op.startswith(plain_op(""))
 
 
 def is_model(name: str) -> bool:

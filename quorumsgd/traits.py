@@ -17,6 +17,7 @@ class Trait(Enum):
     LABELS = "a model that learns from labels"
     PLAIN_MEAN = "the plain mean"
     SERVER_DATA = "samples that the server can read by number"
+    NUMBERED = "samples that can be read by number"
     DRAWS_BY_CLASS = "batches that are drawn by class"
     ANY_SIZES = "replies that mean the same with any batch and any number of workers"
     ONE_SERVER = "a single server"

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 
@@ -72,6 +72,7 @@ class Worker:
     vote: ServerVote | None = None  # only with several servers, and a state to protect
     reply_device: torch.device = torch.device("cpu")  # a server in this process takes replies on its own GPU
     rounding: Rounding = Rounding()
+    errands: Mapping[str, Callable[[Message], Message]] = field(default_factory=dict)  # by op; they keep no state
     on_fatal: Callable[[Restartable], None] = _raise  # called when this process can answer no more
     _memory: _Memory = field(default_factory=_Memory)
 
@@ -91,13 +92,13 @@ class Worker:
         try:
             if request.op == EXPORT:
                 return self._export(request)
-            if self.vote is not None and request.op != FORGE:  # which changes nothing
+            if self.vote is not None and request.op not in (FORGE, *self.errands):  # which change nothing
                 request = self.vote.cast(server, request)
             with _COMPUTING:
                 self._set_up_thread()
                 if request.op in self.spec.forms:
                     return self._train(Task.asked_by(request, self.rank))
-                return {RESTORE: self._restore, FORGE: self._forge}[request.op](request)
+                return {RESTORE: self._restore, FORGE: self._forge, **self.errands}[request.op](request)
         except NoMajority as refusal:
             return error_reply(request, str(refusal))
         except AttackFailed as failed:

@@ -212,6 +212,7 @@ class Data:
     is_stream: bool = False  # then `private` gives a `Stream`
     batch: int | None = None  # the size that the user's DataLoader has
     target_moments: Moments | None = None  # in a regression
+    own_test: Callable[[int], Samples] | None = None  # loads a site's own test samples, by rank
 
     def trial_batch(self, size: int) -> Batch:
         return self.test.batch(np.arange(size) % len(self.test))

@@ -128,7 +128,9 @@ def attack_parts(name: str, attack: "Attack") -> list[Part]:
 
 def data_parts(name: str, is_on_server: bool, is_stream: bool) -> list[Part]:
     if is_stream:
-        traits = Traits(lacks={Trait.SERVER_DATA: "it is a stream", Trait.DRAWS_BY_CLASS: "it is a stream"})
+        traits = Traits(
+            lacks=dict.fromkeys((Trait.SERVER_DATA, Trait.NUMBERED, Trait.DRAWS_BY_CLASS), "it is a stream")
+        )
         return [Part("data", name, traits, "give the data __len__ and __getitem__")]
     traits = _lacks(Trait.SERVER_DATA, "each worker has its own data")
     return [] if is_on_server else [Part("data", name, traits, "give the server the data")]

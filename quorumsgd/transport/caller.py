@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -132,6 +132,9 @@ class Caller:
         """Return how long each reply since the last call took, those that came too late included."""
         timings, self._timings = self._timings, []
         return timings
+
+    def forget_timings(self, ops: Container[str]) -> None:
+        self._timings = [timing for timing in self._timings if timing.op not in ops]
 
     def wait(self, seconds: float) -> bool:
         """Wait for something to change. Return False at once if nothing ever can."""
