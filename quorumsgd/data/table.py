@@ -8,7 +8,7 @@ from quorumsgd.data.cells import folded
 from quorumsgd.data.own_files import Fraction, hold_out, is_private, path_of
 from quorumsgd.data.samples import ArraySamples, Data, Indices, ServersTest
 from quorumsgd.data.sheet import Sheet, read_sheet
-from quorumsgd.data.table_values import Layout, Missing, Table
+from quorumsgd.data.table_values import Layout, Missing, Table, scaled
 from quorumsgd.errors import InputError
 from quorumsgd.registry import DATASETS
 from quorumsgd.registry.options import Count
@@ -55,6 +55,7 @@ def table(
     names = None if regression and not first.has_two_words else first.class_names(classes)
     if names is not None:
         notes["classes"] = names
+        notes |= {"spellings": first.spellings} if first.spellings else {}
     elif standardise_targets:
         notes |= _target_scaling(first, trained)
     count = None if names is None else len(names)
@@ -101,8 +102,7 @@ def _target_scaling(first: Table, trained: Indices | None) -> dict[str, float]:
 
 
 def _samples(read: Table, notes: dict[str, Any], rows: Indices | None = None) -> ArraySamples:
-    inputs = np.where(np.isnan(read.inputs), notes["fill"], read.inputs) if "fill" in notes else read.inputs
     targets = read.targets(notes.get("classes"))
     if "target_mean" in notes:
         targets = (targets - notes["target_mean"]) / notes["target_std"]
-    return ArraySamples(((inputs - notes["mean"]) / notes["std"]).astype(np.float32), targets, rows)
+    return ArraySamples(scaled(read.inputs, notes), targets, rows)

@@ -1,6 +1,7 @@
 """A sheet's columns as a model's inputs and targets: numbers, categories, missing values and labels."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -27,6 +28,7 @@ class Table:
     inputs: NDArray[np.float64]  # NaN where one is to be filled in
     labels: list[Label | None]  # the different ones
     places: NDArray[np.intp]  # of each row's label among those
+    spellings: dict[str, str]  # of the labels that the file writes otherwise than in their folded form
 
     @property
     def has_two_words(self) -> bool:
@@ -92,8 +94,9 @@ class Layout:
 
     def read(self, sheet: Sheet) -> Table:
         mark = self._mark(sheet)
-        blocks, gaps = zip(*(self._feature(sheet, name, mark) for name in self.features), strict=True)
-        labels, places = _labels(sheet.columns[sheet.index(self.label)], mark)
+        inputs, gaps = self.inputs(sheet, mark)
+        column = sheet.columns[sheet.index(self.label)]
+        labels, places = _labels(column, mark)
         unlabelled = np.array([label is None for label in labels])[places]
         incomplete = np.logical_or.reduce([unlabelled, *gaps])
         if self.missing == "refuse" and incomplete.any():
@@ -103,7 +106,12 @@ class Layout:
             log.warning(f"{dropped:,} of the {len(places):,} rows of {sheet.path} lack a value, and are dropped.")
         if not len(rows):
             raise InputError(f"data: every row of {sheet.path} lacks a value. Add empty columns to data.ignore.")
-        return Table(sheet, rows, np.ascontiguousarray(np.vstack(blocks).T[rows], np.float64), labels, places[rows])
+        return Table(sheet, rows, np.ascontiguousarray(inputs[rows]), labels, places[rows], _spellings(column, labels))
+
+    def inputs(self, sheet: Sheet, mark: str) -> tuple[NDArray[np.float64], tuple[Flags, ...]]:
+        """Return each row's inputs before any scaling, and for each feature which cells are missing."""
+        blocks, gaps = zip(*(self._feature(sheet, name, mark) for name in self.features), strict=True)
+        return np.vstack(blocks, dtype=np.float64).T, gaps
 
     def _mark(self, sheet: Sheet) -> str:
         return self.decimal or sheet.decimal_mark(map(sheet.index, [*self.features, self.label]))
@@ -142,6 +150,22 @@ class Layout:
             f"data: {sheet.place(row)} has {lack}. In all, {incomplete.sum():,} of {len(incomplete):,} rows lack a "
             "value.\nMend them, or set data.missing to drop, mean or median."
         )
+
+
+def scaled(inputs: NDArray[np.float64], notes: Mapping[str, Any]) -> NDArray[np.float32]:
+    """Return the inputs as the model takes them."""
+    filled = np.where(np.isnan(inputs), notes["fill"], inputs) if "fill" in notes else inputs
+    return np.asarray((filled - notes["mean"]) / notes["std"], np.float32, order="C")
+
+
+def _spellings(column: Column, labels: list[Label | None]) -> dict[str, str]:
+    """Predictions name a class as most rows do."""
+    if not any(isinstance(label, str) for label in labels):
+        return {}
+    cells, places = distinct_cells(column)
+    rarest_first = np.argsort(np.bincount(places), kind="stable")
+    commonest = {label: cells[at] for at in rarest_first if isinstance(label := labels[at], str)}
+    return {label: cell for label, cell in sorted(commonest.items()) if label != cell}
 
 
 def _labels(column: Column, mark: str) -> tuple[list[Label | None], NDArray[np.intp]]:

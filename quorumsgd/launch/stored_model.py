@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,7 +55,7 @@ class StoredModel:
             raise InputError(f"--set {unfit[0]} changes no score. Set one of: {', '.join(SCORED_BY)}.")
         plan = self._on_other_data(stored, keys) if keys["data"] != stored["data"] else prepare(_config(keys))
         description = self._description()
-        if keys["data"] == stored["data"] and description and description["notes"] != _as_json(plan.data.notes):
+        if keys["data"] == stored["data"] and description and _differ(description["notes"], plan.data.notes):
             raise InputError(
                 f"the data of {self.folder} has changed, and would be scaled or numbered otherwise than in training.\n"
                 "Name the file to score with --set data.test=FILE."
@@ -146,5 +146,7 @@ def _config(keys: dict[str, Any]) -> Config:
     return load_config(keys | {"workers": 1, "transport": "inprocess"})
 
 
-def _as_json(value: Any) -> Any:
-    return json.loads(strict_json(dict(value)))
+def _differ(stored: Mapping[str, Any], notes: Mapping[str, Any]) -> bool:
+    """How the classes are spelled changes no score."""
+    anyhow = {"spellings": None}
+    return bool({**stored, **anyhow} != json.loads(strict_json({**notes, **anyhow})))
