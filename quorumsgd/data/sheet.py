@@ -4,26 +4,35 @@ import io
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from quorumsgd.data.cells import Column, folded, is_number, number
-from quorumsgd.data.table_start import position_of, table_start
+from quorumsgd.data.table_start import TableStart, position_of, table_start
 from quorumsgd.errors import InputError, cause, needs_extra, shown, suggest
 from quorumsgd.system.text_files import read_text
 
 PARQUET = (".parquet", ".pq")
 
 
+class Typing(NamedTuple):
+    """Has pandas parse the columns that hold nothing but plain numbers, which is several times as fast."""
+
+    mark: str
+    text: Collection[int]  # the columns that stay text even so
+
+
 @dataclass(frozen=True)
 class Sheet:
-    path: Path
-    delimiter: str  # empty for Parquet
+    path: Path | str
+    delimiter: str  # empty for Parquet and for a DataFrame
     header: list[str]
     columns: list[Column]
     lines: NDArray[np.intp]  # of the rows
@@ -40,11 +49,20 @@ class Sheet:
             raise InputError(f"data: {self.path} has no column {shown(name)}. {suggest(name, self.header[:200])}")
         return index
 
-    def decimal_mark(self, indices: Iterable[int]) -> str:
-        """Tell 1.5 from 1,5 by the first cell that can be read in only one way."""
-        if not self.delimiter:
-            return "."
-        marked = [self.columns[index] for index in indices if re.search("[.,]", "".join(self.columns[index]))]
+    def has(self, heading: str) -> bool:
+        return folded(heading) in self._by_heading
+
+    def part(self, rows: slice) -> "Sheet":
+        return replace(self, columns=[column[rows] for column in self.columns], lines=self.lines[rows])
+
+    def marked(self, indices: Iterable[int]) -> list[Column]:
+        """Return those of these columns whose text has a point or a comma."""
+        texts = (self.columns[index] for index in indices if self.columns[index].dtype == object)
+        return [column for column in texts if re.search("[.,]", "".join(column))]
+
+    def decimal_mark(self, indices: Iterable[int], usual: str | None = None) -> str:
+        """Tell 1.5 from 1,5 by the first cell that can be read in only one way. If there is none, take the `usual`."""
+        marked = self.marked(indices) if self.delimiter else []
         unclear = None
         for row, cells in enumerate(zip(*marked, strict=True)):
             for cell in (cell for cell in cells if "." in cell or "," in cell):
@@ -53,9 +71,9 @@ class Sheet:
                     return marks[0]
                 if marks and unclear is None and ("," in cell or self.delimiter == ";"):
                     unclear = f"{self.place(row)} has {cell}"
-        if unclear:
+        if unclear and not usual:
             raise InputError(f"data: {unclear}, which may be a fraction or thousands. Set data.decimal to '.' or ','.")
-        return "."
+        return usual or "."
 
     @cached_property
     def _by_heading(self) -> dict[str, list[int]]:
@@ -72,41 +90,65 @@ def read_sheet(path: Path, label: str, has_header: bool | None) -> Sheet:
     return sheet
 
 
+def lines_of(text: str) -> list[str]:
+    if not text.isascii():
+        text = re.sub("[\u00a0\u202f]", " ", unicodedata.normalize("NFC", text)).replace("\u200b", "")
+    return text.replace("\x1a", "").split("\n")
+
+
+def sheet_of_lines(lines: list[str], first: int, start: TableStart, path: Path, typing: Typing | None = None) -> Sheet:
+    """`first` is the number of the first line. Empty rows, comments and the header, wherever it recurs, are skipped."""
+    columns, numbered = _cells(lines, first, start, path, typing)
+    is_row = np.ones(len(numbered), bool)
+    for row in _rows_that_may_be_none(columns[0], start):
+        stripped = [str(column[row]).strip() if column[row] == column[row] else "" for column in columns]
+        is_blank = stripped[0][:1] in ("", "#") and not any(stripped[1:])
+        is_row[row] = not (is_blank or start.has_header and stripped == start.header)
+    return Sheet(path, start.delimiter, start.header, [column[is_row] for column in columns], numbered[is_row])
+
+
+def sheet_of_frame(frame: Any, source: Path | str, first: int = 1) -> Sheet:
+    return Sheet(source, "", list(map(str, frame.columns)), _columns(frame), first + np.arange(len(frame)))
+
+
 def _delimited(path: Path, label: str, has_header: bool | None) -> Sheet:
-    """Titles above the table, empty rows, comments and repeated headers are skipped."""
-    text = unicodedata.normalize("NFC", read_text(path, "data"))
-    lines = re.sub("[\u200b\x1a]", "", re.sub("[\u00a0\u202f]", " ", text)).split("\n")
+    lines = lines_of(read_text(path, "data"))
     start = table_start(lines, path, label, has_header)
-    cells, numbered = _cells(lines, start.line, start.delimiter, len(start.header), path)
-    is_row = np.ones(len(cells), bool)
-    firsts = ("", start.header[0]) if start.has_header else ("",)
-    for row, first in enumerate(cells[:, 0].tolist()):
-        if first.strip() in firsts or first.startswith("#"):
-            stripped = [cell.strip() for cell in cells[row]]
-            is_blank = stripped[0][:1] in ("", "#") and not any(stripped[1:])
-            is_row[row] = not (is_blank or start.has_header and stripped == start.header)
-    sheet = Sheet(path, start.delimiter, start.header, list(cells[is_row].T), numbered[is_row])
+    sheet = sheet_of_lines(lines[start.line - 1 :], start.line, start, path)
     if start.has_header and has_header is None:
         _check_is_header(sheet, label, start.line)
     return sheet
 
 
-def _cells(lines: list[str], first: int, delimiter: str, width: int, path: Path) -> tuple[Column, NDArray[np.intp]]:
-    """Return the cells from the line with the number `first` on, and each row's line."""
+def _rows_that_may_be_none(firsts: Column, start: TableStart) -> Iterable[int]:
+    if firsts.dtype != object:
+        return map(int, np.flatnonzero(np.isnan(firsts)))
+    suspect = ("", start.header[0]) if start.has_header else ("",)
+    return (row for row, first in enumerate(firsts.tolist()) if first.strip() in suspect or first.startswith("#"))
+
+
+def _cells(
+    lines: list[str], first: int, start: TableStart, path: Path, typing: Typing | None
+) -> tuple[list[Column], NDArray[np.intp]]:
+    """Return the columns, and each row's line."""
     import pandas
 
-    body = [line.rstrip(delimiter + " ") for line in lines[first - 1 :]]
+    delimiter, width = start.delimiter, len(start.header)
+    body = [line.rstrip(delimiter + " ") for line in lines]
+    options: dict[str, Any] = {"dtype": object, "na_filter": False}
+    if typing is not None:
+        options = {"dtype": dict.fromkeys(typing.text, object), "na_values": [""], "decimal": typing.mark}
     try:
-        cells = pandas.read_csv(
-            io.StringIO("\n".join([delimiter.join("-" * width), *body])),  # so that pandas takes no other width
+        frame = pandas.read_csv(
+            io.StringIO("\n".join([delimiter.join("0" * width), *body])),  # so that pandas takes no other width
             sep=delimiter,
             header=None,
-            dtype=object,
-            na_filter=False,
+            keep_default_na=False,
             skipinitialspace=True,
             skip_blank_lines=False,
             low_memory=False,
-        ).to_numpy()[1:]
+            **options,
+        )[1:]
     except pandas.errors.ParserError as error:
         if long := re.search(r"in line (\d+), saw (\d+)", str(error)):
             raise InputError(
@@ -115,14 +157,27 @@ def _cells(lines: list[str], first: int, delimiter: str, width: int, path: Path)
             ) from None
         unclosed = re.search(r"starting at row (\d+)", str(error))
         raise _unclosed(path, first + int(unclosed[1]) - 1 if unclosed else first) from None
-    numbered = first + np.arange(len(cells))
-    if len(cells) < len(body) - (not body[-1]):  # some quoted cell has several lines
-        breaks = np.array([sum(cell.count("\n") for cell in row) for row in cells])
+    columns = list(frame.to_numpy().T) if typing is None else _columns(frame)
+    numbered = first + np.arange(len(frame))
+    if len(frame) < len(body) - (not body[-1]):  # some quoted cell has several lines
+        texts = [column for column in columns if column.dtype == object]
+        breaks = np.array([sum(column[row].count("\n") for column in texts) for row in range(len(frame))])
         numbered += breaks.cumsum() - breaks
         for row in np.flatnonzero(breaks):
-            if any(delimiter in cell and "\n" in cell for cell in cells[row]):
+            if any(delimiter in column[row] and "\n" in column[row] for column in texts):
                 raise _unclosed(path, numbered[row])
-    return cells, numbered
+    return columns, numbered
+
+
+def _columns(frame: Any) -> list[Column]:
+    import pandas
+
+    return [
+        column.to_numpy(np.float64, na_value=np.nan)
+        if pandas.api.types.is_numeric_dtype(column)
+        else column.astype(pandas.StringDtype("python")).to_numpy(object, na_value="")
+        for _, column in frame.items()
+    ]
 
 
 def _unclosed(path: Path, line: int) -> InputError:
@@ -140,20 +195,20 @@ def _check_is_header(sheet: Sheet, label: str, line: int) -> None:
         )
 
 
-def _parquet(path: Path) -> Sheet:
-    import pandas
-
+@contextmanager
+def reading_parquet(path: Path) -> Iterator[None]:
     with needs_extra("parquet", f"data: {path.name}"):
         import pyarrow  # noqa: F401
     try:
-        frame = pandas.read_parquet(path, use_threads=False)
+        yield
     except Exception as error:  # Arrow has errors of its own
         problem = getattr(error, "strerror", None) or cause(error)
         raise InputError(f"data: cannot read {path}: {problem}. Name a Parquet file.") from None
-    columns = [
-        column.to_numpy(np.float64, na_value=np.nan)
-        if pandas.api.types.is_numeric_dtype(column)
-        else column.astype("string").to_numpy(object, na_value="")
-        for _, column in frame.items()
-    ]
-    return Sheet(path, "", list(map(str, frame.columns)), columns, np.arange(len(frame)) + 1)
+
+
+def _parquet(path: Path) -> Sheet:
+    import pandas
+
+    with reading_parquet(path):
+        frame = pandas.read_parquet(path, use_threads=False)
+    return sheet_of_frame(frame, path)

@@ -43,9 +43,7 @@ def position_of(name: str, width: int) -> int | None:
 
 
 def table_start(lines: list[str], path: Path, label: str, has_header: bool | None) -> TableStart:
-    tops = [_top(lines, delimiter) for delimiter in DELIMITERS]
-    if not any(tops):
-        raise InputError(f"data: {path} is empty. Export it again.")
+    tops = _tops(lines, path)
     named = [row for top in tops for row in top if row.holds(label)]
     if named and has_header is not False and not is_number(label):
         header = max(named, key=lambda row: (sum(map(bool, row.cells)), -row.line, row.delimiter))
@@ -62,6 +60,46 @@ def table_start(lines: list[str], path: Path, label: str, has_header: bool | Non
         raise InputError(f"data.label: no header row of {path} has the column {shown(label)}. {advice}")
     names = first.cells if has_header else list(map(str, range(width)))
     return TableStart(first.line, first.delimiter, names, has_header)
+
+
+def start_at_names(lines: list[str], path: Path, names: list[str]) -> TableStart:
+    """Find the header that has most of these names. If no row has any, take the table's first row for it."""
+    tops, wanted = _tops(lines, path), set(map(folded, names))
+
+    def held(row: Row) -> int:
+        return len(wanted.intersection(map(folded, row.cells)))
+
+    header = max((row for top in tops for row in top), key=lambda row: (held(row), -row.line))
+    header = header if held(header) else _widest_table(tops)[0]
+    return TableStart(header.line, header.delimiter, header.cells, True)
+
+
+def start_of_numbered(lines: list[str], path: Path, label: str, has_header: bool | None) -> TableStart:
+    """For new rows of a table whose columns go by their positions. They may lack the label."""
+    rows = _widest_table(_tops(lines, path))
+    first, width = rows[0], max(row.width for row in rows)
+    if has_header is None:
+        has_header = _counts_columns(first) and not label.startswith("-")
+        if has_header and not first.holds(label):
+            raise InputError(
+                f"data: line {first.line} of {path} may be a header or a sample. "
+                "Remove it, or write its numbers with a decimal mark."
+            )
+    names = first.cells if has_header else list(map(str, range(width)))
+    return TableStart(first.line, first.delimiter, names, has_header)
+
+
+def _tops(lines: list[str], path: Path) -> list[list[Row]]:
+    tops = [_top(lines, delimiter) for delimiter in DELIMITERS]
+    if not any(tops):
+        raise InputError(f"data: {path} is empty. Export it again.")
+    return tops
+
+
+def _counts_columns(row: Row) -> bool:
+    """As pandas numbers columns that have no names."""
+    named = [cell for cell in row.cells if cell]
+    return any(named == [str(start + at) for at in range(len(named))] for start in (0, 1))
 
 
 def _top(lines: list[str], delimiter: str) -> list[Row]:
@@ -89,9 +127,8 @@ def _widest_table(tops: list[list[Row]]) -> list[Row]:
 
 def _is_header(first: Row, rest: list[Row], label: str, path: Path) -> bool:
     """For a label that may be a position."""
-    named = [cell for cell in first.cells if cell]
-    if first.holds(label) and any(named == [str(start + at) for at in range(len(named))] for start in (0, 1)):
-        return True  # as pandas numbers columns that have no names
+    if first.holds(label) and _counts_columns(first):
+        return True
     below = (list(islice((row.cells[at] for row in rest if at < len(row.cells)), 10)) for at in range(first.width))
     above_numbers = [
         cell for cell, column in zip(first.cells, below, strict=False) if any(map(is_number, column)) and cell

@@ -7,6 +7,8 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from quorumsgd.system.text_files import for_spreadsheet
+
 _LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -106,9 +108,7 @@ class Table:
             if any(notes := [number.absent if number.value is None else number.marks for number in numbers]):
                 columns.append([f"{heading} note", *notes])
         text = io.StringIO()
-        csv.writer(text, lineterminator="\n").writerows(
-            map(_for_spreadsheet, row) for row in zip(*columns, strict=True)
-        )
+        csv.writer(text, lineterminator="\n").writerows(map(for_spreadsheet, row) for row in zip(*columns, strict=True))
         return text.getvalue()
 
     def markdown(self) -> str:
@@ -140,11 +140,3 @@ def _in_latex(entry: Entry) -> str:
 
 def _one_line(entry: Entry) -> str:
     return "" if entry is None else " ".join(str(entry).split())
-
-
-def _for_spreadsheet(entry: str | float | None) -> str | float | None:
-    """A spreadsheet would run text that starts like a formula, unless an apostrophe comes first."""
-    if not isinstance(entry, str) or re.fullmatch(r"[-+]?[0-9.]+(e[-+]?[0-9]+)?", entry):
-        return entry
-    entry = entry.replace("\r", " ")
-    return f"'{entry}" if entry.lstrip().startswith(("=", "+", "-", "@")) else entry
