@@ -47,6 +47,7 @@ class Context:
     # These are there only where a row is an update of one whole model.
     layers: Mapping[str, slice] | None = None  # the columns of each trained parameter
     shapes: Mapping[str, Shape] | None = None  # of those parameters, where they are known
+    embeddings: frozenset[str] = frozenset()  # those of them that are tables, of which a batch reads a few rows
     parameters: Callable[[], Tensor] | None = None  # returns a flat copy of them
     step_size: float = 1.0  # the factor by which the result is subtracted from them
     loss_after: LossAfter | None = None

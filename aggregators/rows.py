@@ -94,6 +94,13 @@ class Rows:
             return replace(self, _take=self._take[indices])
         return replace(self, _mix=self._mix[indices])
 
+    def within(self, columns: slice) -> "Rows":
+        """Return the rows in these columns only, without a copy."""
+        if columns == slice(0, self.d):
+            return self
+        assert self._input.slices is None
+        return Rows(replace(self._input, matrix=self._input.matrix[:, columns]), self._take, self._mix)
+
     def mixed(self, weights: Floats) -> "Rows":
         """Return the rows `weights @ self`, without computing them."""
         return replace(self, _mix=weights if self._mix is None else self._through_mix(weights))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from quorumsgd.aggregators.base import Aggregate, Context, Rule, clipping_factors, mean_of
 from quorumsgd.aggregators.caf import filtered
+from quorumsgd.aggregators.kernels.plain import Floats
 from quorumsgd.aggregators.rows import Rows
 from quorumsgd.registry import RULES
 
@@ -39,19 +40,24 @@ class ScaledCaf(Rule):
     trim: Annotated[float, Field(ge=1, le=1000)] = 1.0
 
     def __call__(self, rows: Rows, f: int, context: Context) -> Aggregate:
-        n = len(rows)
         if f == 0:
-            return mean_of(rows, np.arange(n))
-        norms = rows.norms()
+            return mean_of(rows, np.arange(len(rows)))
+        weights = self.filtered_weights(rows, f)
+        return Aggregate(self.clamped(rows, weights, f), weights)
+
+    def filtered_weights(self, rows: Rows, f: int) -> Floats:
+        n, norms = len(rows), rows.norms()
         ascending = np.sort(norms)
         radius = ascending[max(f, int(self.clip * n))]
         clipping = clipping_factors(norms, radius)
         typical_value = radius / math.sqrt(rows.whole_d) or 1  # as the unit, so that no square overflows
         distances = rows.mixed(np.diag(clipping / typical_value)).rescaled_distances(partial(_column_scales, rows))
         credit = clipping_factors(norms, ascending[-f - 1]) ** 2
-        weights = filtered(distances, credit, n - 2 * f) * clipping
-        trimmed = max(f, min(int(self.trim * f), n // 3))
-        return Aggregate(rows.clamped_sum(weights, trimmed), weights)
+        return filtered(distances, credit, n - 2 * f) * clipping
+
+    def clamped(self, rows: Rows, weights: Floats, f: int) -> Tensor:
+        trimmed = max(f, min(int(self.trim * f), len(rows) // 3))
+        return rows.clamped_sum(weights, trimmed)
 
 
 def _column_scales(rows: Rows, variances: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from functools import cache, cached_property
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from quorumsgd.aggregators.base import Context, LossAfter, Shape, slices_of
 from quorumsgd.compute.evaluate import evaluate
@@ -29,6 +29,7 @@ class ModelFacts:
     validation: Indices
     batch: int
     seed: int
+    embeddings: frozenset[str] = frozenset()
 
     @cached_property
     def layers(self) -> Mapping[str, slice]:
@@ -41,6 +42,7 @@ class ModelFacts:
             context,
             layers=self.layers,
             shapes=self.shapes,
+            embeddings=self.embeddings,
             parameters=lambda: model()["parameters"].clone(),
             step_size=step_size,
             loss_after=self._loss_after(context.step, step_size, model, scratch) if len(self.validation) else None,
@@ -80,3 +82,10 @@ class ModelFacts:
 def layers_of(learner: Learner) -> dict[str, Shape]:
     """Return the shape of each trained parameter, in the order of a row."""
     return {name: tuple(each.shape) for name, each in learner.model.named_parameters() if each.requires_grad}
+
+
+def embeddings_of(learner: Learner) -> frozenset[str]:
+    """Return the names of the embedding modules' parameters. A tied one goes by its first name."""
+    tables = [module for module in learner.model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
+    weights = {id(weight) for table in tables for weight in table.parameters()}
+    return frozenset(name for name, each in learner.model.named_parameters() if id(each) in weights)

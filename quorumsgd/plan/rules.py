@@ -3,7 +3,7 @@
 import logging
 
 from quorumsgd.aggregators.chain import Chain
-from quorumsgd.compute.model_facts import ModelFacts, layers_of
+from quorumsgd.compute.model_facts import ModelFacts, embeddings_of, layers_of
 from quorumsgd.config.schema import Config, Resolved
 from quorumsgd.data.samples import Indices, unaugmented
 from quorumsgd.errors import Infeasible, InputError
@@ -70,7 +70,8 @@ def model_facts(job: Job, method: Method, validation: Indices) -> ModelFacts | N
             f"rule {chain.name} needs loss_after, a loss on samples that no worker gets. Set validation, say to 0.1."
         )
     samples, batch = None if train is None else unaugmented(train), config.eval_batch or config.batch
-    return ModelFacts(layers_of(job.initial), method.step_size(job), samples, validation, batch, config.seed)
+    shapes, embeddings = layers_of(job.initial), embeddings_of(job.initial)
+    return ModelFacts(shapes, method.step_size(job), samples, validation, batch, config.seed, embeddings)
 
 
 def model_chain(config: Config) -> Chain:

@@ -175,6 +175,11 @@ def scaled_caf(x, f, clip=0.35, trim=1):
     return np.clip(caf(short * stretch, f, credit.astype(float)) / stretch, ranked[k], ranked[-1 - k])
 
 
+def guarded(x, f):
+    """Without a model; test_guarded has the blocks."""
+    return scaled_caf(x, f)
+
+
 def clipping(x, f):
     return np.array([clipped(row, 2) for row in x])
 

@@ -15,7 +15,7 @@ CASES = [
     *[(name, {}) for name in ("multi_krum", "aksel", "cge", "monna", "mda", "smea", "dnc", "bulyan", "caf", "flag")],
     *[(name, {}) for name in ("geometric_median", "centered_clipping", "arc+caf", "nnm+trimmed_mean", "nnm+krum")],
     *[(name, {}) for name in ("clipping+median", "arc+nnm+meamed", "arc+bulyan", "nnm+cge", "arc+dnc", "arc+flag")],
-    *[(name, {}) for name in ("reputation", "scaled_caf", "nnm+scaled_caf")],
+    *[(name, {}) for name in ("reputation", "scaled_caf", "nnm+scaled_caf", "guarded")],
     ("scaled_caf", {"clip": 0.5, "trim": 2}),
     ("multi_krum", {"m": 2}),
     ("flag", {"r": 3, "lambda_": 1.0}),

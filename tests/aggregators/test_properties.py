@@ -14,7 +14,7 @@ SINGLE = [entry.name for entry in RULES.entries() if entry.built_in and entry.fa
 SINGLE.remove("zeno")  # it needs a model
 ALL = [*SINGLE, "arc+caf", "nnm+trimmed_mean", "nnm+krum", "bucketing+median", "clipping+geometric_median"]
 USES_THE_ORIGIN = ("cge", "flag", "fltrust", "sign_majority", "centered_clipping", "arc", "clipping")
-USES_THE_ORIGIN += ("reputation", "scaled_caf", "foolsgold", "flame", "signguard", "robust_lr", "lasa")
+USES_THE_ORIGIN += ("reputation", "scaled_caf", "guarded", "foolsgold", "flame", "signguard", "robust_lr", "lasa")
 UNBOUNDED = ("average", "foolsgold", "robust_lr")
 TRUSTS_A_ROW = ("monna", "condense")
 seeds = st.integers(0, 10**6)
@@ -124,6 +124,7 @@ def test_every_rule_reports_on_every_row(rule):
         "bulyan",
         "fltrust",
         "scaled_caf",
+        "guarded",
         "lasa",
         "fldetector",
     ):  # their weights are not factors

@@ -1,0 +1,35 @@
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from quorumsgd.aggregators.base import Aggregate, Context, mean_of
+from quorumsgd.aggregators.blocks import blocks_of
+from quorumsgd.aggregators.rows import Rows
+from quorumsgd.aggregators.scaled_caf import ScaledCaf
+from quorumsgd.registry import RULES
+
+
+@RULES.register("guarded")
+@dataclass(frozen=True, kw_only=True)
+class Guarded(ScaledCaf):
+    """`scaled_caf` on each block of the model, so that attackers cannot spend a whole row's length on one layer.
+
+    A block is a weight matrix with the vectors that follow it. A deep model is cut into 8 blocks, of which the first
+    and the last matrix have their own. Embeddings are blocks of their own, and are not clamped, so that a user or a
+    token that only one worker has still trains. Where a row is not one whole model, as in a GAN or in `aggregate`, it
+    is one block. The weights that it reports are the means over the blocks.
+
+    Cost: that of `scaled_caf`, and under a millisecond for each block.
+    Source: this project.
+    """
+
+    def __call__(self, rows: Rows, f: int, context: Context) -> Aggregate:
+        if f == 0:
+            return mean_of(rows, np.arange(len(rows)))
+        vectors, weights = [], []
+        for block in blocks_of(context, rows.d):
+            part = rows.within(block.columns)
+            weights.append(self.filtered_weights(part, f))
+            vectors.append(part.weighted_sum(weights[-1]) if block.is_embedding else self.clamped(part, weights[-1], f))
+        return Aggregate(torch.cat(vectors) if len(vectors) > 1 else vectors[0], np.mean(weights, axis=0))
