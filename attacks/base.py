@@ -157,6 +157,10 @@ class Attack:
         """Raise an InputError if the attack cannot run. Return why, if it would change nothing."""
         return None
 
+    def claimed_counts(self, counts: list[int]) -> list[int]:
+        """Return what to say of one's samples of each class, from which the class prior is taken."""
+        return counts
+
     def poison(self, shard: Shard, setting: Setting) -> Shard:
         return shard
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from quorumsgd.data.class_prior import ClassPrior
 from quorumsgd.data.fingerprint import fingerprint, in_chunks
 from quorumsgd.errors import InputError
 from quorumsgd.hardware.devices import move, torch_threads
@@ -213,6 +214,7 @@ class Data:
     batch: int | None = None  # the size that the user's DataLoader has
     target_moments: Moments | None = None  # in a regression
     own_test: Callable[[int], Samples] | None = None  # loads a site's own test samples, by rank
+    class_prior: ClassPrior | None = None  # toward which the guarded model's workers draw their batches
 
     def trial_batch(self, size: int) -> Batch:
         return self.test.batch(np.arange(size) % len(self.test))

@@ -62,6 +62,15 @@ def balanced(shard: Shard, config: Config, data: Data) -> Shard:
     return replace(shard, balance=balance, log_prior=balance.log_prior)
 
 
+def guarded_shard(shard: Shard, data: Data) -> Shard:
+    """Return a shard as the guarded model trains on it. Call it before an attack poisons the shard."""
+    prior, labels = data.class_prior, shard.samples.labels if data.class_prior else None
+    if prior is None or labels is None:
+        return shard
+    balance = ClassBalance(shard.indices, labels[shard.indices], len(prior.shares), prior)
+    return replace(shard, balance=balance, log_prior=balance.log_prior)
+
+
 def _is_cross_entropy(learner: Learner, outputs: Tensor, classes: int) -> bool:
     """Whether it moves with the logits as cross-entropy does, up to a factor. Autograd would rule out a fork."""
     with user_stream(0):
