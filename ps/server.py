@@ -183,7 +183,7 @@ class Server:
             record |= self.replicas.finish_step(record) | {"seconds": self._totals.seconds}
         self._totals.add(record)
         if self._is_due(SUSPICION_EVERY, step):
-            self.callbacks.judged({"step": step, "suspicion": self.tallies.take_recent_suspicion()})
+            self.callbacks.judged({"step": step, **self.tallies.take_recent()})
         self.callbacks.stepped(record, self.tallies.suspects())
         is_evaluation_due = self._is_due(self.options.eval_every, step)
         self._record(record, evaluate=is_evaluation_due or self.callbacks.wants_evaluation(step))

@@ -1,4 +1,4 @@
-"""How suspect a worker is. Each round yields three signs, and its suspicion is the highest of their means over time.
+"""How far a worker stands apart. Each round yields three signs, and its score is the highest of their means over time.
 
 - far: by how much its row is further from the aggregate than the median row is, up to twice as far.
 - against: whether its row points away from the aggregate.

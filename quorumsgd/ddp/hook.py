@@ -55,13 +55,13 @@ class HookState:
     @property
     def suspicion(self) -> list[float]:
         """From 0 to 1, by rank."""
-        return [tally.suspicion for tally in self._tallies]
+        return [tally.difference for tally in self._tallies]
 
     @property
     def suspects(self) -> list[int]:
         """By their ranks in the whole job."""
         tallies = zip(self._exchange.global_ranks, self._tallies, strict=True)
-        return [rank for rank, each in tallies if each.is_suspect]
+        return [rank for rank, each in tallies if each.stands_apart]
 
     def state_dict(self) -> dict[str, Tensor]:
         """Return tensors alone, so that safetensors and `torch.load` take it. It calls no other rank."""

@@ -30,7 +30,7 @@ from quorumsgd.link.ef21 import Ef21Link
 from quorumsgd.messages import ROW, Stateful, Tensors
 from quorumsgd.methods.base import PrivateMethod, Site
 from quorumsgd.plan.callbacks import build_callback
-from quorumsgd.plan.defence import defence_name
+from quorumsgd.plan.defence import defence_name, differences_are_suspect
 from quorumsgd.plan.prepare import Plan
 from quorumsgd.plan.same_job import provenance
 from quorumsgd.plan.trial import learner_on
@@ -143,7 +143,7 @@ class ServerSetup:
         caller = Caller(self.workers, config.deadline, stop, config.grace)
         events = EventLog(callbacks, config.grace is not None, config.pools_shards)
         roster = Roster(config.options(QuorumOptions), plan.chain, caller, events, folder, dict(self.start.bans))
-        tallies = Tallies(config.workers, events, roster.banned)
+        tallies = Tallies(config.workers, events, roster.banned, differences_are_suspect(plan.job))
         evaluator = Evaluator(plan, learner, folder)
         best = plan.goal and Best(plan.goal, evaluator.learner, folder)
         followers.extend(self._followers(tallies, best, closing))

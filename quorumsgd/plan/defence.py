@@ -11,7 +11,7 @@ from quorumsgd.aggregators.chain import Chain
 from quorumsgd.config.consistency import check_honest_majority
 from quorumsgd.config.schema import Config
 from quorumsgd.config.values import Audit
-from quorumsgd.methods.base import Method, PrivateMethod
+from quorumsgd.methods.base import Job, Method, PrivateMethod
 from quorumsgd.plan.requirements import Part, why_unrepeatable
 from quorumsgd.plan.round_f import AnyConfig, with_round_f
 from quorumsgd.plan.rules import check_enough_workers, worker_chain
@@ -50,6 +50,15 @@ def with_enough_workers(config: AnyConfig, chain: Chain, method: Method, obstacl
     config = with_round_f(config, chain, method)
     check_enough_workers(config, chain, method)
     return config
+
+
+def differences_are_suspect(job: Job) -> bool:
+    """An honest worker's updates may keep differing from the others', unless the server has dealt the data evenly."""
+    config = job.config
+    is_dealt_evenly = job.data.train is not None and config.split.is_named("iid")
+    stands_for_private_data = config.has_default_rule and not config.pools_shards
+    is_verified = config.pools_shards and config.audits is not None
+    return is_dealt_evenly and not stands_for_private_data and not is_verified
 
 
 def defence_name(config: Config, chain: Chain) -> str:

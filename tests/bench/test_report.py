@@ -149,7 +149,7 @@ def test_detection_goes_by_the_rules_weights_where_it_gives_them(tmp_path):
 
 
 def test_detection_under_the_verified_mean_goes_by_bans_and_rejections(tmp_path):
-    # One rejected reply is all the evidence that such a run keeps, so it gives a suspicion of 1.
+    # The suspicion plays no part: here one rejected reply gives 1.
     facts = [(3, 2, 0), (None, 0, 9), (None, 99, 1), (None, 100, 0)]
     workers = [
         {"rank": rank, "banned": banned, "replies": replies, "rejected": rejected, "suspicion": min(1, rejected)}
@@ -279,7 +279,8 @@ def test_a_lower_score_can_be_better_and_each_other_key_gets_a_sweep(tmp_path):
 
 def test_a_runs_report_shows_when_a_worker_turned(tmp_path):
     attack = {"name": "wrong_shape", "start": 11}
-    run({"workers": 5, "f": 1, "audit": False, "steps": 25, "transport": "inprocess", "attack": attack}, tmp_path)
+    job = {"workers": 5, "f": 1, "audit": False, "split": "dirichlet", "steps": 25, "transport": "inprocess"}
+    run(job | {"attack": attack}, tmp_path)
     windows = lines(tmp_path / "suspicion.jsonl")
     assert [(window["step"], window["suspicion"][0] == 1) for window in windows] == [
         (10, False),
@@ -293,7 +294,7 @@ def test_a_runs_report_shows_when_a_worker_turned(tmp_path):
     ]
     assert (
         table(tmp_path, "workers")[0][:4] == ["0", "attacker", "10", "15"]
-        and (tmp_path / "report/suspicion.pdf").exists()
+        and (tmp_path / "report/difference.pdf").exists()
     )
 
 

@@ -142,7 +142,7 @@ def test_check_and_list_print_what_a_program_can_read(commands):
 
 
 def test_progress_is_plain_lines_in_a_file_and_live_on_a_terminal(commands, tmp_path):
-    config = commands.config(workers=5, f=1, attack="reverse", steps=40, eval_every=20, audit=False)
+    config = commands.config(workers=5, f=1, attack="reverse", steps=40, eval_every=20, rule="median")
     plain = commands.start("run", config).succeeds().output
     assert (
         "\x1b" not in plain and plain.count("workers 5/5") == 2 and len(list(tmp_path.glob("runs/*/summary.json"))) == 1

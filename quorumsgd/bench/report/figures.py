@@ -195,10 +195,10 @@ def _longest_line(texts: Sequence[str]) -> int:
     return max(len(line) for text in texts for line in text.split("\n"))
 
 
-def suspicion_map(
-    steps: Sequence[int], suspicion: Sequence[Sequence[float | None]], attackers: int, width: float = 9
+def worker_map(
+    name: str, steps: Sequence[int], scores: Sequence[Sequence[float | None]], attackers: int, width: float = 9
 ) -> Figure:
-    values = np.array(suspicion, float).T
+    values = np.array(scores, float).T
     figure = Figure((width, min(1.3 * width, 8, 1.2 + 0.2 * len(values))), layout="constrained")
     axes, shades = figure.subplots(), colormaps["OrRd"].with_extremes(bad="#cccccc")
     edges = np.arange(len(values) + 1) - 0.5
@@ -206,5 +206,5 @@ def suspicion_map(
     ranks = range(0, len(values), math.ceil(len(values) / 30))
     axes.set_yticks(ranks, [f"{rank} (attacks)" if rank < attackers else str(rank) for rank in ranks])
     axes.set(xlabel="step", ylabel="worker", ylim=(edges[-1], edges[0]))
-    figure.colorbar(mesh, label="suspicion")
+    figure.colorbar(mesh, label=name)
     return figure

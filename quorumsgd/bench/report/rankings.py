@@ -30,6 +30,7 @@ SUCCESS_MEANS = (
 FLAGGED_IF = {
     "audits": "an audit has banned it, or most of its replies were rejected",
     "weight": f"the rule's own weight for it averages below {SHUNNED} of an even share",
+    "difference": f"its difference from the others ends above {SUSPECT}",
     "suspicion": f"its suspicion ends above {SUSPECT}",
 }
 LARGEST_HEAT_MAP = 60  # rows or columns; a larger table is not drawn

@@ -18,7 +18,7 @@ from quorumsgd.record.layout import results_folder
 from quorumsgd.record.summary import SUCCESS, SUSPECT, on_validation
 
 Key = TypeVar("Key")
-Sign = Literal["audits", "weight", "suspicion"]  # by which a worker is flagged
+Sign = Literal["audits", "weight", "difference", "suspicion"]  # by which a worker is flagged
 
 SHUNNED = 0.5  # a worker whose mean weight is below this part of an even share counts as detected
 
@@ -183,6 +183,8 @@ def _detection(workers: Sequence[dict[str, Any]], attackers: int, defence: str |
         by = "audits"
     elif any(each["weight"] is not None for each in workers):
         by = "weight"
+    elif any(each["difference"] is not None for each in workers):
+        by = "difference"
 
     def is_flagged(worker: dict[str, Any]) -> bool:
         if worker["banned"] is not None:
@@ -191,7 +193,7 @@ def _detection(workers: Sequence[dict[str, Any]], attackers: int, defence: str |
             return bool(worker["rejected"] > worker["replies"])
         if by == "weight":
             return worker["weight"] is not None and worker["weight"] < SHUNNED
-        return bool(worker["suspicion"] > SUSPECT)
+        return bool((worker[by] or 0) > SUSPECT)
 
     flagged = [each["rank"] for each in workers if is_flagged(each)]
     return Detection(sum(rank < attackers for rank in flagged), len(flagged), attackers, by)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from quorumsgd.bench.record import outcome_in
-from quorumsgd.bench.report.figures import COLUMN, Line, Panels, suspicion_map
+from quorumsgd.bench.report.figures import COLUMN, Line, Panels, worker_map
 from quorumsgd.bench.report.page import Page, Part
 from quorumsgd.bench.report.results import SCORES
 from quorumsgd.bench.report.table import Entry, Number, Table
@@ -46,11 +46,11 @@ def run_page(folder: Path) -> Page:
         warnings = [lowered and f"{lowered}, so the rule withstood fewer attackers then.", over and f"{over}."]
         warning = " ".join(filter(None, warnings))
     is_verified = config.get("rule") == "auto" and isinstance(config.get("audit"), dict)
-    workers = [*_totals(summary, attackers, is_verified), _faults(folder)]
+    workers = [*_totals(summary, attackers, is_verified, is_local=not config.get("cluster")), _faults(folder)]
     if is_verified:
-        facts.append("The defence is the verified mean, which bans liars and keeps no suspicion score.")
+        facts.append("The defence is the verified mean, which bans liars and does not compare the workers.")
     else:
-        workers.insert(0, _suspicion(folder, attackers))
+        workers.insert(0, _standing(folder, attackers))
     sections = {"Training": _training(folder, metrics), "Workers": workers}
     return Page(folder.absolute().name, facts, sections, warning, dump_yaml(config) if config else "")
 
@@ -76,29 +76,41 @@ def _line(metrics: Sequence[dict[str, Any]], name: str) -> Line | None:
     return Line(steps.tolist(), values.tolist())
 
 
-def _suspicion(folder: Path, attackers: int) -> Part:
+def _standing(folder: Path, attackers: int) -> Part:
     windows = read_lines(folder / SUSPICION)
     if not windows:
-        return Part("suspicion", "Suspicion over time", f"This run has no {SUSPICION} to draw it from.")
+        return Part("suspicion", "The workers over time", f"This run has no {SUSPICION} to draw it from.")
     windows = windows[:: -math.ceil(len(windows) / MOST_POINTS)][::-1]
-    figure = partial(suspicion_map, [w["step"] for w in windows], [w["suspicion"] for w in windows], attackers)
-    return Part(
-        "suspicion", "Suspicion over time", "Grey is no reply to judge.", None, figure, lambda: [figure(COLUMN)]
-    )
+    name, title, caption = "suspicion", "Suspicion over time", "Grey is no reply to judge."
+    if "difference" in windows[-1]:
+        name, title = "difference", "Difference from the others over time"
+        caption += " Unusual data makes a worker's updates differ, so this is no sign of an attack."
+    scores = [window.get(name, window["suspicion"]) for window in windows]  # a resumed run may have begun without it
+    figure = partial(worker_map, name, [window["step"] for window in windows], scores, attackers)
+    return Part(name, title, caption, None, figure, lambda: [figure(COLUMN)])
 
 
-def _totals(summary: dict[str, Any], attackers: int, is_verified: bool) -> list[Part]:
+def _totals(summary: dict[str, Any], attackers: int, is_verified: bool, is_local: bool) -> list[Part]:
+    """Only a simulation knows the roles, and it cannot vouch for a worker on another host."""
     counts = {name: name for name in ("replies", "rejected", "late")}  # by heading
     if summary.get("audits"):
         counts["banned at step"] = "banned"
-    scores = () if is_verified else ("suspicion", "weight")
+    workers = summary.get("workers", ())
+    scores = [] if is_verified else ["suspicion", "weight"]
+    if scores and any(worker["difference"] is not None for worker in workers):
+        scores.insert(1, "difference")
+    headings = ["worker", "role"] if attackers else ["worker"]
     rows: list[list[Entry]] = []
-    for worker in summary.get("workers", ()):
-        role = "attacker" if worker["rank"] < attackers else "honest"
+    for worker in workers:
+        who = [worker["rank"]]
+        if worker["rank"] < attackers:
+            who.append("attacker")
+        elif attackers:
+            who.append("honest" if is_local else "unknown")
         numbers = [Number(worker[name], digits=".2f") for name in scores]
-        rows.append([worker["rank"], role, *map(worker.get, counts.values()), *numbers])
+        rows.append([*who, *map(worker.get, counts.values()), *numbers])
     caption = "The counts leave out the steps that were undone." if summary.get("undone_steps") else ""
-    return [Part("workers", "Totals", caption, Table(["worker", "role", *counts, *scores], rows))] if rows else []
+    return [Part("workers", "Totals", caption, Table([*headings, *counts, *scores], rows))] if rows else []
 
 
 def _faults(folder: Path) -> Part:
