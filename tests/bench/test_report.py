@@ -164,6 +164,7 @@ def test_detection_under_the_verified_mean_goes_by_bans_and_rejections(tmp_path)
 
 def test_a_verified_runs_report_shows_the_ban_and_the_undone_steps_and_no_suspicion(tmp_path, monkeypatch):
     monkeypatch.setattr("quorumsgd.ps.verify.spot_checks.chance_of_audit", lambda *_: 0)
+    monkeypatch.setattr("quorumsgd.ps.verify.audit.SECRET.random", lambda: 0.99)
     attack = {"name": "sign_flip", "start": 2}
     run({"workers": 3, "f": 1, "steps": 14, "transport": "inprocess", "attack": attack}, tmp_path)
     page = write_report(tmp_path).read_text()
