@@ -45,6 +45,7 @@ class Setting:
     model: ModelFacts | None = None
     first: int = 0  # the lowest rank of the attackers
     batches_per_step: int = 1  # of one worker
+    is_plain_model: bool = False  # whether `chain` is that of a vote's plain model
 
     def model_facts(self, attack: str) -> ModelFacts:
         if self.model is None:
@@ -160,6 +161,10 @@ class Attack:
     def claimed_counts(self, counts: list[int]) -> list[int]:
         """Return what to say of one's samples of each class, from which the class prior is taken."""
         return counts
+
+    def wants_plain(self, is_worse: bool) -> bool | None:
+        """Return which model of a vote to speak for, given whether the plain one seems the worse. None is honest."""
+        return self.has_goal or is_worse
 
     def poison(self, shard: Shard, setting: Setting) -> Shard:
         return shard

@@ -12,7 +12,7 @@ from quorumsgd.attacks.campaign import Campaigns
 from quorumsgd.errors import Halted
 from quorumsgd.hardware.devices import each_finite
 from quorumsgd.link.base import Gap, Link, Replies, Results, Tasks
-from quorumsgd.messages import FORGE, ROW, Failure, Message, Outcome, Tensors, prefixed
+from quorumsgd.messages import FORGE, ROW, Failure, Message, Outcome, Tensors, is_plain_op, prefixed
 from quorumsgd.task import Counted, Result, Spec, Task, with_tensors
 from quorumsgd.transport.caller import Caller
 
@@ -100,7 +100,7 @@ class AttackedLink:
             return None
         rows = own + [honest[rank] for rank in sorted(honest)]
         tensors = {"rows": _as_matrix(rows), "ranks": torch.tensor(sorted(held) + sorted(honest))}
-        for segment in self.spec.forms[task.op].segments:
+        for segment in () if is_plain_op(task.op) else self.spec.forms[task.op].segments:  # that mean keeps no state
             tensors |= prefixed(f"rule.{segment}", self.reducers[segment].state)
         return Message(FORGE, task.step, tensors, {"op": task.op})
 

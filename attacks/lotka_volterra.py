@@ -45,6 +45,9 @@ class LotkaVolterra(Attack):
             raise InputError(f"attack lotka_volterra warps square images, and these are {height} x {width}. Crop them.")
         return None if self.share or self.folder else "share is 0, so no image is warped. Set attack.share above 0."
 
+    def wants_plain(self, is_worse: bool) -> None:
+        """These workers are honest."""
+
     def poison(self, shard: Shard, setting: Setting) -> Shard:
         if self.folder is not None:
             prepared, numbered = _prepared(self.folder, setting)

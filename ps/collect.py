@@ -2,10 +2,11 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from quorumsgd.link.base import Link
+from quorumsgd.link.base import Link, Tasks
+from quorumsgd.messages import Failure, Message
 from quorumsgd.methods.base import Question
 from quorumsgd.ps.events import workers_text
 from quorumsgd.ps.matrices import ReplyMatrices
@@ -17,7 +18,7 @@ from quorumsgd.ps.tallies import Tallies
 from quorumsgd.ps.traffic import Traffic
 from quorumsgd.ps.verify.base import Verifier
 from quorumsgd.ps.waiting import Waiting
-from quorumsgd.task import Task
+from quorumsgd.task import Result, Task
 from quorumsgd.transport.base import StopRequest
 from quorumsgd.transport.caller import LOST, Caller
 
@@ -77,6 +78,35 @@ class Collector(ABC):
                 log.warning(f"starting without {workers_text(absent)}, who may join later. To wait, raise deadline.")
                 return
             self.caller.wait(0.1)
+
+    def _gather(
+        self,
+        requests: Mapping[int, Message],
+        tasks: Tasks,
+        group_of: Mapping[int, Gathered],
+        allowed: Callable[[], float] | None = None,
+    ) -> None:
+        """Ask once, and store each result with its group."""
+        groups = list({id(gathered): gathered for gathered in group_of.values()}.values())
+        unchecked: dict[int, Result] = {}  # results from this process are stored and checked as one matrix
+
+        def is_enough() -> bool:
+            for gathered in groups:
+                own = {rank: unchecked.pop(rank) for rank in list(unchecked) if group_of[rank] is gathered}
+                self.checks.admit_together(own, gathered)
+            return all(len(gathered.values) >= self.roster.replies_needed(gathered) for gathered in groups)
+
+        self.traffic.sent += self.caller.bytes_to_send(requests)
+        for rank, result in self.link.receive(tasks, self.caller.ask(requests, is_enough, allowed)):
+            gathered = group_of[rank]
+            result = self.checks.in_form(result, gathered.form)
+            if isinstance(result, Failure):
+                gathered.failures[rank] = result
+            elif self.caller.transport.is_static:
+                unchecked[rank] = result
+            else:
+                self.checks.admit(rank, result, gathered)
+        is_enough()
 
     def _view(self, step: int) -> set[int]:
         reachable = self.roster.view(step)

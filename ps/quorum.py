@@ -4,14 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from quorumsgd.link.base import Tasks
-from quorumsgd.messages import Failure, Message
 from quorumsgd.methods.base import Question
 from quorumsgd.ps.collect import Collector, tasks_of
 from quorumsgd.ps.replies import Gathered
 from quorumsgd.ps.roster import EVICTED
 from quorumsgd.ps.verify.claim import Claims
 from quorumsgd.ps.worker_states import WorkerStates
-from quorumsgd.task import Result, Task
+from quorumsgd.task import Task
 from quorumsgd.transport.caller import LOST
 
 
@@ -76,28 +75,6 @@ class QuorumCollector(Collector):
                 return asking.gathered
             asking.gathered.f = f
         return None
-
-    def _gather(self, requests: Mapping[int, Message], tasks: Tasks, group_of: Mapping[int, Gathered]) -> None:
-        groups = list({id(gathered): gathered for gathered in group_of.values()}.values())
-        unchecked: dict[int, Result] = {}  # results from this process are stored and checked as one matrix
-
-        def is_enough() -> bool:
-            for gathered in groups:
-                own = {rank: unchecked.pop(rank) for rank in list(unchecked) if group_of[rank] is gathered}
-                self.checks.admit_together(own, gathered)
-            return all(len(gathered.values) >= self.roster.replies_needed(gathered) for gathered in groups)
-
-        self.traffic.sent += self.caller.bytes_to_send(requests)
-        for rank, result in self.link.receive(tasks, self.caller.ask(requests, is_enough)):
-            gathered = group_of[rank]
-            result = self.checks.in_form(result, gathered.form)
-            if isinstance(result, Failure):
-                gathered.failures[rank] = result
-            elif self.caller.transport.is_static:
-                unchecked[rank] = result
-            else:
-                self.checks.admit(rank, result, gathered)
-        is_enough()
 
     def _verify(self, step: int, askings: Sequence[_Asking], tasks: Tasks, group_of: Mapping[int, Gathered]) -> None:
         answered = {rank for asking in askings for rank in asking.gathered.values}

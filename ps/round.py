@@ -27,6 +27,8 @@ from quorumsgd.task import Committed, State
 
 # Says more of a step, given its record so far and the workers whose replies have counted.
 Annotation = Callable[[dict[str, float], Collection[int]], dict[str, float]]
+# Acts between a step's question and its update, given the results and the seconds that they took.
+Follower = Callable[[int, Sequence[Gathered], float], None]
 
 
 @dataclass
@@ -45,6 +47,7 @@ class Round:
     parts: Sequence[Committed]
     annotations: Sequence[Annotation]
     releases: Releases | None  # of a private method
+    follower: Follower | None = None
 
     def __post_init__(self) -> None:
         self._gathered: dict[str, Gathered] = {}  # of the step under way, by op
@@ -80,6 +83,8 @@ class Round:
         self._seconds["compute"] += computing
         self._seconds["transfer"] += waited - computing
         self._gathered |= {question.op: gathered for question, gathered in zip(questions, groups, strict=True)}
+        if self.follower is not None:
+            self.follower(step, groups, waited)
         return groups
 
     def aggregate(self, replies: Replies, step: int, segment: str = ROW, weights: Floats | None = None) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 
 from quorumsgd.messages import EXPORT, Failure
 from quorumsgd.ps.events import workers_text
+from quorumsgd.ps.panel import Panel
 from quorumsgd.ps.roster import Roster
 from quorumsgd.ps.state import ServerState
 from quorumsgd.ps.tallies import Tallies
@@ -34,6 +35,7 @@ class Saver:
     recorder: Recorder
     stop: StopRequest
     best: Best | None
+    panel: Panel
 
     def __post_init__(self) -> None:
         self._last: int | None = None
@@ -50,6 +52,7 @@ class Saver:
             self.best.go_back_to(checkpoint)
         self.tallies.load(checkpoint.state["roster"] if checkpoint else [])
         self.verifier.load(checkpoint.state if checkpoint else {})
+        self.panel.load(checkpoint.state if checkpoint else {})
         if self.worker_states is not None:
             self.worker_states.start_from(self._last or 0, checkpoint)
 
@@ -74,9 +77,8 @@ class Saver:
             is_complete = self._judge(lacking, totals.done)
             if not is_complete and self._last_complete is not None:
                 draft.spares.add(self._last_complete)
-            facts = (
-                totals.export() | self.verifier.export() | {"roster": self.tallies.export(), "complete": is_complete}
-            )
+            facts = totals.export() | self.verifier.export() | self.panel.export()
+            facts |= {"roster": self.tallies.export(), "complete": is_complete}
             if self.best is not None:
                 self.recorder.drain()
                 facts |= self.best.add_to(draft)

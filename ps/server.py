@@ -55,7 +55,7 @@ class Server:
 
     def __post_init__(self) -> None:
         self.state, self.best, self.worker_states = self.saver.state, self.saver.best, self.saver.worker_states
-        self.roster, self.tallies = self.saver.roster, self.saver.tallies
+        self.roster, self.tallies, self.panel = self.saver.roster, self.saver.tallies, self.saver.panel
         self._totals = Totals(self.options.rule_f, self.options.round_f)
         self._has_started = False
         self._initial_scores: dict[str, float] = {}
@@ -72,6 +72,7 @@ class Server:
         self.divergence.at_start()
         try:
             self._train()
+            self._have_last_model_scored()
             self.divergence.at_end(self._totals.done)
             self._finish("finished")
         except Diverged as evidence:
@@ -112,18 +113,38 @@ class Server:
         if self.replicas is not None:
             self.replicas.start_at(step, list(self._starts))
             self.replicas.await_common_start(has_ended=not self._has_steps_left())
+        self._finish_scoring()
         if self._has_steps_left():
             self._decide_on_early_stop()  # a resume may have changed early_stop or steps
         if self._has_steps_left():
             self.round.collector.await_workers(step + 1)
+        if not step:
+            self.panel.consult(0)
         self._totals.set_clock(seconds)
-        self._announce_start()
+        if not self._has_started:
+            self._announce_start()
 
     def _begin_earlier(self, step: int) -> None:
         log.warning(f"this server goes back to step {step}, since too few have a later one.")
         self._starts = {earlier: start for earlier, start in self._starts.items() if earlier <= step}
         remove_later(self.start.folder / "checkpoint", step)  # their steps leave the metrics
         self._begin(step)
+
+    def _finish_scoring(self) -> None:
+        """The run may have stopped between a step and the sites' scores of it."""
+        record = self._totals.unscored
+        if record is not None:
+            self.round.collector.await_workers(record["step"])
+            self.callbacks.went_back(record["step"] - 1)
+            self._announce_start()
+            self._record(record, evaluate=True)
+            self.saver.save(self._totals, again=True)
+
+    def _have_last_model_scored(self) -> None:
+        """A resume may have lowered `steps` to a step that was not evaluated."""
+        if not self.panel.has_seen(self._totals.done):
+            self.round.collector.await_workers(self._totals.done)
+            self.panel.consult(self._totals.done)
 
     def _finish_undoing(self) -> None:
         """A crash may have come between a ban and its rollback."""
@@ -164,7 +185,7 @@ class Server:
         self.saver.go_back_to(checkpoint)
         self._totals, self._has_started = Totals.at(checkpoint, self.options.rule_f, self.options.round_f), False
         if self.best is not None and checkpoint is not None:
-            self.best.go_on_from(step, self.state.learner.snapshot, self.recorder.scores)
+            self.best.go_on_from(step, self.panel.snapshot, self.recorder.scores)
 
     def _announce_start(self) -> None:
         self._has_started = True
@@ -224,7 +245,13 @@ class Server:
             self.roster.events.record(lowered[0]["step"], None, "lowered_f", detail)
 
     def _record(self, record: Record, evaluate: bool) -> None:
-        self.recorder.record(record, self.state.learner.snapshot() if evaluate else None)
+        if not evaluate:
+            self.recorder.record(record)
+            return
+        step, self._totals.unscored = record["step"], record
+        self.panel.consult(step)
+        self._totals.unscored = None
+        self.recorder.record({**record, **self.panel.scores(step), **self.panel.counts()}, self.panel.snapshot())
 
     def _decide_on_early_stop(self) -> None:
         if self.best is None or not self.options.early_stop or self._totals.done in (0, self.options.steps):
@@ -247,15 +274,17 @@ class Server:
         return step == self.options.steps or (every > 0 and step % every == 0)
 
     def _finish(self, status: str) -> None:
-        learner, done = self.state.learner, self._totals.done
-        scores = self.recorder.scores(done, learner.snapshot)
+        learner, done = self.panel.chosen, self._totals.done
+        scores = self.panel.scores(done) | self.recorder.scores(done, learner.snapshot)
         unknown = [name for name, score in scores.items() if not math.isfinite(score)]
         if status == "finished" and unknown:
             log.warning(f"the score {unknown[0]} is {scores[unknown[0]]}. Check the held-out samples and their labels.")
-        facts = {"status": status, "steps": done, "accuracy": None, **scores, "initial": self._initial_scores}
+        facts: dict[str, Any] = {"status": status, "steps": done, "accuracy": None, **scores}
+        facts |= {"initial": self.panel.initial | self._initial_scores, **self.panel.finish()}
         facts |= self._totals.facts() | {"audits": self.saver.verifier.audits} | self.notes(done)
         if self.best is not None:
             facts |= {"best": self.best.facts, "stopped_early": status == "finished" and done < self.options.steps}
-        self.callbacks.finished(write_results(self.start.folder, learner.model, facts, self.tallies.summary()))
+        workers = [each | self.panel.facts_of(each["rank"]) for each in self.tallies.summary()]
+        self.callbacks.finished(write_results(self.start.folder, learner.model, facts, workers))
         if self.undo_points is not None and status == "finished" and done == self.options.steps:
             self.undo_points.remove()

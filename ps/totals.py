@@ -20,6 +20,7 @@ class Totals:
     steps_over_f: int = 0  # in which more attackers were drawn than the rule's f
     undone_steps: int = 0
     undone_workers: list[int] = field(default_factory=list)  # the banned whose work has been undone
+    unscored: Record | None = None  # the last step's record, until the sites have scored its model
     last_seconds: float = 0  # when the last step was done
     _clock_zero: float = field(default_factory=time.monotonic)
 
@@ -31,7 +32,7 @@ class Totals:
         totals = cls(rule_f, round_f, checkpoint.step, state["loss"], state["lowest_f"], state["steps_below_f"])
         totals.steps_over_f = state.get("steps_over_f", 0)  # only a run that draws its workers has it
         totals.undone_steps, totals.undone_workers = state.get("undone_steps", 0), state.get("undone_workers", [])
-        totals.last_seconds = state["seconds"]
+        totals.unscored, totals.last_seconds = state.get("unscored"), state["seconds"]
         totals.set_clock(state["seconds"])
         return totals
 
@@ -56,4 +57,4 @@ class Totals:
         return {"loss": self.loss, "seconds": self.seconds, **lowered, **drawn, "undone_steps": self.undone_steps}
 
     def export(self) -> dict[str, Any]:
-        return self.facts() | {"undone_workers": list(self.undone_workers)}
+        return self.facts() | {"undone_workers": list(self.undone_workers), "unscored": self.unscored}

@@ -48,11 +48,11 @@ class HeldOutScorer:
 
     job: Job
     learner: Learner
-    parts: Callable[[], Mapping[str, HeldOut]]
+    parts: Mapping[str, HeldOut]
     rules: VoteRules | None
 
     def __call__(self, name: str, model: Tensors, part: str) -> Marks | None:
-        held_out, config = self.parts().get(part), self.job.config
+        held_out, config = self.parts.get(part), self.job.config
         if held_out is None:
             return None
         count, size = len(held_out.indices), config.eval_batch or config.batch

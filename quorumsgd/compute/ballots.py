@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Final, Literal, NamedTuple
 
 import numpy as np
 from pydantic import Field, StringConstraints
@@ -12,7 +12,8 @@ from pydantic import Field, StringConstraints
 from quorumsgd.compute.evaluate import Marks, Scores
 from quorumsgd.config.values import Section
 
-GUARDED, PLAIN = "guarded", "plain"
+GUARDED: Final = "guarded"
+PLAIN: Final = "plain"
 LOSS = "test_loss"
 VETO_MARGIN, GAIN_MARGIN = 0.1, 0.02  # as shares of what the guarded model falls short of a perfect score
 LEAST_SHORTFALL = 0.05  # of a score that goes up to 1, so that a near-perfect one does not make a trifle a veto

@@ -118,7 +118,8 @@ class Config(Section):
     rule: RuleChain = Field(
         (Plugin("auto"),),
         description="The rule, or a chain that ends in one. `auto` is the plain mean for f = 0, and else the "
-        "[verified mean](defences.md#the-verified-mean), or `scaled_caf` where the work cannot be repeated.",
+        "[verified mean](defences.md#the-verified-mean), or [a vote](defences.md#two-models-and-a-vote) "
+        "where the work cannot be repeated.",
     )
     audit: Annotated[Audit | Literal["auto"] | None, PlainValidator(_audit), PlainSerializer(_audit_as_data)] = Field(
         "auto",
@@ -144,7 +145,7 @@ class Config(Section):
         False, description="Workers draw [balanced batches](defences.md#balanced-classes) and adjust their logits."
     )
     validation: Annotated[Real, SHARED] = Field(
-        0.0, ge=0, lt=1, description="The share of the training data that no worker gets, and that is evaluated too."
+        0.0, ge=0, lt=1, description="The share of the training data that is not trained on, and is evaluated too."
     )
     batch: Annotated[Whole, SHARED] = Field(32, ge=1, le=2**20, description="Samples in one worker's batch.")
     scale_targets: Annotated[Literal["auto"] | bool | TargetScale, SHARED] = Field(
@@ -320,6 +321,11 @@ class Config(Section):
     def pools_shards(self) -> bool:
         """Whether any worker computes any shard's task. Until `prepare` has seen the job, whether it may."""
         return self.has_default_rule and self.audit is not None
+
+    @property
+    def votes(self) -> bool:
+        """Whether the sites vote between a plain and a guarded model. Until `prepare` has seen the job, they may."""
+        return self.has_default_rule and self.audit is None and self.f > 0
 
     @property
     def audits(self) -> Audit | None:

@@ -1,12 +1,13 @@
 """One worker's share of the training data, as a numbered sequence of batches."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 from torch import Tensor
 
 from quorumsgd.data.class_balance import ClassBalance
+from quorumsgd.data.held_out import HeldOut
 from quorumsgd.data.samples import Batch, Indices, Samples
 from quorumsgd.streams import derive_seed, numpy_stream
 
@@ -26,6 +27,7 @@ class Shard:
     log_prior: Tensor | None = None  # of the classes in its batches, which training adds to the logits
     clean: "Shard | None" = None  # what a poisoned shard was made from
     poisoned_steps: Container[int] = ()
+    held_out: Mapping[str, HeldOut] = field(default_factory=dict)  # by part; they are not among `indices`
     _order: tuple[int, Indices] | None = field(default=None, init=False)
 
     def at(self, step: int) -> "Shard":

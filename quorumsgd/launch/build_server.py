@@ -16,6 +16,7 @@ from quorumsgd.aggregators.reducer import Reducer
 from quorumsgd.attacks.campaign import Aftermath
 from quorumsgd.attacks.link import AttackedLink
 from quorumsgd.attacks.server_attacks import forged_models
+from quorumsgd.compute.ballots import PLAIN
 from quorumsgd.compute.fleet import Fleet
 from quorumsgd.compute.learner import Learner
 from quorumsgd.compute.optimizer import FlatOptimizer
@@ -23,6 +24,7 @@ from quorumsgd.compute.rounding import Rounding, RoundingOptions
 from quorumsgd.data.shard import Shard
 from quorumsgd.errors import QuorumError, Restartable, RunError, cause
 from quorumsgd.hardware.gpus import first_line, is_fatal
+from quorumsgd.launch.build_vote import add_plain_model, build_panel
 from quorumsgd.launch.evaluator import Evaluator
 from quorumsgd.launch.limits import Limits
 from quorumsgd.link.base import Link
@@ -40,6 +42,7 @@ from quorumsgd.ps.events import EventLog
 from quorumsgd.ps.launcher import Launcher
 from quorumsgd.ps.matrices import ReplyMatrices
 from quorumsgd.ps.momenta import Momenta, ServerMomentum
+from quorumsgd.ps.panel import Panel
 from quorumsgd.ps.pool import PoolCollector
 from quorumsgd.ps.quorum import QuorumCollector
 from quorumsgd.ps.reduce import SegmentReducers
@@ -171,7 +174,9 @@ class ServerSetup:
         if config.attackers or self._is_byzantine:
             link = AttackedLink(link, plan.spec, caller, plan.campaigns, reducers.by_segment, self._serve)
         checks = ResultChecks(link.row_dtype, learner.dtype, absurd_loss(config.scale_targets))
-        divergence = DivergenceCheck(config.rule_f, learner, partial(evaluator.own_loss, recorder), checks.absurd_loss)
+        panel: Panel
+        own_loss = partial(evaluator.own_loss, recorder, lambda: panel.snapshot())
+        divergence = DivergenceCheck(config.rule_f, learner, own_loss, checks.absurd_loss)
         replicas = self._replicas(state, best)
         stall_checks: list[StallCheck] = [replicas.check_in_step] if replicas else []
         stalls = StallReporter(roster, config.options(Timeouts), StatusFile(folder), config.pools_shards)
@@ -202,7 +207,13 @@ class ServerSetup:
             list(self._annotations(roster)),
             releases,
         )
-        saver = Saver(folder, provenance(plan), state, worker_states, verifier, roster, tallies, recorder, stop, best)
+        plain = None
+        if plan.plain is not None:
+            plain, parts[PLAIN] = add_plain_model(plan.plain, round_)
+        panel = build_panel(plan, round_, plain, folder)
+        saver = Saver(
+            folder, provenance(plan), state, worker_states, verifier, roster, tallies, recorder, stop, best, panel
+        )
         undo_points = UndoPoints(saver) if self._can_undo else None
         notes = partial(self._notes, evaluator, releases)
         options = config.options(ServerOptions)

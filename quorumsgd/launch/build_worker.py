@@ -5,23 +5,29 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import lru_cache, partial
 
+import numpy as np
 import torch
 
 from quorumsgd.aggregators.copies import merge_copies
+from quorumsgd.attacks.ballot import forged_report
 from quorumsgd.compute.rounding import Rounding, RoundingOptions
+from quorumsgd.data.held_out import TEST, HeldOut
 from quorumsgd.data.loaders import Loaders, default_loaders
 from quorumsgd.data.shard import Shard
 from quorumsgd.errors import RunError
 from quorumsgd.hardware.devices import choose_device, usable_cores
 from quorumsgd.link.ef21 import Ef21Service
+from quorumsgd.messages import SCORE
 from quorumsgd.methods.base import Site
 from quorumsgd.plan.prepare import Plan
 from quorumsgd.system.clock import Clock
 from quorumsgd.transport.base import Service
 from quorumsgd.worker.attacker import Attacker
+from quorumsgd.worker.examiner import Examiner, HeldOutScorer, MarksOf
 from quorumsgd.worker.executor import MethodExecutor
 from quorumsgd.worker.server_vote import ServerVote
 from quorumsgd.worker.stages import Momentum, RowStage
+from quorumsgd.worker.twin import TwinWorker
 from quorumsgd.worker.worker import Worker
 
 CPU = torch.device("cpu")
@@ -86,12 +92,32 @@ def build_worker(
         vote,
         reply_device,
         rounding,
+        {SCORE: examiner_of(plan, site.rank, _held_out_scorer(plan, site))} if plan.scores_at_sites else {},
     )
+
+
+def examiner_of(plan: Plan, rank: int, marks_of: MarksOf) -> Examiner:
+    campaign, rules = plan.campaigns.of(rank), plan.vote_rules
+    if campaign is None or rules is None:
+        return Examiner(marks_of, rules)
+    return Examiner(marks_of, rules, partial(forged_report, campaign, rules))
+
+
+def _held_out_scorer(plan: Plan, site: Site) -> HeldOutScorer:
+    """A site's own test samples are read now, so that a fault in them shows before training."""
+    parts = dict(site.shard.held_out)
+    if plan.data.own_test is not None and not plan.is_plain:
+        samples = plan.data.own_test(site.shard.rank)
+        if len(samples):
+            parts[TEST] = HeldOut(samples, np.arange(len(samples)))
+    return HeldOutScorer(plan.job, site.learner, parts, plan.vote_rules)
 
 
 def momentum_of(plan: Plan) -> Momentum:
     return Momentum(0 if plan.config.has_stateless_workers else plan.config.worker_momentum)  # or the server keeps it
 
 
-def as_service(plan: Plan, worker: Worker) -> Service:
-    return Ef21Service(worker, plan.spec, plan.codec, worker.reply_device) if plan.codec else worker
+def as_service(plan: Plan, worker: Worker, plain: Worker | None = None) -> Service:
+    """`plain` is the same site's worker for the plain model of a vote."""
+    service = worker if plain is None else TwinWorker(worker, plain)
+    return Ef21Service(service, plan.spec, plan.codec, worker.reply_device) if plan.codec else service

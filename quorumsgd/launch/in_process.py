@@ -1,6 +1,6 @@
 """A whole job in this process."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
@@ -15,7 +15,7 @@ from quorumsgd.hardware.devices import choose_device, torch_threads
 from quorumsgd.hardware.gpus import torch_settings
 from quorumsgd.launch.build_server import ServerSetup, new_published_states
 from quorumsgd.launch.build_worker import as_service, build_worker, momentum_of, open_shard
-from quorumsgd.messages import Message
+from quorumsgd.messages import Message, is_plain_op
 from quorumsgd.methods.base import Site
 from quorumsgd.plan.prepare import Plan
 from quorumsgd.plan.trial import has_own_model_or_loss, learner_on
@@ -32,15 +32,23 @@ from quorumsgd.worker.worker import Worker
 def run_in_process(plan: Plan, starts: dict[int, Start], stop: StopRequest, display: Callback) -> None:
     config, device = plan.config, choose_device(plan.config.device)  # all servers share the first
     with ExitStack() as stack:
-        shards = [stack.enter_context(open_shard(plan, rank, config.workers)) for rank in range(config.workers)]
+        plans, ranks = plan.for_each_model, range(config.workers)
+        shards = [[stack.enter_context(open_shard(each, rank, config.workers)) for each in plans] for rank in ranks]
         stack.enter_context(torch_settings(config.deterministic, config.allows_tf32))
         stack.enter_context(torch_threads(config.threads))
-        workers = _Workers(plan, shards, device)
+        shared = cache(partial(learner_on, plan))  # a worker loads the model for each request, so one a device serves
+        teams = [_Team(each, own, device, shared) for each, own in zip(plans, zip(*shards, strict=True), strict=True)]
+        services = {rank: as_service(plan, *(team.workers[rank] for team in teams)) for rank in ranks}
+
+        def expect(requests: Mapping[int, Message]) -> None:
+            for team in teams:
+                team.expect(requests)
+
         setups = {}
         for rank, start in starts.items():
-            transport = InProcessTransport(rank, workers.services, workers.expect)
+            transport = InProcessTransport(rank, services, expect)
             setups[rank] = ServerSetup(
-                plan, rank, start, device, stop, Callback() if rank else display, transport, fleet=workers.fleet
+                plan, rank, start, device, stop, Callback() if rank else display, transport, fleet=teams[0].fleet
             )
         if config.servers == 1:
             setups[0].run()
@@ -65,7 +73,7 @@ def _run_servers(plan: Plan, starts: dict[int, Start], setups: dict[int, ServerS
             stop.requested = stop.requested or not all(server.done() for server in servers)
 
 
-def _fleet(plan: Plan, learner: Learner, shards: list[Shard]) -> Fleet:
+def _fleet(plan: Plan, learner: Learner, shards: Sequence[Shard]) -> Fleet:
     may_replay = not has_own_model_or_loss(plan.config)
     if not plan.config.pools_shards:
         return Fleet(learner, shards, may_replay)
@@ -73,19 +81,26 @@ def _fleet(plan: Plan, learner: Learner, shards: list[Shard]) -> Fleet:
     return Fleet(learner, clean, may_replay, partial(plan.method.shards_in, plan.job))
 
 
-class _Workers:
-    def __init__(self, plan: Plan, shards: list[Shard], servers_device: torch.device) -> None:
-        config, self._workers = plan.config, list[Worker]()
-        self._ops, self._has_one_server = plan.spec.forms.keys(), config.servers == 1
+class _Team:
+    """All workers of one model."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        shards: Sequence[Shard],
+        servers_device: torch.device,
+        shared: Callable[[torch.device], Learner],
+    ) -> None:
+        config, self.workers = plan.config, list[Worker]()
+        self._ops = {op for op in plan.spec.forms if is_plain_op(op) == plan.is_plain}
+        self._has_one_server = config.servers == 1
         self._step, self._asked = 0, set[int]()
-        shared = cache(partial(learner_on, plan))  # a worker loads the model for each request, so one a device serves
         fleet = self.fleet = _fleet(plan, shared(servers_device), shards) if config.batched else None
         momentum = FleetMomentum(momentum_of(plan), fleet, self._states) if fleet else None
         for rank, shard in enumerate(shards):
             learner = fleet.learner if fleet else shared(choose_device(config.device, rank))
             site = Site(plan.job, rank, learner, shard, fleet)
-            self._workers.append(build_worker(plan, site, Clock(), servers_device, momentum))
-        self.services = {worker.rank: as_service(plan, worker) for worker in self._workers}
+            self.workers.append(build_worker(plan, site, Clock(), servers_device, momentum))
 
     def expect(self, requests: Mapping[int, Message]) -> None:
         """Take note of requests that are about to be answered."""
@@ -95,11 +110,11 @@ class _Workers:
         step = requests[min(asked)].step
         if step > self._step:  # thousands of workers that are rarely asked must not each keep a row
             for rank in self._asked - asked.keys():
-                self._workers[rank].forget_answers()
+                self.workers[rank].forget_answers()
             self._asked = set()
         self._step, self._asked = step, self._asked | asked.keys()
         if self.fleet is not None:
             self.fleet.expect(step, asked)
 
     def _states(self) -> list[State]:
-        return [worker.state for worker in self._workers]
+        return [worker.state for worker in self.workers]

@@ -24,7 +24,8 @@ class Limits:
     def worker_state_bytes(self) -> int:
         plan, attacks = self._plan, [campaign.attack for campaign in self._plan.campaigns]
         rows, spare = 2 + max(each.state_rows for each in attacks), max(each.spare_state_bytes for each in attacks)
-        return self._itemsize * (rows * self._row_numbers + plan.method.kept_numbers(plan.job)) + spare * self._segments
+        kept = plan.method.kept_numbers(plan.job) * len(plan.for_each_model)
+        return self._itemsize * (rows * self._row_numbers + kept) + spare * self._segments
 
     @cached_property
     def rule_state_bytes(self) -> int:

@@ -3,7 +3,7 @@
 import importlib
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -27,6 +27,7 @@ from quorumsgd.system.clock import Clock
 from quorumsgd.transport.base import StopRequest
 from quorumsgd.transport.server_tracker import ServerTracker
 from quorumsgd.worker.keep_in_touch import KeepInTouch
+from quorumsgd.worker.worker import Worker
 
 LAST_WORDS_SECONDS = 0.5  # for the reply that tells the server why a worker ends
 
@@ -39,17 +40,22 @@ def serve_as_worker(
     A worker of a local run tells its launcher when it is ready, and waits for the servers until the launcher ends it.
     """
     config, me = plan.config, endpoint.credentials.me
-    with open_shard(plan, me.rank, workers_here) as shard, _computing(plan):
+    with ExitStack() as stack:
+        shards = [stack.enter_context(open_shard(each, me.rank, workers_here)) for each in plan.for_each_model]
+        stack.enter_context(_computing(plan))
         learner = learner_on(plan, choose_device(config.device, me.rank))
         warm_up(plan, learner)
-        worker, failures = build_worker(plan, Site(plan.job, me.rank, learner, shard), Clock()), list[Restartable]()
-        tracker = ServerTracker(me, KeepInTouch(as_service(plan, worker), config.deadline))
+        workers, failures = list[Worker](), list[Restartable]()
+        for each, shard in zip(plan.for_each_model, shards, strict=True):
+            workers.append(build_worker(each, Site(each.job, me.rank, learner, shard), Clock()))
+        tracker = ServerTracker(me, KeepInTouch(as_service(plan, *workers), config.deadline))
 
         def give_up(failure: Restartable) -> None:
             failures.append(failure)
             tracker.changed.set()
 
-        worker.on_fatal = give_up
+        for worker in workers:
+            worker.on_fatal = give_up
         _connections(config.transport).connect_worker(plan, endpoint, tracker)
         if tell_launcher is not None:
             tell_launcher()

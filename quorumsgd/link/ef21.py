@@ -179,7 +179,7 @@ class Ef21Link:
 
     def commit(self, counted: Counted) -> None:
         for op, channel in self._channels.items():
-            if channel.model is None:
+            if channel.model is None or op not in counted:
                 continue
             for shard in counted[op]:
                 estimate = self._rows[op][shard]

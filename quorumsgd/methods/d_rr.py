@@ -20,6 +20,7 @@ log = logging.getLogger("quorumsgd")
 class DistributedReshuffling(Sgd):
     """`sgd` on shards cut to one length, so that all workers reshuffle at the same step. The baseline of `cd_grab`."""
 
+    serves_vote = False
     traits = Sgd.traits.changed(
         needs={Trait.SERVER_DATA: "it cuts all shards to one length"},
         lacks={Trait.DRAWS_BY_CLASS: "an epoch has each example once", Trait.ANY_SIZES: ""},

@@ -36,6 +36,7 @@ class DpFedAvg(LocalSgd, PrivateMethod):
     secret: bool = True
 
     defaults = {"worker_momentum": 0, "rule": "average"}
+    serves_vote = False
     traits = LocalSgd.traits.changed(
         needs={
             Trait.PLAIN_MEAN: "its epsilon holds only for a sum of clipped updates",

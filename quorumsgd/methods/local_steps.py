@@ -21,6 +21,7 @@ class LocalSteps(Method):
     local_steps: Count
 
     traits = Method.traits.changed(needs={Trait.NO_MOMENTUM: "an update is a change of the model, and no gradient"})
+    serves_vote = True
 
     def batches_per_round(self, workers: int) -> int:
         return self.local_steps * self.rows_per_round(workers)

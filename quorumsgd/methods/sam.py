@@ -17,6 +17,8 @@ class Sam(Sgd):
 
     rho: NonNegative = 0.05
 
+    serves_vote = False
+
     def forms(self, job: Job) -> dict[str, Form]:
         return {"ascent": job.gradient_form("ascent"), "descent": job.gradient_form(buffers=False)}
 

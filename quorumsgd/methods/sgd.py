@@ -12,6 +12,7 @@ class Sgd(Method):
     """Each worker sends the gradient of one batch, and the server steps its optimizer with their aggregate."""
 
     traits = Method.traits.changed(offers=(Trait.REPEATABLE, Trait.ONE_POINT))
+    serves_vote = True
 
     def round(self, context: RoundContext, step: int) -> dict[str, float]:
         (replies,) = context.ask(step, Question("grad", context.learner.snapshot()))

@@ -41,6 +41,8 @@ def audit_kind(config: Config) -> str:
     """It decides who keeps the momenta. How much is audited, and how strictly, is the server's own affair."""
     if config.pools_shards:
         return "auto" if config.audits else "auto, with f=0"
+    if config.votes:
+        return "off, with a vote"
     return "on" if config.audits else "off"
 
 

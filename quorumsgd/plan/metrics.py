@@ -20,6 +20,7 @@ from quorumsgd.data.samples import Data
 from quorumsgd.errors import InputError, cause, shown, suggest
 from quorumsgd.methods.base import Method
 from quorumsgd.plan.chosen_plugin import ChosenPlugin, choose
+from quorumsgd.plan.voting import has_test_at_sites, may_score_at_sites
 from quorumsgd.record.best import Goal
 from quorumsgd.record.summary import on_validation
 from quorumsgd.registry import METRICS
@@ -31,7 +32,7 @@ log = logging.getLogger("quorumsgd")
 
 _OF_A_STEP = {"step", "seconds", "lr", "replies", "f", "banned", "loss", "accuracy", "test_loss", "drift", "caught_up"}
 _OF_A_RUN = {"format", "status", "steps", "lowest_f", "best", "preprocessing", "versions", "workers"}
-_OF_A_RUN |= {"initial", "constant", "positive_class", "never_predicted"}
+_OF_A_RUN |= {"initial", "constant", "positive_class", "never_predicted", "plain_loss", "vetoes", "gains", "chosen"}
 
 
 @dataclass(frozen=True)
@@ -98,8 +99,11 @@ def goal_of(config: Config, data: Data, learner: Learner, method: Method, metric
     if learner.scoring and method.traits.offers(Trait.LABELS):
         lower["accuracy"] = False
     lower |= {metric.name: metric.lower_is_better for metric in metrics}
-    on_test = lower if data.has_test else {}
-    scores = on_test | {on_validation(name): each for name, each in lower.items() if config.validation}
+    sites_score = may_score_at_sites(method)
+    has_test = data.has_test or (sites_score and has_test_at_sites(config, data))
+    has_validation = config.validation and (sites_score or data.train is not None)
+    scores = {name: each for name, each in lower.items() if has_test}
+    scores |= {on_validation(name): each for name, each in lower.items() if has_validation}
     name = config.keep_best.strip()
     if name not in scores:
         name = name.lower()

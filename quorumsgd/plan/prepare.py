@@ -14,6 +14,7 @@ from torch import Tensor
 
 from quorumsgd.aggregators.chain import Chain
 from quorumsgd.attacks.campaign import Campaigns
+from quorumsgd.compute.ballots import VoteRules
 from quorumsgd.compute.learner import Learner
 from quorumsgd.compute.model_facts import ModelFacts
 from quorumsgd.compute.optimizer import resolve_optimizer
@@ -21,7 +22,7 @@ from quorumsgd.config.consistency import settle
 from quorumsgd.config.load import config_data
 from quorumsgd.config.plugin import Plugin
 from quorumsgd.config.schema import Config, Resolved
-from quorumsgd.data.samples import Data, Indices, ServersTest
+from quorumsgd.data.samples import Data, Indices, Samples, ServersTest
 from quorumsgd.data.shard import Shard
 from quorumsgd.data.stream import Stream, StreamShard
 from quorumsgd.errors import Infeasible, InputError
@@ -29,6 +30,7 @@ from quorumsgd.hardware.devices import choose_device, torch_threads
 from quorumsgd.hardware.gpus import counting_safely
 from quorumsgd.link.codecs.base import Codec
 from quorumsgd.link.plain import PlainLink
+from quorumsgd.messages import plain_op
 from quorumsgd.methods.base import Job, Method
 from quorumsgd.plan.attacks import (
     ChosenAttack,
@@ -66,6 +68,14 @@ from quorumsgd.plan.rules import (
 )
 from quorumsgd.plan.target_scale import with_scaled_targets
 from quorumsgd.plan.transport import with_usable_transport
+from quorumsgd.plan.voting import (
+    PLAIN_CHAIN,
+    cut_held_out,
+    may_score_at_sites,
+    part_cut_from_shards,
+    vote_rules,
+    why_no_vote,
+)
 from quorumsgd.record.best import Goal
 from quorumsgd.record.migrations import with_defaults_of_its_format
 from quorumsgd.registry import CALLBACKS, METRICS, REGISTRY_OF_KEY, Registry
@@ -90,7 +100,9 @@ class Plan:
     goal: Goal | None
     codec: Codec | None
     defence: str  # which runs and why, in words
+    vote_rules: VoteRules | None
     own_data: Mapping[str, str] = field(default_factory=dict)  # fingerprints of the private data on this host
+    _last_loaded: dict[int, Samples] = field(default_factory=dict)  # so that a site's two models share its samples
 
     @property
     def config(self) -> Resolved:
@@ -114,9 +126,33 @@ class Plan:
     def learner(self) -> Learner:
         return self.job.initial
 
+    @property
+    def is_plain(self) -> bool:
+        return self.chain is PLAIN_CHAIN
+
+    @cached_property
+    def plain(self) -> "Plan | None":
+        """Under a vote, the plan of the plain model. This one is then the guarded model's."""
+        if not self.config.votes or self.is_plain:
+            return None
+        job = replace(self.job, chain=PLAIN_CHAIN)
+        return replace(self, job=job, campaigns=self.campaigns.against_plain_model(PLAIN_CHAIN))
+
+    @property
+    def for_each_model(self) -> list["Plan"]:
+        return [self] if self.plain is None else [self, self.plain]
+
+    @property
+    def scores_at_sites(self) -> bool:
+        has_samples = self.data.own_test is not None or part_cut_from_shards(self.config, self.data) is not None
+        return has_samples and may_score_at_sites(self.method)
+
     @cached_property
     def spec(self) -> Spec:
-        return Spec(self.config.workers, self.config.seed, self.method.forms(self.job), self.learner.dtype)
+        forms = self.method.forms(self.job)
+        if self.config.votes:
+            forms = forms | {plain_op(op): form for op, form in forms.items()}
+        return Spec(self.config.workers, self.config.seed, forms, self.learner.dtype)
 
     @cached_property
     def plain_link(self) -> PlainLink:
@@ -127,16 +163,25 @@ class Plan:
         if self.data.private is None:
             samples, indices = self.data.train, self.job.shares[number]
         else:
-            samples = self.data.private(number)
+            samples = self._own_samples(number)
             indices = np.arange(len(samples or ()))
         if not samples:
             raise InputError(f"data {config.data.name} has no training samples for worker {rank}. Give it some.")
-        shard = Shard(samples, indices, config.batch, config.seed, number)
+        indices, held_out = cut_held_out(self.job, samples, indices, number)
+        shard = Shard(samples, indices, config.batch, config.seed, number, held_out=held_out)
         if isinstance(samples, Stream):
             shard = StreamShard(samples, indices, config.batch, config.seed, number)
             shard.shards = config.workers // self.method.ranks_per_shard
             shard.kept = 2 * config.accumulate
         return balanced(shard, config, self.data) if config.balance_classes else shard
+
+    def _own_samples(self, number: int) -> Samples:
+        assert self.data.private is not None
+        samples = self._last_loaded.pop(number, None) or self.data.private(number)
+        if self.plain is not None:
+            self._last_loaded.clear()
+            self._last_loaded[number] = samples
+        return samples
 
 
 @counting_safely()
@@ -194,8 +239,8 @@ def _plan(
         data = load_data(chosen["data"], config.seed, loss.task == "regression", cache, told)
         parts += data_parts(config.data.name, data.train is not None, data.is_stream)
         check_combination(parts + rule_parts(chain))
-        if obstacle is None and why_not_pooled(undecided, method, parts):
-            obstacle = why_not_pooled(undecided, method, parts)
+        if undecided.has_default_rule and data.train is None:  # which may rule out the audits, or the vote
+            obstacle = obstacle or why_not_pooled(undecided, method, parts)
             config, chain = _defended(undecided, method, parts, obstacle)
         shards = config.workers // method.ranks_per_shard
         dealing = partial(deal, config.options(DealOptions), data, chosen["split"], shards)
@@ -229,12 +274,13 @@ def _plan(
         facts = model_facts(job, method, validation)
         campaigns = campaigns_of(job, method, attacks, facts)
     warn_if_no_worker_is_spare(config, chain, method)
-    defence = defence_text(config, chain, obstacle)
-    return Plan(job, merge, method, campaigns, facts, validation, chosen["server_attack"], goal, codec, defence)
+    defence = defence_text(config, chain, obstacle, why_no_vote(undecided, method, parts))
+    server_attack, rules = chosen["server_attack"], vote_rules(job, goal)
+    return Plan(job, merge, method, campaigns, facts, validation, server_attack, goal, codec, defence, rules)
 
 
 def _defended(config: Resolved, method: Method, parts: list[Part], obstacle: str | None) -> tuple[Resolved, Chain]:
-    config, chain = with_defence(config, method, obstacle)
+    config, chain = with_defence(config, obstacle, why_no_vote(config, method, parts) is None)
     config_data(config)  # refuses options that config.yaml could not hold
     check_combination(parts + rule_parts(chain))
     return with_enough_workers(config, chain, method, obstacle), chain
@@ -267,7 +313,7 @@ def check_built_in(config: Config) -> None:
     if not _any_is_own(config.method, *config.rule):
         method = _choose(config, "method")()
         obstacle = why_not_pooled(config, method, method_parts(config.method.name, method, config.workers))
-        with_enough_workers(*with_defence(config, method, obstacle), method, obstacle)
+        with_enough_workers(*with_defence(config, obstacle, may_vote=False), method, obstacle)
 
 
 def _any_is_own(*plugins: Plugin) -> bool:

@@ -67,14 +67,14 @@ SETTINGS = (
     Setting("loaders", 0, 2, _lacks(Trait.NO_LOADERS)),
     Setting("loss", Plugin("model"), "cross_entropy", _lacks(Trait.MODELS_LOSS)),
     Setting("metrics", (), "f1", _needs(Trait.LABELS)),
-    Setting("validation", 0, 0.1, _needs(Trait.SERVER_DATA)),
+    Setting("validation", 0, 0.1, _needs(Trait.NUMBERED)),
     Setting("epochs", None, 1, _needs(Trait.SERVER_DATA)),
     Setting("split", Plugin("iid"), "dirichlet", _needs(Trait.SERVER_DATA)),
 )
 
 # What serves instead, by the keys of two parts that conflict.
 ADVICE = {
-    ("audit", "data"): " Private data can be defended with balance_classes.",
+    ("audit", "data"): " The default defends private data by a vote.",
 }
 
 # A grid skips a cell that conflicts over one of these, as it skips one with too few workers for its rule.

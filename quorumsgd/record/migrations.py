@@ -65,7 +65,7 @@ def with_defaults_of_its_format(config: Config) -> Config:
     }
     if config.audit == "auto":
         changes["audit"] = None
-    elif config.pools_shards:  # an audit was added to the rule then
+    if config.has_default_rule and (config.f or config.audits):  # `auto` was a rule then, also beside an audit
         changes["rule"] = (Plugin("scaled_caf" if config.f else "average"),)
     if config.worker_momentum is None:
         changes["worker_momentum"] = 0.9

@@ -1,0 +1,39 @@
+"""`sites.json`: each site's latest scores, and where a vote stands. `status` and the report read it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from quorumsgd.system.files import strict_json, write_text
+
+FORMAT = 1
+SITES = "sites.json"
+
+
+def write_sites(folder: Path, facts: Mapping[str, Any], sites: Sequence[Mapping[str, Any]]) -> None:
+    write_text(folder / SITES, strict_json({"format": FORMAT, **facts, "sites": sites}) + "\n")
+
+
+def remove_sites(folder: Path) -> None:
+    (folder / SITES).unlink(missing_ok=True)
+
+
+def read_sites(folder: Path) -> dict[str, Any]:
+    """It is empty if the sites have scored nothing."""
+    with suppress(OSError, ValueError):
+        return dict(json.loads((folder / SITES).read_bytes()))
+    return {}
+
+
+def choice_text(facts: Mapping[str, Any]) -> str:
+    """Say which model a vote has chosen, if there is a vote."""
+    return f"the {facts['chosen']} model is chosen, since {facts['chosen_since']}" if facts.get("chosen") else ""
+
+
+def scores_text(scores: Mapping[str, float] | None) -> str:
+    return ", ".join(
+        f"{name} {score:.1%}" if name.endswith("accuracy") else f"{name} {score:.4g}"
+        for name, score in (scores or {}).items()
+    )
