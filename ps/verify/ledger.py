@@ -37,11 +37,16 @@ class Ledger:
         while _are_convincing(passes[1:]):
             del passes[0]
 
-    def last_sound_step(self, worker: int, caught_at: int) -> int | None:
-        """Return the step to go back to, or None if the model has nothing that was taken from this worker on trust."""
+    def last_sound_step(self, worker: int, caught_at: int, spare_steps: float = 0) -> int | None:
+        """Return the step to go back to, or None if the model has nothing that was taken from this worker on trust.
+
+        It may have lied now and then all along, so all its work is undone if that takes no more than `spare_steps`.
+        """
         account = self._account(worker)
         if account.first_unchecked is None:
             return None
+        if caught_at - account.first_unchecked <= spare_steps:
+            return account.first_unchecked - 1
         return max(account.first_unchecked - 1, min(account.honest_at, caught_at - 1 - LEAST_STEPS_UNDONE))
 
     def export(self) -> list[Any]:

@@ -9,11 +9,12 @@ from quorumsgd.ps.verify import audit
 from quorumsgd.ps.verify.backlog import Backlog, Finding, OpenAudit
 from quorumsgd.ps.verify.base import Verifier, doubt
 from quorumsgd.ps.verify.claim import Claims
-from quorumsgd.ps.verify.ledger import Ledger
+from quorumsgd.ps.verify.ledger import LEAST_STEPS_UNDONE, Ledger
 from quorumsgd.ps.verify.risk import ALARMING, UsualLengths, chance_of_audit
 
 CLOSING_STEPS = 10  # they are checked whole, since no training would follow to wear a lie off
 AFTER_A_BAN = 3  # times as many are drawn while f allows for more liars, since one is seldom alone
+SHARE_UNDONE = 0.5  # of a run's steps, which may be spent on undoing more than a steady liar's work
 
 
 @dataclass
@@ -101,10 +102,15 @@ class SpotChecks(Verifier):
         for claim, mismatch, _, _ in findings:
             assert mismatch is not None
             detail = detail or mismatch.detail
-            back_to.append(self._ledger.last_sound_step(worker, claim.task.step))
+            back_to.append(self._ledger.last_sound_step(worker, claim.task.step, self._spare_steps()))
             back_to.append(None if mismatch.since is None else mismatch.since - 1)
         known = [step for step in back_to if step is not None]
         return Banned(worker, detail, min(known) if known and self.can_undo else None)
+
+    def _spare_steps(self) -> float:
+        """What is left of the steps that may be undone, once each further liar has had the shortest rollback."""
+        spent = sum(ban.step - ban.back_to for ban in self.roster.banned.values() if ban.back_to is not None)
+        return SHARE_UNDONE * self.last_step - spent - (self.roster.liars_left() - 1) * LEAST_STEPS_UNDONE
 
 
 def _is_surely_sound(finding: Finding, step: int) -> bool:

@@ -21,7 +21,7 @@ SHORT = JOB | {"steps": 2}
         ({"f": 1, "audit": "Auto"}, "verified", "the verified mean"),
         ({"f": 1, "audit": None}, "verified", "the verified mean"),
         ({"f": 1, "audit": 2}, "verified", "the verified mean"),
-        ({"f": 1, "audit": False}, "rule", "rule scaled_caf, since audit is false"),
+        ({"f": 1, "audit": False}, "voted", "the sites vote between a plain and a guarded model, since audit is"),
         ({"f": 1, "rule": "median"}, "rule", "rule median, since the config names it"),
         ({"f": 1, "rule": "median", "audit": 1}, "rule", "rule median with audits"),
         ({"f": 1, "rule": {"name": "auto", "trim": 2}}, "rule", "rule scaled_caf"),
@@ -42,7 +42,7 @@ def test_only_the_verified_mean_takes_a_majority_of_attackers():
         prepare(load_config(SHORT | {"f": 5}))
     with pytest.raises(InputError, match=r"f=3 needs at least 7 workers \(2f \+ 1\)"):
         prepare(load_config(SHORT | {"f": 3, "audit": False}))
-    with pytest.raises(InputError, match="Rule scaled_caf runs, since the server cannot repeat the work of method"):
+    with pytest.raises(InputError, match="Rule guarded runs, since the server cannot repeat the work of method"):
         prepare(load_config(SHORT | {"f": 3, "method": {"name": "diloco", "cut_short": True}}))
 
 

@@ -32,6 +32,14 @@ def test_the_run_goes_back_to_the_last_audit_that_the_server_made_or_40_steps():
     assert ledger.last_sound_step(0, caught_at=20) == 1
 
 
+def test_all_of_a_liars_work_is_undone_if_the_run_can_spare_the_steps():
+    ledger = Ledger()
+    ledger.note_unchecked(0, 11)
+    ledger.note_pass(0, 280, 0)
+    assert ledger.last_sound_step(0, caught_at=300, spare_steps=289) == 10  # the steps 11 to 299
+    assert ledger.last_sound_step(0, caught_at=300, spare_steps=288) == 259
+
+
 def test_peers_must_have_passed_a_worker_often_enough_to_rule_collusion_out():
     ledger = Ledger()
     ledger.note_unchecked(0, 1)
