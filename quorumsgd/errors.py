@@ -109,10 +109,10 @@ def cause(error: BaseException) -> str:
     if isinstance(error, QuorumError):
         return str(error)
     text = f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename)]
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
     return f"{text} ({frames[-1].filename}, line {frames[-1].lineno})" if frames else text
 
 
-def _is_users(filename: str) -> bool:
+def is_users(filename: str) -> bool:
     ours = os.path.dirname(__file__)
     return not filename.startswith((ours, sysconfig.get_path("stdlib"), "<")) and "-packages" not in filename

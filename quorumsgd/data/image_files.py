@@ -54,18 +54,22 @@ def read_image(path: str, shape: tuple[int, ...] | None = None) -> NDArray[np.ui
     """Return (channels, height, width) bytes, scaled and cropped around the centre to `shape` if one is given."""
     try:
         with Image.open(path) as opened:
-            image = _in_bytes(ImageOps.exif_transpose(opened), path)
-            grey = image.mode in ("1", "L", "LA") if shape is None else shape[0] == 1
-            if image.has_transparency_data:
-                image = _on_a_ground(image.convert("RGBA"))
-            image = image.convert("L" if grey else "RGB")
-            if shape is not None and image.size != (shape[2], shape[1]):
-                image = ImageOps.fit(image, (shape[2], shape[1]), Image.Resampling.BILINEAR)
-            return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+            return pixels_of(opened, path, shape)
     except InputError:
         raise
     except Exception as error:  # each decoder has errors of its own
         raise _unreadable(path, error) from None
+
+
+def pixels_of(opened: Image.Image, name: str, shape: tuple[int, ...] | None) -> NDArray[np.uint8]:
+    image = _in_bytes(ImageOps.exif_transpose(opened), name)
+    grey = image.mode in ("1", "L", "LA") if shape is None else shape[0] == 1
+    if image.has_transparency_data:
+        image = _on_a_ground(image.convert("RGBA"))
+    image = image.convert("L" if grey else "RGB")
+    if shape is not None and image.size != (shape[2], shape[1]):
+        image = ImageOps.fit(image, (shape[2], shape[1]), Image.Resampling.BILINEAR)
+    return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
 
 def _unreadable(path: str, problem: object) -> InputError:
@@ -122,16 +126,21 @@ def list_images(folder: Path, classes: Sequence[str], allow_empty: bool = False)
     for name in class_names(folder):
         if name not in labels:
             raise InputError(f"data: {folder / name} is none of the {len(classes)} known classes. Rename or remove it.")
-        paths = []
-        for parent, children, files in os.walk(folder / name):
-            children[:] = [child for child in children if not _is_stray(child)]
-            paths += [f"{parent}/{file}" for file in files if file.lower().endswith(SUFFIXES) and not _is_stray(file)]
+        paths = images_below(folder / name)
         if not paths and not allow_empty:
             raise InputError(f"data: the class folder {folder / name} has no images. Fill or remove it.")
-        listing += [(path, labels[name]) for path in sorted(paths)]
+        listing += [(path, labels[name]) for path in paths]
     if not listing:
         raise InputError(f"data: {folder} has no images. Put each class's images in a folder of its own.")
     return listing
+
+
+def images_below(folder: Path) -> list[str]:
+    paths = []
+    for parent, children, files in os.walk(folder):
+        children[:] = [child for child in children if not _is_stray(child)]
+        paths += [f"{parent}/{file}" for file in files if file.lower().endswith(SUFFIXES) and not _is_stray(file)]
+    return sorted(paths)
 
 
 def _is_stray(name: str) -> bool:

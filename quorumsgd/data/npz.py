@@ -1,5 +1,7 @@
 import logging
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -121,18 +123,57 @@ def _read(path: Path, pairs: tuple[tuple[str, str], ...]) -> Arrays:
     raise InputError(f"data: {path} holds the arrays {held}. Save them as x and y: np.savez(path, x=..., y=...).")
 
 
-def _find(path: Path, pairs: tuple[tuple[str, str], ...]) -> Arrays | None:
-    try:
+def read_inputs(path: Path) -> NDArray[Any]:
+    """Read samples to predict for: an .npy file, or the test inputs, `x` or the only array of an .npz file."""
+    with _reading(path):
+        if path.suffix.lower() == ".npy":
+            return np.asarray(np.load(path, mmap_mode="r"))
         with zipfile.ZipFile(path) as archive:
-            members = {member.filename.lower().removesuffix(".npy"): member for member in archive.infolist()}
-            pair = next((pair for pair in pairs if members.keys() >= set(pair)), None)
-            if pair is None:
-                return None
-            inputs, targets = (_array(path, archive, members[name]) for name in pair)
+            members = _members(archive)
+            known = [inputs for inputs, _ in (*TEST_NAMES, *TRAIN_NAMES[::-1]) if inputs in members]
+            if known or len(members) == 1:
+                return _array(path, archive, members[next(iter(known or members))])
+    raise InputError(f"data: {path} holds the arrays {', '.join(members)}. Save the inputs: np.savez(path, x=...).")
+
+
+def _channels_first(inputs: NDArray[Any]) -> NDArray[Any]:
+    """Leave all but images as they are."""
+    if inputs.dtype == np.uint8 and inputs.ndim == 3:
+        return inputs[:, None]
+    if inputs.dtype == np.uint8 and inputs.ndim == 4 and inputs.shape[1] > 4 >= inputs.shape[3]:
+        return inputs.transpose(0, 3, 1, 2)
+    return inputs
+
+
+def check_finite(array: NDArray[Any], source: object) -> None:
+    step = max(1, 2**22 // max(1, array[0].size))
+    for start in range(0, len(array) if array.dtype.kind == "f" else 0, step):
+        finite = np.isfinite(array[start : start + step])
+        if not finite.all():
+            raise InputError(f"data: sample {start + np.argwhere(~finite)[0, 0]} of {source} has NaN or Inf. Mend it.")
+
+
+def _find(path: Path, pairs: tuple[tuple[str, str], ...]) -> Arrays | None:
+    with _reading(path), zipfile.ZipFile(path) as archive:
+        members = _members(archive)
+        pair = next((pair for pair in pairs if members.keys() >= set(pair)), None)
+        if pair is None:
+            return None
+        inputs, targets = (_array(path, archive, members[name]) for name in pair)
+    return _checked(Arrays(inputs, np.array(targets), f"{path} ({', '.join(pair)})"))
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # zipfile, zlib and numpy each have errors of their own
         problem = getattr(error, "strerror", None) or error
         raise InputError(f"data: cannot read {path}: {problem}. Name an .npz file of plain arrays.") from None
-    return _checked(Arrays(inputs, np.array(targets), f"{path} ({', '.join(pair)})"))
+
+
+def _members(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
+    return {member.filename.lower().removesuffix(".npy"): member for member in archive.infolist()}
 
 
 def _array(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> NDArray[Any]:
@@ -156,17 +197,7 @@ def _checked(arrays: Arrays) -> Arrays:
         )
     if inputs.dtype.kind not in "biuf" or targets.dtype.kind not in "biufUS":
         raise InputError(f"data: {source} have the types {inputs.dtype} and {targets.dtype}. Save numbers.")
-    for array in (inputs, targets):
-        step = max(1, 2**22 // max(1, array[0].size))
-        for start in range(0, len(array) if array.dtype.kind == "f" else 0, step):
-            finite = np.isfinite(array[start : start + step])
-            if not finite.all():
-                raise InputError(
-                    f"data: sample {start + np.argwhere(~finite)[0, 0]} of {source} has NaN or Inf. Mend it."
-                )
-    if inputs.dtype == np.uint8 and inputs.ndim == 3:
-        inputs = inputs[:, None]
-    elif inputs.dtype == np.uint8 and inputs.ndim == 4 and inputs.shape[1] > 4 >= inputs.shape[3]:
-        inputs = inputs.transpose(0, 3, 1, 2)
+    check_finite(inputs, source)
+    check_finite(targets, source)
     targets = targets[:, 0] if targets.shape[1:] == (1,) else targets
-    return Arrays(inputs, targets.astype(str) if targets.dtype.kind == "S" else targets, source)
+    return Arrays(_channels_first(inputs), targets.astype(str) if targets.dtype.kind == "S" else targets, source)

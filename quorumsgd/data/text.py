@@ -73,7 +73,7 @@ def text(
     servers_test: ServersTest | None = None,
 ) -> Data:
     """Your [text](language-models.md), as `.txt` or JSON lines: to be continued, or classified if it has a `label`."""
-    private, coder = is_private(path, private, test, servers_test), _tokenizer(tokenizer)
+    private, coder = is_private(path, private, test, servers_test), load_tokenizer(tokenizer)
     at_hand = test if private and test else path
     source = path_of(path, servers_test.rank) if servers_test else at_hand
     first = _read(source, field, label, check_labels)
@@ -89,7 +89,7 @@ def text(
             return [
                 Blocks(blocks, rows) for rows in (hold_out(len(blocks), test_fraction, file) if is_split else [None])
             ]
-        documents, targets = _documents(coder, texts, length, padding), _targets(labels, names, file)
+        documents, targets = tokenized(coder, texts, length, padding), _targets(labels, names, file)
         splits = hold_out(len(texts), test_fraction, file) if is_split else [np.arange(len(texts))]
         return [Documents([documents[row] for row in rows], targets[rows], padding) for rows in splits]
 
@@ -101,7 +101,7 @@ def text(
     return Data(training, testing, classes, notes=notes, is_causal=not names)
 
 
-def _tokenizer(name: str) -> Any:
+def load_tokenizer(name: str) -> Any:
     with needs_extra("text", "data text"):
         from transformers import AutoTokenizer
     try:
@@ -123,7 +123,7 @@ def _read(path: Path, field: str, label: str | None, check_labels: bool) -> tupl
     for number, line in enumerate(content.split("\n"), 1):
         if not line.strip():
             continue
-        place, record = f"data: line {number} of {path}", _record(line)
+        place, record = f"data: line {number} of {path}", json_record(line)
         if record is None:
             raise InputError(f'{place} is no JSON object. Write one a line, as in {{"{field}": "Some words."}}.')
         if not isinstance(words := record.get(field.lower()), str):
@@ -146,7 +146,7 @@ def _read(path: Path, field: str, label: str | None, check_labels: bool) -> tupl
     return texts, labels
 
 
-def _record(line: str) -> dict[str, Any] | None:
+def json_record(line: str) -> dict[str, Any] | None:
     try:
         record = json.loads(line, strict=False)
     except (ValueError, RecursionError):
@@ -171,7 +171,7 @@ def _targets(labels: list[Label], names: list[Label], path: Path) -> NDArray[np.
     return np.array([places[_name_of(label)] for label in labels])
 
 
-def _documents(coder: Any, texts: list[str], length: int, padding: int) -> list[NDArray[np.int32]]:
+def tokenized(coder: Any, texts: list[str], length: int, padding: int) -> list[NDArray[np.int32]]:
     groups = (texts[start : start + TEXTS_AT_ONCE] for start in range(0, len(texts), TEXTS_AT_ONCE))
     coded = (coder(group, truncation=True, max_length=length)["input_ids"] for group in groups)
     return [np.array(tokens or [padding], np.int32) for group in coded for tokens in group]

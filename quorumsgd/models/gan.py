@@ -42,6 +42,12 @@ class Gan(nn.Module):
         return self.criterion(scores, torch.full_like(scores, label))
 
 
+def as_gan(model: nn.Module) -> Gan:
+    """Take the parts of the user's own."""
+    names = ("generator", "discriminator", "latent", "criterion")
+    return Gan(**{name: getattr(model, name) for name in names if hasattr(model, name)})
+
+
 def resized(images: Tensor, size: tuple[int, ...]) -> Tensor:
     return images if images.shape[2:] == size else functional.interpolate(images, size, mode="bilinear")
 

@@ -16,7 +16,7 @@ from quorumsgd.data.samples import Batch, in_order
 from quorumsgd.errors import InputError, cause
 from quorumsgd.methods.base import Job, Method, Site
 from quorumsgd.methods.gan.sample_quality import frechet_distance, write_grid
-from quorumsgd.models.gan import Gan, resized
+from quorumsgd.models.gan import Gan, as_gan, resized
 from quorumsgd.registry import MODELS
 from quorumsgd.streams import derive_seed, torch_stream, user_stream
 from quorumsgd.traits import Trait
@@ -60,13 +60,8 @@ class Adversarial(Method):
                 f"method {method_name} trains a GAN, and model {model_name} is none. Set model to lsgan, "
                 "dcgan or mlp_gan, or give yours the attributes generator, discriminator and latent."
             )
-        parts = {
-            name: getattr(model, name)
-            for name in ("generator", "discriminator", "latent", "criterion")
-            if hasattr(model, name)
-        }
         try:
-            return Gan(**parts)
+            return as_gan(model)
         except Exception as error:
             raise InputError(f"the generator of model {model_name} failed on noise with {cause(error)}") from error
 
