@@ -11,7 +11,7 @@ from benchmarks.table import Table
 from quorumsgd import run
 from quorumsgd.config.load import load_config
 from quorumsgd.data.samples import in_order
-from quorumsgd.launch.export import export
+from quorumsgd.inference.export import export
 from quorumsgd.launch.stored_model import find_model
 from quorumsgd.plan.prepare import prepare
 

@@ -15,6 +15,7 @@ __all__ = [
     "QuorumError",
     "aggregate",
     "ddp_hook",
+    "load",
     "register_attack",
     "register_preaggregator",
     "register_rule",
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from quorumsgd.config.schema import Config
     from quorumsgd.ddp.hook import ddp_hook
     from quorumsgd.errors import QuorumError
+    from quorumsgd.inference.loading import load
     from quorumsgd.launch.api import run
     from quorumsgd.record.callbacks import Callback
 
@@ -39,6 +41,7 @@ _HOMES = {
     "QuorumError": "errors",
     "aggregate": "aggregators.api",
     "ddp_hook": "ddp.hook",
+    "load": "inference.loading",
     "register_attack": "attacks.custom",
     "register_preaggregator": "aggregators.custom",
     "register_rule": "aggregators.custom",

@@ -43,6 +43,7 @@ def build_parser() -> argparse.ArgumentParser:
         each.add_argument("rank", type=rank, metavar="RANK", help="the worker's")
     _add_stored_model(command("evaluate", "score a run's model, on its own or other data"), exports=False)
     _add_stored_model(command("export", "write a run's model as its ecosystem loads it"), exports=True)
+    _add_predict(command("predict", "predict for a table, images, texts or arrays"))
     _add_deploy(command("deploy", "start, watch and stop a job on a cluster"))
     _add_bench(command("bench", "run the cells of a grid that are missing, and report on it"))
     report = command("report", "write a page, tables and figures for a run or a grid")
@@ -80,6 +81,19 @@ def _add_stored_model(command: argparse.ArgumentParser, exports: bool) -> None:
         command.add_argument("--out", type=_path, metavar="DIR", required=True, help="a new folder")
     else:
         command.add_argument("--json", action="store_true", help="print a JSON object")
+
+
+def _add_predict(predict: argparse.ArgumentParser) -> None:
+    add = predict.add_argument
+    add("folder", type=_path, metavar="DIR", help="a run, a site's copy or an export, or a .safetensors file in one")
+    add("samples", type=_path, metavar="FILE", help="a table, an image, a folder of images, texts or arrays")
+    add("--out", type=_path, metavar="FILE", help="the CSV file to write (default: standard output)")
+    add("--best", action="store_true", help="the model that keep_best has kept, not the final one")
+    add("--keep", action="append", default=[], metavar="COLUMN", help="copy a column, such as an id; may be repeated")
+    add("--missing", choices=["refuse", "skip", "mean"], help="for a row with an empty cell (default: as in training)")
+    add("--decimal", choices=[".", ","], metavar="MARK", help="'.' or ',', where the table's cells leave that open")
+    add("--model", metavar="FILE.py:NAME", help="builds the network, in place of the run's own code")
+    add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="default: a GPU if there is one")
 
 
 def _add_bench(bench: argparse.ArgumentParser) -> None:

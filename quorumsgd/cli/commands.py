@@ -97,12 +97,26 @@ def evaluate_command(arguments: Namespace) -> None:
 
 
 def export_command(arguments: Namespace) -> None:
-    from quorumsgd.launch.export import export
+    from quorumsgd.inference.export import export
     from quorumsgd.launch.stored_model import find_model
 
     stored = find_model(arguments.folder, arguments.best, arguments.step)
     print(f"wrote {arguments.out}: {export(stored, arguments.out, arguments.set)}.")
     stored.report_how_the_run_ended()
+
+
+def predict_command(arguments: Namespace) -> None:
+    from quorumsgd.hardware.devices import choose_device
+    from quorumsgd.inference.csv_output import check_out, write_predictions
+    from quorumsgd.inference.loading import load
+    from quorumsgd.inference.parts import Reading
+
+    check_out(arguments.out, arguments.samples)
+    model = load(arguments.folder, best=arguments.best, model=arguments.model).to(choose_device(arguments.device))
+    reading = Reading(arguments.missing, arguments.decimal, arguments.keep)
+    count = write_predictions(model, arguments.samples, reading, arguments.out)
+    if arguments.out is not None:
+        logging.getLogger("quorumsgd").info(f"wrote {count:,} prediction{'s' * (count > 1)} to {arguments.out}.")
 
 
 def bench_command(arguments: Namespace) -> None:

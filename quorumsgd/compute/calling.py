@@ -2,10 +2,18 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
+
+
+class Sizes(NamedTuple):
+    """What a model was built for."""
+
+    input_shape: tuple[int, ...] | None = None  # of one sample, if that is a single tensor
+    outputs: int = 1
+    takes_reals: bool = False  # whether that tensor holds floats
 
 
 @dataclass(frozen=True)

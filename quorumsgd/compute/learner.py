@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from quorumsgd.compute.calling import Calling
+from quorumsgd.compute.calling import Calling, Sizes
 from quorumsgd.compute.copies import deep_copy, rebuilt
 from quorumsgd.compute.scoring import Classes, Scoring
 from quorumsgd.data.class_balance import with_prior
@@ -48,6 +48,7 @@ class Learner:
     device: torch.device = torch.device("cpu")
     compiles: bool = False  # whether gradients go through `torch.compile`
     calling: Calling = Calling()
+    sizes: Sizes = Sizes()
     scoring: Scoring | None = None
     draws_in_evaluation: bool = False
     rebuild: Callable[[], nn.Module] | None = None  # without it, a copy is a deep one

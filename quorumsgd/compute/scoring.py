@@ -22,6 +22,7 @@ class Classes:
     ignored: tuple[int, ...] = ()  # besides those below 0 or beyond the classes
     count: int | None = None
     weights: tuple[float, ...] = ()  # of the classes in the loss, if they differ
+    are_probabilities: bool = False  # whether the model ends in a softmax
 
     def aligned(self, outputs: Tensor, targets: Tensor) -> Aligned:
         scores = outputs if self.are_last else outputs.movedim(1, -1)

@@ -33,6 +33,7 @@ from quorumsgd.messages import ROW, Stateful, Tensors
 from quorumsgd.methods.base import PrivateMethod, Site
 from quorumsgd.plan.callbacks import build_callback
 from quorumsgd.plan.defence import defence_name, differences_are_suspect
+from quorumsgd.plan.model_card import write_card
 from quorumsgd.plan.prepare import Plan
 from quorumsgd.plan.same_job import provenance
 from quorumsgd.plan.trial import learner_on
@@ -112,6 +113,7 @@ class ServerSetup:
     def run(self) -> None:
         finished = False
         try:
+            write_card(self.plan, self.start.folder)
             with ExitStack() as cleanup:
                 self._server(cleanup).run()
             finished = True

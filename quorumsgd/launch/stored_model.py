@@ -1,10 +1,11 @@
-"""A run's model, loaded for `evaluate` and `export`: the final one, the best one, or a checkpoint's."""
+"""Finds a stored model: a run's final one, its best one or a checkpoint's, a site's copy, or an export."""
 
 import json
 import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from quorumsgd.plan.identity import contents
 from quorumsgd.plan.prepare import Plan, prepare
 from quorumsgd.record.best import BEST
 from quorumsgd.record.checkpoint import Checkpoint, sound_checkpoints
-from quorumsgd.record.layout import CONFIG, MODEL, SUMMARY, results_folder
+from quorumsgd.record.layout import CARD, CONFIG, MODEL, SUMMARY, results_folder
 from quorumsgd.record.migrations import upgraded_checkpoint
 from quorumsgd.record.model_file import load_model
 from quorumsgd.record.quality import shortcomings
@@ -42,7 +43,12 @@ class StoredModel:
     folder: Path
     step: int | None
     file: Path | None  # None for a checkpoint
-    checkpoint: Checkpoint | None  # for a file the newest, which describes the data
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint | None:
+        """For a file it is the newest, which describes the data. Finding it reads every checkpoint."""
+        checkpoints = sound_checkpoints(self.folder / "checkpoint")
+        return next((each for each in checkpoints if self.file or each.step == self.step), None)
 
     def plan(self, overrides: Sequence[str] = ()) -> Plan:
         """Return a plan whose learner has the model."""
@@ -89,6 +95,8 @@ class StoredModel:
             log.warning(f"{shortcoming}.")
 
     def _stored_keys(self) -> dict[str, Any]:
+        if not (self.folder / CONFIG).exists():
+            raise InputError(f"{self.folder} holds a model without its run. Name the run, or use `quorumsgd predict`.")
         config = load_config(self.folder / CONFIG)
         keys = {key: value for key, value in read_mapping(self.folder / CONFIG).items() if key in SCORED_BY}
         method: Any = METHODS.find(config.method.name, "method").factory
@@ -116,30 +124,34 @@ class StoredModel:
 
 
 def find_model(path: Path, best: bool, step: int | None) -> StoredModel:
-    """`path` is a run's folder, or a checkpoint or model file in one."""
-    path = path.absolute()
+    """`path` is the folder of a run, a site's copy or an export, or a checkpoint or model file in one."""
+    path, name = path.absolute(), BEST if best else MODEL
     if (named := re.fullmatch(r"step-([0-9]+)", path.name)) and path.parent.name == "checkpoint":
         path, step = path.parent.parent, int(named[1])
-    elif path.name in (MODEL, BEST):
-        path, best = path.parent, path.name == BEST
+    elif path.suffix == ".safetensors":
+        path, name = path.parent, path.name
     else:
         path = results_folder(path)
-    if not (path / CONFIG).is_file():
+    is_run = (path / CONFIG).is_file()
+    if not is_run and not (path / CARD).is_file():
+        if (path / "preprocessing.json").exists():
+            raise InputError(f"{path} is an export of an earlier release, and has no {CARD}. Export its run again.")
         raise InputError(f"{path} holds no run. Name the --out folder of one.")
-    checkpoints = sound_checkpoints(path / "checkpoint")
-    newest, summary = next(iter(checkpoints), None), read_summary(path) if (path / SUMMARY).exists() else {}
-    if best:
-        if not (path / BEST).exists():
-            raise InputError(f"{path} has no {BEST}. Train with keep_best, or leave out --best.")
-        return StoredModel(path, (summary.get("best") or {}).get("step"), path / BEST, newest)
-    if step is None and summary:
-        return StoredModel(path, summary["steps"], path / MODEL, newest)
-    chosen = next((each for each in checkpoints if each.step == step), None)
-    if chosen is None:
-        has = f"has checkpoints of the steps {', '.join(str(each.step) for each in checkpoints)}. Name one with --step."
+    summary = read_summary(path) if (path / SUMMARY).exists() else {}
+    if name != MODEL:
+        if not (path / name).exists():
+            advice = "Train with keep_best, or leave out --best." if name == BEST else "Name the folder alone."
+            raise InputError(f"{path} has no {name}. {advice}")
+        return StoredModel(path, (summary.get("best") or {}).get("step") if name == BEST else None, path / name)
+    if step is None and (summary or not is_run):
+        return StoredModel(path, summary.get("steps"), path / MODEL)
+    stored = StoredModel(path, step, None)
+    if stored.checkpoint is None:
+        steps = ", ".join(str(each.step) for each in sound_checkpoints(path / "checkpoint"))
+        has = f"checkpoints of the steps {steps}. Evaluate or export one with --step." if steps else "no checkpoint."
         lack = "has not finished" if step is None else f"has no checkpoint of step {step}"
-        raise InputError(f"{path} {lack}. It {has if checkpoints else 'has no checkpoint.'}")
-    return StoredModel(path, chosen.step, None, chosen)
+        raise InputError(f"{path} {lack}. It has {has}")
+    return stored
 
 
 def _config(keys: dict[str, Any]) -> Config:

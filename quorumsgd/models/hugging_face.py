@@ -1,10 +1,13 @@
+import json
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 from quorumsgd.data.samples import Data
@@ -13,6 +16,8 @@ from quorumsgd.registry import MODELS
 from quorumsgd.registry.options import Count, HubName, Positive, Share
 
 log = logging.getLogger("quorumsgd")
+
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
 @MODELS.register("hugging_face", "hf", has_own_format=True)
@@ -35,12 +40,11 @@ def hugging_face(
     if has_classes if is_causal else data_set.is_causal:
         kind = "a class for each sample" if has_classes else "text to continue"
         raise InputError(f"model.task is {task}, and the data is {kind}. Remove model.task, or mend data.label.")
-    loader = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForSequenceClassification
     options = {"dtype": getattr(torch, dtype), "revision": revision} | ({} if is_causal else _head(data_set))
     options["use_kernels"] = False  # on a GPU, each worker would fetch code from the hub and run it
     try:
         with _quiet(transformers):
-            model, report = loader.from_pretrained(
+            model, report = _loader(transformers, is_causal).from_pretrained(
                 id, use_safetensors=True, trust_remote_code=False, output_loading_info=True, **options
             )
     except Exception as error:
@@ -71,6 +75,51 @@ def hugging_face(
             raise InputError(f"model.lora_targets: model {id} has no layer {shown(target)}. {suggest(target, layers)}")
     with warnings.catch_warnings(action="ignore"):  # peft says that it has noticed GPT-2's transposed layers
         return peft.get_peft_model(model, adapter)  # type: ignore[no-any-return]
+
+
+def save_outline(model: Any, folder: Path) -> None:
+    """Write all that the model is built from, except its weights."""
+    model.config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.to_json_file(folder / "generation_config.json")
+    for adapter in getattr(model, "peft_config", {}).values():
+        adapter.save_pretrained(folder)
+
+
+def from_outline(folder: Path, options: Mapping[str, Any], is_causal: bool) -> nn.Module:
+    """Build the model with random weights, and without the hub."""
+    with needs_extra("text", "model hugging_face"):
+        import peft
+        import transformers
+    with _quiet(transformers), warnings.catch_warnings(action="ignore"):
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config.name_or_path = options["id"]  # an exported adapter names it as its base
+        dtype = getattr(torch, options.get("dtype", "float32"))
+        model = _loader(transformers, is_causal).from_config(config, dtype=dtype, trust_remote_code=False)
+        if model.can_generate():
+            model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+        if (folder / ADAPTER_CONFIG).exists():
+            model = peft.get_peft_model(model, peft.PeftConfig.from_pretrained(folder))
+    return model  # type: ignore[no-any-return]
+
+
+def from_export(folder: Path, build: Callable[[], Any]) -> nn.Module:
+    """Load what `save_pretrained` wrote. `build` gives the job's initial model, which an adapter needs."""
+    with needs_extra("text", "a Hugging Face folder"):
+        import peft
+        import transformers
+    if (folder / ADAPTER_CONFIG).exists():
+        model = build()
+        peft.set_peft_model_state_dict(model, load_file(folder / ADAPTER_WEIGHTS))
+        return model  # type: ignore[no-any-return]
+    (architecture,) = json.loads((folder / "config.json").read_bytes())["architectures"]
+    kind = getattr(transformers, architecture, None) or type(build())
+    with _quiet(transformers):
+        return kind.from_pretrained(folder, dtype="auto", use_safetensors=True)  # type: ignore[no-any-return]
+
+
+def _loader(transformers: Any, is_causal: bool) -> Any:
+    return transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForSequenceClassification
 
 
 def _layers_without_weights(report: dict[str, Any]) -> list[str]:

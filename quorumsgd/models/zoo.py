@@ -25,10 +25,10 @@ def _register_all() -> None:
     from torchvision import models
 
     for name in models.list_models(models):
-        MODELS.register(name)(_factory(name))
+        MODELS.register(name, without_weights=_factory(name, fetches=False))(_factory(name))
 
 
-def _factory(name: str) -> Callable[..., nn.Module]:
+def _factory(name: str, fetches: bool = True) -> Callable[..., nn.Module]:
     def build(
         input_shape: Shape, classes: int, pretrained: Pretrained = False, resize: Count | None = None
     ) -> nn.Module:
@@ -40,7 +40,7 @@ def _factory(name: str) -> Callable[..., nn.Module]:
         options = {"aux_logits": False, "init_weights": True, "transform_input": bool(pretrained)}
         model: nn.Module = models.get_model(name, num_classes=classes, **options if name in WITH_SIDE_HEADS else {})
         weights = models.get_model_weights(name)
-        if pretrained:
+        if pretrained and fetches:
             _load_pretrained(model, name, weights, "DEFAULT" if pretrained is True else pretrained.upper())
         least = min(each.meta["min_size"][0] for each in weights)
         if resize is None and (min(height, width) < least or name.startswith(ONE_SIZE_ONLY)):

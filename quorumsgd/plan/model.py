@@ -6,13 +6,14 @@ import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from quorumsgd.compute.calling import Calling
+from quorumsgd.compute.calling import Calling, Sizes
 from quorumsgd.compute.copies import deep_copy
 from quorumsgd.compute.learner import Learner
 from quorumsgd.compute.portable_dropout import use_portable_dropout
@@ -45,14 +46,11 @@ def build_learner(config: Config, data: Data, chosen: ChosenPlugin, loss: Loss, 
         loss = Loss(loss.function, "unclear")
     name = config.model.name
     batch = data.trial_batch(min(config.batch, TRIAL_SAMPLES))
-    supplied = {"input_shape": _input_shape(batch), "classes": _outputs(data, batch, loss, chosen), "data_set": data}
+    takes_reals = isinstance(batch.inputs, Tensor) and batch.inputs.is_floating_point()
+    sizes = Sizes(_input_shape(batch), _outputs(data, batch, loss, chosen), takes_reals)
     trial = ModelTrial(name, config.data.name, config.loss.name, data, loss, batch)
 
-    def from_plugin() -> nn.Module:
-        model = chosen(**supplied)
-        if not isinstance(model, nn.Module):
-            raise InputError(f"model {name} gave a {type(model).__name__}. Return a torch.nn.Module.")
-        return model
+    from_plugin = partial(new_model, chosen, sizes, data)
 
     def ready(model: nn.Module) -> Learner:
         model = method.adopt(model, name, config.method.name).cpu()
@@ -65,7 +63,7 @@ def build_learner(config: Config, data: Data, chosen: ChosenPlugin, loss: Loss, 
                 trial.size_lazy_layers(learner)
         if config.start_from is not None:
             load_model(model, config.start_from, "start_from")
-        return replace(learner)  # without what it has cached of lazy parameters
+        return replace(learner, sizes=sizes)  # without what it has cached of lazy parameters
 
     def seeded(task: Callable[[], Result]) -> Result:
         with user_stream(derive_seed(config.seed, "model")), torch_threads(1):
@@ -91,6 +89,13 @@ def build_learner(config: Config, data: Data, chosen: ChosenPlugin, loss: Loss, 
         return learner
     rebuilding = replace(learner, rebuild=lambda: seeded(lambda: ready(from_plugin()).model))
     return rebuilding if _copies_are_true(rebuilding, batch) else learner
+
+
+def new_model(chosen: ChosenPlugin, sizes: Sizes, data: Data) -> nn.Module:
+    model = chosen(input_shape=sizes.input_shape, classes=sizes.outputs, data_set=data)
+    if not isinstance(model, nn.Module):
+        raise InputError(f"model {chosen.entry.name} gave a {type(model).__name__}. Return a torch.nn.Module.")
+    return model
 
 
 def _input_shape(batch: Batch) -> tuple[int, ...] | None:

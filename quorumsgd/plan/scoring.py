@@ -29,7 +29,15 @@ def layouts(logits: Any, targets: Any, data: Data) -> list[Classes]:
     if data.is_causal:
         axes = [-1]
     fitting = [axis for axis in axes if logits.select(axis, 0).shape == targets.shape and logits.shape[axis] > 1]
-    return [Classes(axis == -1, count=logits.shape[axis]) for axis in fitting]
+    return [
+        Classes(axis == -1, count=logits.shape[axis], are_probabilities=_add_up_to_one(logits.detach(), axis))
+        for axis in fitting
+    ]
+
+
+def _add_up_to_one(outputs: Tensor, axis: int) -> bool:
+    tolerance = 1e-2 if outputs.itemsize < 4 else 1e-4
+    return bool(outputs.min() >= 0 and (outputs.sum(dim=axis) - 1).abs().max() < tolerance)
 
 
 @torch.no_grad()

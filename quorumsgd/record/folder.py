@@ -12,7 +12,7 @@ from quorumsgd.record.bans import BANS, read_bans
 from quorumsgd.record.best import BEST
 from quorumsgd.record.checkpoint import Checkpoint, remove_drafts, sound_checkpoints
 from quorumsgd.record.json_lines import EVENTS, METRICS, SUSPICION, read_lines
-from quorumsgd.record.layout import CONFIG, MODEL, SUMMARY, UNDO, server_folder
+from quorumsgd.record.layout import CARD, CARD_FILES, CONFIG, MODEL, SUMMARY, UNDO, server_folder
 from quorumsgd.record.lock import locked
 from quorumsgd.record.releases import RELEASES
 from quorumsgd.record.resume import Start, usable_checkpoints
@@ -22,7 +22,10 @@ from quorumsgd.system.files import write_text
 log = logging.getLogger("quorumsgd")
 
 PROCESSES = "processes.json"
-RUN_FILES = (CONFIG, METRICS, EVENTS, SUSPICION, SUMMARY, MODEL, BEST, "checkpoint", UNDO, PROCESSES, BANS, RELEASES)
+RUN_FILES = (
+    *(CONFIG, METRICS, EVENTS, SUSPICION, SUMMARY, MODEL, BEST, CARD, CARD_FILES),
+    *("checkpoint", UNDO, PROCESSES, BANS, RELEASES),
+)
 
 # Returns a folder's checkpoints as the job reads them, and raises an InputError if they are another job's.
 CheckSameJob = Callable[[Path, list[Checkpoint]], list[Checkpoint]]

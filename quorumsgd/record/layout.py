@@ -6,6 +6,7 @@ from quorumsgd.config.load import load_config
 from quorumsgd.errors import InputError
 
 CONFIG, SUMMARY, MODEL, UNDO = "config.yaml", "summary.json", "model.safetensors", "undo"
+CARD, CARD_FILES = "model.json", "model-files"
 
 
 def server_folder(out: Path, rank: int) -> Path:

@@ -54,6 +54,10 @@ def load_model(model: nn.Module, path: Path, key: str) -> None:
     if not stored.keys() <= own.keys():
         names = {unwrapped(name): name for name in own}
         stored = {names.get(unwrapped(name), name): value for name, value in stored.items()}
+    lazy = {name for name, value in own.items() if nn.parameter.is_lazy(value)}
+    if lazy:  # they take their shapes from what they load
+        model.load_state_dict({name: stored[name] for name in lazy & stored.keys()}, strict=False)
+        own = model.state_dict()
     tensors = {name: value for name, value in own.items() if isinstance(value, Tensor)}
     places = {name: value.data_ptr() if not value.is_sparse else id(value) for name, value in tensors.items()}
     covered = {places[name] for name in stored.keys() & places.keys()}  # a file may hold one of two tied weights

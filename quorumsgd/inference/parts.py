@@ -1,0 +1,34 @@
+"""What the readers of new samples share."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from quorumsgd.data.table_values import Flags
+
+MissingCells = Literal["refuse", "skip", "mean"]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The user's choices. None stands for what held in training."""
+
+    missing: MissingCells | None = None
+    decimal: str | None = None
+    keep: Sequence[str] = ()  # columns to copy to the output
+
+
+@dataclass(frozen=True)
+class Part:
+    """A batch of new samples, as the model takes it."""
+
+    inputs: Any
+    size: int
+    beside: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # columns that identify the samples
+    is_skipped: Flags | None = None
+
+
+def as_path(source: Any) -> Path | None:
+    return Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
