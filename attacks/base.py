@@ -1,6 +1,6 @@
 """What an attack is, and what an attacker knows."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar
@@ -12,6 +12,7 @@ from torch import Tensor
 from quorumsgd.aggregators.chain import Chain
 from quorumsgd.aggregators.kernels.plain import Indices
 from quorumsgd.aggregators.rows import Rows
+from quorumsgd.compute.learner import Learner
 from quorumsgd.compute.model_facts import ModelFacts
 from quorumsgd.data.samples import Batch, Data
 from quorumsgd.data.shard import Shard
@@ -23,6 +24,8 @@ from quorumsgd.streams import derive_seed
 from quorumsgd.task import State
 
 Evaluate = Callable[[Iterator[Batch]], dict[str, float]]
+# Whether the sites would veto the plain one of these models, with this share of their margin. It loads the learner.
+Foresight = Callable[[Learner, Mapping[str, Tensors], float], bool]
 
 NO_ROWS = torch.empty(0)
 
@@ -45,7 +48,7 @@ class Setting:
     model: ModelFacts | None = None
     first: int = 0  # the lowest rank of the attackers
     batches_per_step: int = 1  # of one worker
-    is_plain_model: bool = False  # whether `chain` is that of a vote's plain model
+    foresight: Foresight | None = None  # only against the plain model of a vote
 
     def model_facts(self, attack: str) -> ModelFacts:
         if self.model is None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from quorumsgd.aggregators.chain import Chain
-from quorumsgd.attacks.base import Attack, Evaluate, Setting
+from quorumsgd.attacks.base import Attack, Evaluate, Foresight, Setting
 from quorumsgd.data.shard import Shard
 from quorumsgd.record.callbacks import Callback
 
@@ -53,8 +53,8 @@ class Campaigns:
         stops = {campaign.window.stop or campaign.setting.steps for campaign in scored}
         return sorted(stops) if any(campaign.window.stop for campaign in scored) else []
 
-    def against_plain_model(self, chain: Chain) -> "Campaigns":
-        settings = (replace(each.setting, chain=chain, is_plain_model=True) for each in self)
+    def against_plain_model(self, chain: Chain, foresight: Foresight) -> "Campaigns":
+        settings = (replace(each.setting, chain=chain, foresight=foresight) for each in self)
         return Campaigns(tuple(replace(each, setting=setting) for each, setting in zip(self, settings, strict=True)))
 
     def of(self, rank: int) -> Campaign | None:

@@ -84,6 +84,7 @@ class VoteRules:
     criteria: Sequence[Criterion]
     sites: int
     f: int
+    veto_margin: float = VETO_MARGIN
 
     def compare(self, guarded: Marks, plain: Marks) -> dict[str, Comparison]:
         """A site's part."""
@@ -115,7 +116,7 @@ class VoteRules:
                 criterion.shortfall(comparison),
                 self._doubt(comparison),
             )
-            if harm == math.inf or harm > VETO_MARGIN * shortfall + doubt:
+            if harm == math.inf or harm > self.veto_margin * shortfall + doubt:
                 return "veto"
             # A gain needs less proof than a veto, since a liar can claim one anyway.
             if -harm > GAIN_MARGIN * shortfall + comparison.noise:
@@ -140,7 +141,7 @@ class VoteRules:
         harms = np.sort([criterion.harm(each) for each in comparisons])
         shortfalls = np.sort([criterion.shortfall(each) for each in comparisons])
         harms, shortfalls = harms.clip(min=harms[self.f]), shortfalls.clip(max=shortfalls[-self.f - 1])
-        return bool(harms.mean() > VETO_MARGIN * shortfalls.mean() + _standard_error(harms.tolist()))
+        return bool(harms.mean() > self.veto_margin * shortfalls.mean() + _standard_error(harms.tolist()))
 
 
 def is_usable(score: float | None) -> bool:

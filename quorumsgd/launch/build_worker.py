@@ -5,13 +5,11 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import lru_cache, partial
 
-import numpy as np
 import torch
 
 from quorumsgd.aggregators.copies import merge_copies
 from quorumsgd.attacks.ballot import forged_report
 from quorumsgd.compute.rounding import Rounding, RoundingOptions
-from quorumsgd.data.held_out import TEST, HeldOut
 from quorumsgd.data.loaders import Loaders, default_loaders
 from quorumsgd.data.shard import Shard
 from quorumsgd.errors import RunError
@@ -20,10 +18,11 @@ from quorumsgd.link.ef21 import Ef21Service
 from quorumsgd.messages import SCORE
 from quorumsgd.methods.base import Site
 from quorumsgd.plan.prepare import Plan
+from quorumsgd.plan.voting import scorer_of
 from quorumsgd.system.clock import Clock
 from quorumsgd.transport.base import Service
 from quorumsgd.worker.attacker import Attacker
-from quorumsgd.worker.examiner import Examiner, HeldOutScorer, MarksOf
+from quorumsgd.worker.examiner import Examiner, MarksOf
 from quorumsgd.worker.executor import MethodExecutor
 from quorumsgd.worker.server_vote import ServerVote
 from quorumsgd.worker.stages import Momentum, RowStage
@@ -79,6 +78,9 @@ def build_worker(
     rounding = Rounding()
     if config.audits:
         rounding = Rounding.of(site.learner, plan.learner, plan.data, config.options(RoundingOptions))
+    errands = {}
+    if plan.scores_at_sites and not plan.is_plain:
+        errands[SCORE] = examiner_of(plan, site.rank, scorer_of(plan.job, site.shard, site.learner, plan.vote_rules))
     return Worker(
         site.rank,
         plan.spec,
@@ -92,7 +94,7 @@ def build_worker(
         vote,
         reply_device,
         rounding,
-        {SCORE: examiner_of(plan, site.rank, _held_out_scorer(plan, site))} if plan.scores_at_sites else {},
+        errands,
     )
 
 
@@ -101,16 +103,6 @@ def examiner_of(plan: Plan, rank: int, marks_of: MarksOf) -> Examiner:
     if campaign is None or rules is None:
         return Examiner(marks_of, rules)
     return Examiner(marks_of, rules, partial(forged_report, campaign, rules))
-
-
-def _held_out_scorer(plan: Plan, site: Site) -> HeldOutScorer:
-    """A site's own test samples are read now, so that a fault in them shows before training."""
-    parts = dict(site.shard.held_out)
-    if plan.data.own_test is not None and not plan.is_plain:
-        samples = plan.data.own_test(site.shard.rank)
-        if len(samples):
-            parts[TEST] = HeldOut(samples, np.arange(len(samples)))
-    return HeldOutScorer(plan.job, site.learner, parts, plan.vote_rules)
 
 
 def momentum_of(plan: Plan) -> Momentum:

@@ -71,6 +71,7 @@ from quorumsgd.plan.transport import with_usable_transport
 from quorumsgd.plan.voting import (
     PLAIN_CHAIN,
     cut_held_out,
+    foresight,
     may_score_at_sites,
     part_cut_from_shards,
     vote_rules,
@@ -133,10 +134,10 @@ class Plan:
     @cached_property
     def plain(self) -> "Plan | None":
         """Under a vote, the plan of the plain model. This one is then the guarded model's."""
-        if not self.config.votes or self.is_plain:
+        if self.vote_rules is None or self.is_plain:
             return None
-        job = replace(self.job, chain=PLAIN_CHAIN)
-        return replace(self, job=job, campaigns=self.campaigns.against_plain_model(PLAIN_CHAIN))
+        campaigns = self.campaigns.against_plain_model(PLAIN_CHAIN, foresight(self.job, self.shard, self.vote_rules))
+        return replace(self, job=replace(self.job, chain=PLAIN_CHAIN), campaigns=campaigns)
 
     @property
     def for_each_model(self) -> list["Plan"]:

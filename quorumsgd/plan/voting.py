@@ -1,19 +1,29 @@
 """Whether a job has a vote, by which scores, and which of its samples each site holds out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
 
 from quorumsgd.aggregators.chain import Chain
 from quorumsgd.aggregators.gross_clipping import ClippedMean
-from quorumsgd.compute.ballots import LEAST_CLASS_LOSS, LOSS, Criterion, VoteRules
+from quorumsgd.attacks.ballot import claim_for
+from quorumsgd.attacks.base import Foresight
+from quorumsgd.compute.ballots import LEAST_CLASS_LOSS, LOSS, PLAIN, Criterion, VoteRules
+from quorumsgd.compute.learner import Learner
 from quorumsgd.config.plugin import Plugin
 from quorumsgd.config.schema import Config
 from quorumsgd.data.held_out import MOST_FOR_A_VOTE, SHARE_FOR_A_VOTE, TEST, VALIDATION, HeldOut, split_off
 from quorumsgd.data.samples import Data, Indices, Samples
+from quorumsgd.data.shard import Shard
+from quorumsgd.messages import Tensors
 from quorumsgd.methods.base import Job, Method, PrivateMethod
 from quorumsgd.plan.requirements import Part
 from quorumsgd.record.best import Goal
 from quorumsgd.streams import numpy_stream
 from quorumsgd.traits import Trait
+from quorumsgd.worker.examiner import Examiner, HeldOutScorer
 
 PLAIN_CHAIN = Chain((Plugin("the plain mean"),), (), ClippedMean())
 
@@ -55,6 +65,28 @@ def part_cut_from_shards(config: Config, data: Data) -> str | None:
     if config.validation and data.train is None:
         return VALIDATION
     return TEST if config.votes and data.own_test is None else None
+
+
+def scorer_of(job: Job, shard: Shard, learner: Learner, rules: VoteRules | None) -> HeldOutScorer:
+    """A site's own test samples are read now, so that a fault in them shows before training."""
+    parts = dict(shard.held_out)
+    if job.data.own_test is not None and len(samples := job.data.own_test(shard.rank)):
+        parts[TEST] = HeldOut(samples, np.arange(len(samples)))
+    return HeldOutScorer(job, learner, parts, rules)
+
+
+def foresight(job: Job, shard_of: Callable[[int], Shard], rules: VoteRules) -> Foresight:
+    """Return how simulated attackers work out a vote ahead. They know every honest site's held-out samples."""
+    honest = range(job.config.attackers, job.config.workers)
+    scorers = cache(lambda: {rank: scorer_of(job, shard_of(rank), job.initial, rules) for rank in honest})
+
+    def is_vetoed(learner: Learner, models: Mapping[str, Tensors], margin: float) -> bool:
+        reports = dict.fromkeys(range(honest.start), claim_for(PLAIN, rules))
+        for rank, scorer in scorers().items():
+            reports[rank] = Examiner(replace(scorer, learner=learner), rules).report_on(models)
+        return replace(rules, veto_margin=margin * rules.veto_margin).count(reports).is_vetoed
+
+    return is_vetoed
 
 
 def cut_held_out(job: Job, samples: Samples, indices: Indices, shard: int) -> tuple[Indices, dict[str, HeldOut]]:
