@@ -16,6 +16,7 @@ log = logging.getLogger("quorumsgd")
 
 CLEARLY_WORSE = 0.5  # as a share of the guarded model's loss
 EVALUATIONS_TO_RECOVER, SHARE_TO_RECOVER = 2, 0.05  # the share is of the run's steps
+MOST_NAMED = 8
 
 
 @dataclass
@@ -58,7 +59,7 @@ class Vote:
         standing, outcome = self._standing, self.rules.count(latest)
         before = standing.chosen, standing.vetoed_by
         standing.vetoed_by, standing.gained_by = outcome.ranks_with("veto"), outcome.ranks_with("gain")
-        standing.chosen, standing.reason = outcome.chosen, _reason(outcome)
+        standing.chosen, standing.reason = outcome.chosen, _reason(outcome, self.rules.f)
         voters = sum(bool(report.comparisons) for report in fresh.values())
         if voters < min(self.quorum, 2 * self.rules.f + 1):  # the honest must be a majority
             standing.chosen, standing.reason = GUARDED, f"only {voters} sites have voted"
@@ -112,17 +113,18 @@ class Vote:
         return has_had_time and standing.evaluations_since >= EVALUATIONS_TO_RECOVER
 
 
-def _reason(outcome: Outcome) -> str:
-    if vetoes := outcome.ranks_with("veto"):
-        return f"{_sites(vetoes)} {'finds' if len(vetoes) == 1 else 'find'} the plain one clearly worse"
-    if outcome.is_worse_overall:
-        return "the sites together find the plain one clearly worse"
-    if gains := outcome.ranks_with("gain"):
-        return f"{_sites(gains)} {'gains' if len(gains) == 1 else 'gain'} from it, and none finds it clearly worse"
-    return "no site gains from the plain one"
+def _reason(outcome: Outcome, f: int) -> str:
+    vetoes, gains = outcome.ranks_with("veto"), outcome.ranks_with("gain")
+    if outcome.is_vetoed:
+        who = _sites_do(vetoes, "find") if vetoes else "the sites together find"
+        return f"{who} the plain one clearly worse" + (f", though {_sites_do(gains, 'gain')} from it" if gains else "")
+    if not gains:
+        return "no site gains from the plain one"
+    caution = " (what so few sites know could be a backdoor)" if len(gains) <= f else ""
+    return f"{_sites_do(gains, 'gain')} from it and no site finds it clearly worse{caution}"
 
 
-def _sites(ranks: list[int]) -> str:
-    if len(ranks) > 8:
-        return f"{len(ranks)} sites"
-    return f"site{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+def _sites_do(ranks: list[int], verb: str) -> str:
+    if len(ranks) == 1:
+        return f"site {ranks[0]} {verb}s"
+    return f"{len(ranks)} sites {verb}" if len(ranks) > MOST_NAMED else f"sites {', '.join(map(str, ranks))} {verb}"

@@ -15,6 +15,7 @@ from rich.text import Text
 from quorumsgd.errors import Diverged
 from quorumsgd.record.callbacks import Callback, Record
 from quorumsgd.record.quality import shortcomings
+from quorumsgd.record.sites import choice_text, worst_site_text
 from quorumsgd.record.summary import (
     absences_text,
     bans_text,
@@ -48,6 +49,8 @@ def print_results(folder: Path) -> None:
     ]
     outcome = "; ".join(filter(None, [*parts, lowered_f_text(summary), over_f_text(summary)]))
     print(f"{summary['status']} after {summary['steps']} steps in {summary['seconds']:.1f} s: {outcome}")
+    for line in filter(None, [choice_text(summary), worst_site_text(summary)]):
+        print(line)
     print(f"results are in {folder}")
     if summary["status"] == "diverged":
         raise Diverged("the model diverged. Lower the learning rate, or if workers attack, set f and a robust rule.")
@@ -130,6 +133,7 @@ def _scores(record: Record) -> str:
     if record.get("perplexity") is not None:
         return f"perplexity {record['perplexity']:.4g}"
     if record.get("accuracy") is None:
-        return "" if record.get("test_loss") is None else f"test loss {record['test_loss']:.4g}"
+        name = next((name for name in ("test_loss", "validation_loss") if record.get(name) is not None), None)
+        return "" if name is None else f"{name.replace('_', ' ')} {record[name]:.4g}"
     backdoor = record.get("attack_success_rate")
     return f"accuracy {record['accuracy']:.1%}" + ("" if backdoor is None else f"  backdoor {backdoor:.1%}")

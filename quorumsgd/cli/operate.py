@@ -14,6 +14,7 @@ from quorumsgd.record.evictions import read_evictions, remove_eviction, write_ev
 from quorumsgd.record.json_lines import METRICS, read_lines
 from quorumsgd.record.layout import CONFIG, SUMMARY, results_folder, server_folders
 from quorumsgd.record.lock import is_locked
+from quorumsgd.record.sites import choice_text, read_sites, site_text
 from quorumsgd.record.status import STATUS, read_status
 
 
@@ -26,7 +27,9 @@ def status_command(arguments: Namespace) -> None:
     waiting = f", and waits: {status['waiting']}" if status["waiting"] else ""
     print(f"{status['status']}, at step {status['step']} of {status['steps']}{waiting}")
     for worker in status["workers"]:
-        print(f"worker {worker['rank']}: {worker['state']}")
+        print("; ".join(filter(None, [f"worker {worker['rank']}: {worker['state']}", site_text(worker)])))
+    if status.get("chosen"):
+        print(choice_text(status))
 
 
 def evict_command(arguments: Namespace) -> None:
@@ -87,7 +90,11 @@ def _status_in(folder: Path, config: Config) -> dict[str, Any]:
     shut_out = dict.fromkeys(read_evictions(folder, config.workers), "evicted")
     shut_out |= dict.fromkeys(read_bans(folder, config.workers, config.f), "banned")
     workers = [{"rank": rank, "state": shut_out.get(rank, state)} for rank, state in enumerate(states)]
-    return {"status": status, "step": step, "steps": config.steps, "waiting": waiting, "workers": workers}
+    scored = read_sites(folder)
+    for worker, site in zip(workers, scored.get("sites", ()), strict=False):
+        worker |= site
+    vote = {name: fact for name, fact in scored.items() if name not in ("format", "step", "sites")}
+    return {"status": status, "step": step, "steps": config.steps, "waiting": waiting, "workers": workers, **vote}
 
 
 def _checked_rank(rank: int, workers: int) -> int:

@@ -13,6 +13,7 @@ from quorumsgd.launch.fresh_interpreter import run_in_launcher
 from quorumsgd.record.callbacks import Callback
 from quorumsgd.record.layout import config_to_resume
 from quorumsgd.record.quality import shortcomings
+from quorumsgd.record.sites import choice_text
 
 log = logging.getLogger("quorumsgd")
 
@@ -34,6 +35,8 @@ def run(config: Any = None, out: str | os.PathLike[str] | None = None, *, resume
     summary = _run(load_config(config_to_resume(folder) if resume and config is None else config), folder, resume)
     for shortcoming in shortcomings(summary):
         log.warning(f"{shortcoming}.")
+    if summary.get("chosen"):
+        log.info(f"{choice_text(summary)}.")
     return summary
 
 

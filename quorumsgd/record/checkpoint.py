@@ -18,7 +18,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from quorumsgd.errors import InputError, cause, check_format
-from quorumsgd.messages import Tensors
+from quorumsgd.messages import Tensors, section
 from quorumsgd.record.migrations import upgraded_state
 from quorumsgd.system.files import strict_json, sync, writing
 
@@ -66,6 +66,11 @@ class Checkpoint:
     @cached_property
     def _without_state(self) -> frozenset[int]:
         return frozenset(self.state.get("without_state", ()))
+
+    def model(self) -> dict[str, Tensor]:
+        """Return the server's tensors, or those of the plain model if a vote had chosen it."""
+        tensors = self.tensors("server")
+        return section("plain", tensors) if self.state.get("vote", {}).get("chosen") == "plain" else tensors
 
     def tensors(self, part: str) -> dict[str, Tensor]:
         return self.upgrade_tensors(load_file(self.folder / f"{part}.safetensors"))

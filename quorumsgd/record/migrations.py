@@ -275,7 +275,7 @@ def _are_older(files: list[Path], other: Path) -> bool:
 def upgraded_summary(summary: dict[str, Any]) -> dict[str, Any]:
     if "epsilon" in summary and not summary["secret_noise"]:  # seeded noise promises nothing
         summary = summary | {"epsilon": None}
-    added = {"banned": None, "weight": None, "cut_short": 0, "missed": 0, "afresh": 0, "seconds": None}
+    added = {"banned": None, "weight": None, "cut_short": 0, "missed": 0, "afresh": 0, "seconds": None, "scores": None}
     added |= {"difference": None}
     workers = [_filled_in(worker, added) for worker in summary["workers"]]
     return _filled_in(summary, {"defence": None, "audits": None, "undone_steps": 0}) | {"workers": workers}

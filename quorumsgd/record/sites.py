@@ -10,6 +10,7 @@ from quorumsgd.system.files import strict_json, write_text
 
 FORMAT = 1
 SITES = "sites.json"
+_BALLOTS = {"veto": "vetoes the plain model", "gain": "gains from the plain model"}
 
 
 def write_sites(folder: Path, facts: Mapping[str, Any], sites: Sequence[Mapping[str, Any]]) -> None:
@@ -32,8 +33,18 @@ def choice_text(facts: Mapping[str, Any]) -> str:
     return f"the {facts['chosen']} model is chosen, since {facts['chosen_since']}" if facts.get("chosen") else ""
 
 
-def scores_text(scores: Mapping[str, float] | None) -> str:
-    return ", ".join(
-        f"{name} {score:.1%}" if name.endswith("accuracy") else f"{name} {score:.4g}"
-        for name, score in (scores or {}).items()
-    )
+def site_text(site: Mapping[str, Any]) -> str:
+    """Word one site's scores of the chosen model, and its ballot."""
+    scores = (site.get("scores") or {}).items()
+    parts = [f"{name} {score:.1%}" if name.endswith("accuracy") else f"{name} {score:.4g}" for name, score in scores]
+    return ", ".join(filter(None, [*parts, _BALLOTS.get(site.get("ballot") or "")]))
+
+
+def worst_site_text(summary: Mapping[str, Any]) -> str:
+    """A mean over the sites can hide one that the model fails."""
+    for name in ("test_loss", "validation_loss"):
+        losses = {each["rank"]: each["scores"][name] for each in summary["workers"] if name in (each["scores"] or ())}
+        if len(losses) > 1:
+            worst = max(losses, key=losses.__getitem__)
+            return f"the sites' {name} runs from {min(losses.values()):.4g} to {losses[worst]:.4g}, at site {worst}"
+    return ""

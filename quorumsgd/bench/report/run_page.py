@@ -1,6 +1,7 @@
 """The report on one run, which may still be going."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -16,11 +17,13 @@ from quorumsgd.bench.report.table import Entry, Number, Table
 from quorumsgd.config.load import read_mapping
 from quorumsgd.config.yaml_text import dump_yaml
 from quorumsgd.record.json_lines import EVENTS, SUSPICION, read_lines
+from quorumsgd.record.sites import choice_text, read_sites
 from quorumsgd.record.summary import bans_text, lowered_f_text, over_f_text, privacy_text, success_text
 
 MOST_POINTS = 1000  # on a line; a longer one is averaged down
+MOST_SITE_SCORES = 8
 CURVES = {
-    "training loss": ("loss", "discriminator_loss"),
+    "training loss": ("loss", "plain_loss", "discriminator_loss"),
     "held-out loss": ("test_loss", "validation_loss"),
     "accuracy": ("accuracy", "validation_accuracy", "attack_success_rate"),
     "Frechet distance": ("frechet", "validation_frechet"),
@@ -51,7 +54,10 @@ def run_page(folder: Path) -> Page:
         facts.append("The defence is the verified mean, which bans liars and does not compare the workers.")
     else:
         workers.insert(0, _standing(folder, attackers))
-    sections = {"Training": _training(folder, metrics), "Workers": workers}
+    scored = read_sites(folder)
+    if scored.get("chosen"):
+        facts.append(f"By the sites' vote {choice_text(scored)}.")
+    sections = {"Training": _training(folder, metrics), "Workers": [*_site_scores(scored), *workers]}
     return Page(folder.absolute().name, facts, sections, warning, dump_yaml(config) if config else "")
 
 
@@ -74,6 +80,22 @@ def _line(metrics: Sequence[dict[str, Any]], name: str) -> Line | None:
         return None
     steps, values = np.array([part.mean(axis=0) for part in np.array_split(points, min(len(points), MOST_POINTS))]).T
     return Line(steps.tolist(), values.tolist())
+
+
+def _site_scores(scored: dict[str, Any]) -> list[Part]:
+    """Under a vote it has both models' scores."""
+    sites, has_vote = scored.get("sites", []), "chosen" in scored
+    models = {"guarded_scores": "guarded: ", "plain_scores": "plain: "} if has_vote else {"scores": ""}
+    named = Counter(name for site in sites for name in site["scores"] or ())
+    columns = [(model, name) for name, _ in named.most_common(MOST_SITE_SCORES) for model in models]
+    rows: list[list[Entry]] = []
+    for rank, site in enumerate(sites):
+        numbers = [Number((site.get(model) or {}).get(name), digits=".4g") for model, name in columns]
+        ballot = [site.get("ballot") or ""] if has_vote else []
+        rows.append([rank, site.get("scored_at"), *numbers, *ballot])
+    headings = ["site", "step", *(models[model] + name for model, name in columns), *["ballot"] * has_vote]
+    caption = "Each site reports these for its own held-out data, and nobody can check them."
+    return [Part("sites", "Each site's scores", caption, Table(headings, rows))] if columns else []
 
 
 def _standing(folder: Path, attackers: int) -> Part:
