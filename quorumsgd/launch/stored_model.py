@@ -75,7 +75,7 @@ class StoredModel:
         for fact in ("parameters", FROZEN):
             if fact in then and then[fact] != now.get(fact):
                 raise InputError(f"the model is not that of {checkpoint.folder}: {fact} differs. Undo the change.")
-        plan.learner.load(checkpoint.tensors("server"))
+        plan.learner.load(checkpoint.model())
         return plan
 
     def report_how_the_run_ended(self) -> None:
