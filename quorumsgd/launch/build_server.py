@@ -40,10 +40,12 @@ from quorumsgd.plan.trial import learner_on
 from quorumsgd.ps.collect import Collector, StallCheck
 from quorumsgd.ps.divergence import DivergenceCheck
 from quorumsgd.ps.events import EventLog
+from quorumsgd.ps.hand_over import HandOver
 from quorumsgd.ps.launcher import Launcher
 from quorumsgd.ps.matrices import ReplyMatrices
 from quorumsgd.ps.momenta import Momenta, ServerMomentum
 from quorumsgd.ps.panel import Panel
+from quorumsgd.ps.poll import Poll
 from quorumsgd.ps.pool import PoolCollector
 from quorumsgd.ps.quorum import QuorumCollector
 from quorumsgd.ps.reduce import SegmentReducers
@@ -109,6 +111,7 @@ class ServerSetup:
     background: Callable[[int], futures.Executor] = background_thread
     launcher: Launcher = Launcher()  # what is known of the workers' processes
     fleet: Fleet | None = None  # of batched workers
+    hands_over: bool = False  # whether the workers get the final model, as those of a cluster do
 
     def run(self) -> None:
         finished = False
@@ -152,6 +155,8 @@ class ServerSetup:
         evaluator = Evaluator(plan, learner, folder)
         best = plan.goal and Best(plan.goal, evaluator.learner, folder)
         followers.extend(self._followers(tallies, best, closing))
+        if self.hands_over:
+            followers.append(HandOver(Poll(roster, config.options(Timeouts)), learner, folder, self.start.step))
         recorder = Recorder(evaluator.scores, callbacks, self.background(config.threads))
         cleanup.callback(recorder.close)
 
