@@ -85,6 +85,7 @@ def _combining() -> str:
     }
     by_pair = [[label, "; ".join(labels)] for label, labels in excluded.items() if labels]
     default = "Where `audit: 1` does not combine, the default job is not refused. It runs a rule without audits."
+    default += "\nThe method `own_loop` has [a list of its own](own-loop.md#the-job)."
     sections = [default, "## With each method", _table(["", *methods], by_method)]
     sections += ["## With each other", "Any pair that is not listed combines."]
     sections.append(_table(["this", "does not combine with"], by_pair))
@@ -98,7 +99,7 @@ def _conflict(one: list[Part], other: list[Part]) -> bool:
 
 
 def _method_choices() -> Choices:
-    plain = [(entry["name"], {}) for entry in _built_in("methods")]
+    plain = [(entry["name"], {}) for entry in _built_in("methods") if entry["name"] != "own_loop"]
     choices = {}
     for name, options in sorted([*plain, *METHOD_VARIANTS], key=lambda each: (each[0] != "sgd", each[0])):
         label = " with ".join([f"`{name}`", *(_assigned(*option) for option in options.items())])

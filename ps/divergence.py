@@ -35,8 +35,9 @@ class DivergenceCheck:
         if not abs(loss) < self.absurd * (NEARLY if overflows > self.f else 1):
             raise Diverged("its loss has overflowed")
         if overflows == short.asked:  # as in float16, or in local steps, which the server does not make
+            though = f", though the server's own score is {loss:.3g}" if loss else ""  # it may have no samples
             raise Diverged(
-                f"every worker's next update overflows, though the server's own score is {loss:.3g}. "
+                f"every worker's next update overflows{though}. "
                 "Look for NaN in the training data, or lower the learning rate"
             )
 
@@ -45,8 +46,11 @@ class DivergenceCheck:
         loss = self.own_loss(done)
         if abs(loss) >= self.absurd or math.isnan(loss) and self._is_to_blame_for_nan():
             raise Diverged("its loss has overflowed")
-        if loss > MOST_GROWTH * max(abs(self._initial_loss), 1):
-            raise Diverged(f"its loss has grown from {self._initial_loss:.3g} to {loss:.3g}")
+        self.check_growth(self._initial_loss, loss)
+
+    def check_growth(self, initial: float, last: float) -> None:
+        if last > MOST_GROWTH * max(abs(initial), 1):
+            raise Diverged(f"its loss has grown from {initial:.3g} to {last:.3g}")
 
     def _is_to_blame_for_nan(self) -> bool:
         """A NaN that was there from the start, beside ordinary parameters, comes from the test data."""

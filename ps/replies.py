@@ -1,5 +1,6 @@
 """What came of putting one question to some workers. Its keys are shards: ranks, unless the shards are pooled."""
 
+import math
 import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -66,8 +67,9 @@ class Gathered:
         return self.form.split(self.matrices[ROW])[name] if name in self.form.segments else self.matrices[name]
 
     def median(self, name: str) -> float:
-        numbers = (values.get(name) for values in self.values.values())
-        return float(statistics.median(number for number in numbers if isinstance(number, int | float)))
+        given = (values.get(name) for values in self.values.values())
+        numbers = [number for number in given if isinstance(number, int | float)]
+        return float(statistics.median(numbers)) if numbers else math.nan
 
     def median_tensors(self) -> dict[str, Tensor]:
         return {name: self.rows(name).median() for name in self.form.beside}

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from quorumsgd.compute.ballots import LOSS
 from quorumsgd.errors import Diverged, Halted, Interrupted
 from quorumsgd.messages import Tensors
 from quorumsgd.ps.divergence import DivergenceCheck
@@ -74,6 +75,8 @@ class Server:
             self._train()
             self._have_last_model_scored()
             self.divergence.at_end(self._totals.done)
+            at_sites = self.panel.initial, self.panel.scores(self._totals.done)
+            self.divergence.check_growth(*(scores.get(LOSS, math.nan) for scores in at_sites))
             self._finish("finished")
         except Diverged as evidence:
             log.warning(f"the model diverged at step {self._totals.done}, so the run ends here: {evidence}.")

@@ -15,6 +15,7 @@ __all__ = [
     "QuorumError",
     "aggregate",
     "ddp_hook",
+    "join",
     "load",
     "register_attack",
     "register_preaggregator",
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from quorumsgd.errors import QuorumError
     from quorumsgd.inference.loading import load
     from quorumsgd.launch.api import run
+    from quorumsgd.launch.join import join
     from quorumsgd.record.callbacks import Callback
 
 _HOMES = {
@@ -41,6 +43,7 @@ _HOMES = {
     "QuorumError": "errors",
     "aggregate": "aggregators.api",
     "ddp_hook": "ddp.hook",
+    "join": "launch.join",
     "load": "inference.loading",
     "register_attack": "attacks.custom",
     "register_preaggregator": "aggregators.custom",

@@ -1,5 +1,6 @@
 """Progress on the screen: a live display on a terminal, and plain lines anywhere else."""
 
+import math
 import sys
 import time
 from collections.abc import Mapping, Sequence
@@ -84,7 +85,8 @@ class PlainLines(Callback):
     def _status(self, record: Record, scores: Record) -> str:
         pace = (time.monotonic() - self._began) / max(1, record["step"] - self._first)
         left = f"{clock_text(pace * (self._steps - record['step']))} left"
-        parts = [f"loss {record['loss']:.4g}", _scores(scores), f"workers {record['replies']}/{self._workers}", left]
+        loss = "" if math.isnan(record["loss"]) else f"loss {record['loss']:.4g}"
+        parts = [loss, _scores(scores), f"workers {record['replies']}/{self._workers}", left]
         return "  ".join(filter(None, parts))
 
     def _suspected(self) -> str:

@@ -21,6 +21,7 @@ from quorumsgd.launch.process import serve_as_server, serve_as_worker
 from quorumsgd.launch.signals import stop_on_signals
 from quorumsgd.plan.auditing import random_hardware
 from quorumsgd.plan.identity import identity
+from quorumsgd.plan.own_loop import refuse_own_loop
 from quorumsgd.plan.prepare import Plan
 from quorumsgd.plan.same_job import check_same_job
 from quorumsgd.record.callbacks import Callback
@@ -38,9 +39,15 @@ log = logging.getLogger("quorumsgd")
 
 
 def start_worker(plan: Plan, rank: int) -> None:
-    config, credentials = plan.config, _credentials_for_job(plan, Peer("worker", rank))
-    allow_open_files(config.transport, peers=config.servers, loaders=config.loaders or 0)
+    refuse_own_loop(plan.config, plan.method)
+    credentials = credentials_for_job(plan, Peer("worker", rank))
     _warn_of_private_slips(plan, plan.shard(rank), rank)
+    serve_as_worker(plan, workers_endpoint(plan.config, credentials))
+
+
+def workers_endpoint(config: Config, credentials: Credentials) -> Endpoint:
+    rank = credentials.me.rank
+    allow_open_files(config.transport, peers=config.servers, loaders=config.loaders or 0)
     port = open_port(config, credentials.me)
     if port is not None:
         log.info(f"worker {rank} listens at {Address(*port.getsockname())}.")
@@ -48,7 +55,7 @@ def start_worker(plan: Plan, rank: int) -> None:
     if port is None:
         known = filter(None, map(endpoint.locate, endpoint.servers))
         log.info(f"worker {rank} dials {', '.join(map(str, known))}.")
-    serve_as_worker(plan, endpoint)
+    return endpoint
 
 
 def _warn_of_private_slips(plan: Plan, shard: Shard, rank: int) -> None:
@@ -64,7 +71,7 @@ def _warn_of_private_slips(plan: Plan, shard: Shard, rank: int) -> None:
 
 def start_server(plan: Plan, rank: int, out: Path, resume: bool, display: Callback) -> Path:
     """Run one server to the end, and return the folder with its results."""
-    config, credentials = plan.config, _credentials_for_job(plan, Peer("server", rank))
+    config, credentials = plan.config, credentials_for_job(plan, Peer("server", rank))
     allow_open_files(config.transport, peers=config.workers + 2 * config.servers)
     has_gateways = config.transport == "rpc" and config.isolate is not False
     fork_server = new_fork_server(credentials, config.deadline) if has_gateways else None
@@ -115,10 +122,8 @@ def meet(config: Config, credentials: Credentials, port: socket.socket | None) -
 def _cluster(config: Config, me: Peer) -> Cluster:
     if config.cluster is None:
         example = "master: a:29500" if config.transport == "grpc" else "workers: [a:29501, b:29501]"
-        raise InputError(
-            f"a {me.role} needs the key cluster, as in `cluster: {{{example}}}`.\n"
-            "Add it, or use `quorumsgd run` for a job on one host."
-        )
+        other_fix = "" if config.method.is_named("own_loop") else ", or use `quorumsgd run` for a job on one host"
+        raise InputError(f"a {me.role} needs the key cluster, as in `cluster: {{{example}}}`.\nAdd it{other_fix}.")
     count = config.servers if me.role == "server" else config.workers
     if not 0 <= me.rank < count:
         raise InputError(f"--rank is {me.rank}, but {me.role}s is {count}. Give a rank from 0 to {count - 1}.")
@@ -133,7 +138,7 @@ def _cluster(config: Config, me: Peer) -> Cluster:
     return config.cluster
 
 
-def _credentials_for_job(plan: Plan, me: Peer) -> Credentials:
+def credentials_for_job(plan: Plan, me: Peer) -> Credentials:
     credentials = credentials_of(plan.config, me)
     description = plan.data.description() if me.role == "server" and plan.data.train is None else None
     return replace(credentials, identity=identity(plan) | random_hardware(plan.job, me.rank), description=description)

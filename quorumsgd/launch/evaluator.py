@@ -30,7 +30,7 @@ class Evaluator:
     def own_loss(self, recorder: Recorder, snapshot: Callable[[], Snapshot], done: int) -> float:
         """Without test data, a batch of the training data shows whether the model has overflowed."""
         plan, scores = self._plan, recorder.scores(done, snapshot)
-        if not plan.data.has_test:
+        if not plan.data.has_test and len(plan.data.test):
             batch = plan.data.trial_batch(plan.config.batch)
             scores = plan.method.evaluate(plan.job, self.learner, iter([batch]), done, None)
         return scores.get(plan.method.loss_score, 0.0)

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
@@ -27,21 +27,39 @@ from quorumsgd.system.processes import die_with, end, error_report, exit_now, ho
 
 log = logging.getLogger("quorumsgd")
 
-_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[3:]; from quorumsgd.launch.fresh_interpreter import main; main()"
+_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[3:]; from {} import main; main()"
+
+
+@contextmanager
+def interpreter(module: str, descriptor: int, config: Config, *arguments: Any) -> Iterator["subprocess.Popen[bytes]"]:
+    """Run a module's `main`, which calls `inherited` and `unpack`, until the block ends."""
+    command = [sys.executable, "-c", _BOOTSTRAP.format(module), str(os.getpid()), str(descriptor), *map(str, sys.path)]
+    with tempfile.TemporaryFile() as job:
+        _pack(job, config, arguments)
+        # In a session of its own it hears of a Ctrl-C once, from us.
+        child = subprocess.Popen(
+            command, stdin=job, pass_fds=[descriptor], env=ENVIRONMENT | dict(os.environ), start_new_session=True
+        )
+    try:
+        yield child
+    finally:
+        end([child])
+
+
+def inherited() -> int:
+    """Tie this interpreter to its caller, and return the descriptor that leads there."""
+    die_with(int(sys.argv[1]))
+    return int(sys.argv[2])
 
 
 def run_in_launcher(config: Config, out: Path, resume: bool) -> dict[str, Any]:
     reader, writer = os.pipe()
-    with open(reader) as reports, tempfile.TemporaryFile() as job:
-        try:
-            _pack(job, config, out, resume)
-            command = [sys.executable, "-c", _BOOTSTRAP, str(os.getpid()), str(writer), *map(str, sys.path)]
-            # In a session of its own it hears of a Ctrl-C once, from us.
-            launcher = subprocess.Popen(
-                command, stdin=job, pass_fds=[writer], env=ENVIRONMENT | dict(os.environ), start_new_session=True
-            )
-        finally:
-            os.close(writer)
+    with (
+        open(reader) as reports,
+        open(writer, "w") as theirs,
+        interpreter(__name__, writer, config, out, resume) as launcher,
+    ):
+        theirs.close()
         try:
             return _follow(launcher, reports)
         except KeyboardInterrupt:
@@ -49,13 +67,10 @@ def run_in_launcher(config: Config, out: Path, resume: bool) -> dict[str, Any]:
             with suppress(QuorumError):
                 _follow(launcher, reports)
             raise
-        finally:
-            end([launcher])
 
 
 def main() -> None:
-    die_with(int(sys.argv[1]))
-    reports = _Reports(int(sys.argv[2]))
+    reports = _Reports(inherited())
     log.addHandler(reports)
     log.setLevel(logging.INFO)
     from quorumsgd.launch.local import run_job
@@ -63,7 +78,8 @@ def main() -> None:
     from quorumsgd.record.summary import read_summary
 
     try:
-        reports.send(summary=read_summary(run_job(*_unpack(sys.stdin.buffer), Callback())))
+        config, (out, resume) = unpack()
+        reports.send(summary=read_summary(run_job(config, out, resume, Callback())))
     except QuorumError as error:
         reports.send(**error_report(error))
     exit_now(0)
@@ -92,7 +108,7 @@ def _follow(launcher: "subprocess.Popen[bytes]", reports: IO[str]) -> dict[str, 
     raise RunError(f"the run's launcher {ending}. See its output above, and pass resume=True to go on.")
 
 
-def _pack(file: IO[bytes], config: Config, out: Path, resume: bool) -> None:
+def _pack(file: IO[bytes], config: Config, arguments: tuple[Any, ...]) -> None:
     names = set(_plugin_names(config))
     spellings = {normalise(name) for name in names}
     entries = [
@@ -108,7 +124,7 @@ def _pack(file: IO[bytes], config: Config, out: Path, resume: bool) -> None:
             live[name] = getattr(sys.modules[source], attribute)
     fresh = [(kind, replace(entry)) for kind, entry in entries]  # without what they have cached
     try:
-        _PicklerWithHooks(file).dump((config, out, resume, fresh, live))
+        _PicklerWithHooks(file).dump((config, arguments, fresh, live))
     except Exception as error:
         raise InputError(
             f"your plug-ins cannot be sent to other processes: {cause(error)}.\n"
@@ -129,15 +145,15 @@ class _PicklerWithHooks(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-def _unpack(file: IO[bytes]) -> tuple[Config, Path, bool]:
+def unpack() -> tuple[Config, tuple[Any, ...]]:
     from quorumsgd.hardware.devices import torch_threads
 
     with torch_threads(1):
-        config, out, resume, entries, live = cloudpickle.load(file)
+        config, arguments, entries, live = cloudpickle.load(sys.stdin.buffer)
     LIVE_OBJECTS.update(live)
     for kind, entry in entries:
         REGISTRIES[kind].add(entry)
-    return config, out, resume
+    return config, arguments
 
 
 def _plugin_names(config: Config) -> Iterator[str]:

@@ -15,6 +15,7 @@ from quorumsgd.launch.signals import stop_on_signals
 from quorumsgd.plan.data import DataCache
 from quorumsgd.plan.identity import own_contents
 from quorumsgd.plan.memo import Memo
+from quorumsgd.plan.own_loop import refuse_own_loop
 from quorumsgd.plan.prepare import Plan, prepare
 from quorumsgd.plan.same_job import check_same_job
 from quorumsgd.plan.trial import try_job
@@ -32,6 +33,7 @@ def prepare_local(
     """Check a config whose workers all run here, so that their own data is here too."""
     memo = memo or Memo()
     plan = prepare(config, cache, memo=memo)
+    refuse_own_loop(plan.config, plan.method)
     plan = replace(plan, own_data=memo("shards", plan.config, ["optimizer"], partial(own_contents, plan)))
     kind_of_optimizer = plan.config.model_copy(update={"optimizer": Plugin(plan.config.optimizer.name)})
     memo("trial", kind_of_optimizer, ["seed", "split"], partial(try_job, plan, will_fork))

@@ -45,23 +45,32 @@ def serve_as_worker(
         stack.enter_context(_computing(plan))
         learner = learner_on(plan, choose_device(config.device, me.rank))
         warm_up(plan, learner)
-        workers, failures = list[Worker](), list[Restartable]()
-        for each, shard in zip(plan.for_each_model, shards, strict=True):
-            workers.append(build_worker(each, Site(each.job, me.rank, learner, shard), Clock()))
-        tracker = ServerTracker(me, KeepInTouch(as_service(plan, *workers), config.deadline))
+        workers = [
+            build_worker(each, Site(each.job, me.rank, learner, shard), Clock())
+            for each, shard in zip(plan.for_each_model, shards, strict=True)
+        ]
+        answer_servers(plan, endpoint, workers, tell_launcher)
 
-        def give_up(failure: Restartable) -> None:
-            failures.append(failure)
-            tracker.changed.set()
 
-        for worker in workers:
-            worker.on_fatal = give_up
-        _connections(config.transport).connect_worker(plan, endpoint, tracker)
-        if tell_launcher is not None:
-            tell_launcher()
-        patience = config.patience if tell_launcher is None else A_WEEK
-        _wait_for_the_end(tracker, failures, config.f_servers, patience)
-        _linger(tracker, config.deadline)
+def answer_servers(
+    plan: Plan, endpoint: Endpoint, workers: list[Worker], tell_launcher: Callable[[], None] | None = None
+) -> None:
+    """`workers` has one for each of the plan's models."""
+    config, failures = plan.config, list[Restartable]()
+    tracker = ServerTracker(endpoint.credentials.me, KeepInTouch(as_service(plan, *workers), config.deadline))
+
+    def give_up(failure: Restartable) -> None:
+        failures.append(failure)
+        tracker.changed.set()
+
+    for worker in workers:
+        worker.on_fatal = give_up
+    _connections(config.transport).connect_worker(plan, endpoint, tracker)
+    if tell_launcher is not None:
+        tell_launcher()
+    patience = config.patience if tell_launcher is None else A_WEEK
+    _wait_for_the_end(tracker, failures, config.f_servers, patience)
+    _linger(tracker, config.deadline)
 
 
 def serve_as_server(

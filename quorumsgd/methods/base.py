@@ -179,6 +179,7 @@ class Method(ABC):
         }
     )
     workers_optimize: ClassVar[bool] = False  # whether the workers step `optimizer` themselves
+    is_joined: ClassVar[bool] = False  # whether the sites bring their own code and data, by `quorumsgd.join`
     serves_vote: ClassVar[bool] = False  # whether it can train two models side by side: a round asks once
     loss_score: ClassVar[str] = "test_loss"  # the score of `evaluate` that overflows when the model has diverged
 

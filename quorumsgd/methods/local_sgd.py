@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from quorumsgd.compute.optimizer import FlatOptimizer, OptimizerFactory, Schedule, resolve_optimizer
 from quorumsgd.config.plugin import Plugin, read_plugin
 from quorumsgd.errors import InputError
-from quorumsgd.methods.base import Fraction, Job, Question, RoundContext, Site, share_of
+from quorumsgd.methods.base import Fraction, Job, Question, Replies, RoundContext, Site, share_of
 from quorumsgd.methods.local_steps import LocalSteps
 from quorumsgd.registry import METHODS
 from quorumsgd.registry.options import Count, NonNegative, Positive
@@ -56,12 +56,15 @@ class LocalSgd(LocalSteps):
         count, model = self.rows_per_round(len(drawn)), context.learner.snapshot()
         (replies,) = context.ask(step, Question("train", model, context.job.rate(step), drawn[:count], drawn[count:]))
         self._descend(context, context.aggregate(replies, step), step)
-        context.learner.load(replies.median_tensors())
+        self._merge_buffers(context, replies)
         return {"loss": replies.median("loss")}
 
     def handle(self, site: Site, task: Task, state: State) -> Result:
         numbers = range((task.step - 1) * self.local_steps + 1, task.step * self.local_steps + 1)
         return site.local_change(task, numbers, self.proximal).result()
+
+    def _merge_buffers(self, context: RoundContext, replies: Replies) -> None:
+        context.learner.load(replies.median_tensors())
 
     def _descend(self, context: RoundContext, change: Tensor, step: int) -> None:
         if self.server_optimizer is None:

@@ -36,7 +36,7 @@ def with_buffers(learner: Learner, first: Mapping[str, Tensor], last: Mapping[st
         for each in steady
         if each in statistics
         or each in saved
-        and _fits(initial[each], learner.dtype)
+        and can_travel(initial[each], learner.dtype)
         and (initial[each].numel() <= LARGEST_UNSEEN or not _are_equal(last[each], initial[each]))
     ]
     constants = {each: checksum(initial[each]) for each in steady if each in saved and each not in travelling}
@@ -51,7 +51,7 @@ def _are_equal(one: Tensor, other: Tensor) -> bool:
     return bool(one.to_dense().eq(other.to_dense()).logical_or(other.to_dense().isnan()).all())
 
 
-def _fits(buffer: Tensor, dtype: torch.dtype) -> bool:
+def can_travel(buffer: Tensor, dtype: torch.dtype) -> bool:
     """Whether a reply can carry it exactly."""
     if buffer.layout != torch.strided or buffer.is_complex() or not buffer.numel() or 0 in buffer.stride():
         return False

@@ -74,11 +74,11 @@ def build_learner(config: Config, data: Data, chosen: ChosenPlugin, loss: Loss, 
         model = from_plugin()
         if other is None:
             spare = ready(model)
-            _check_parameters(config, spare)
+            check_parameters(config, spare)
             return trial.run(spare.copy(spare.device), spare), False
         is_one = _share_parameters(model, other)
         spare = ready(_copy_of(model, name) if is_one else model)
-        _check_parameters(config, spare)
+        check_parameters(config, spare)
         with user_stream(0):
             initial = ready(_copy_of(other, name) if is_one else other)
         return replace(trial, originals=list(model.parameters())).run(initial, spare), is_one
@@ -167,7 +167,7 @@ def _calling(model: nn.Module, batch: Batch, loss: Loss, data: Data) -> Calling:
     return replace(calling, targets_as=name, shifts_itself=data.is_causal and is_causal_model(model))
 
 
-def _check_parameters(config: Config, learner: Learner) -> None:
+def check_parameters(config: Config, learner: Learner) -> None:
     name = config.model.name
     if not learner.parameters:
         raise InputError(f"model {name} has nothing to train. Leave at least one parameter unfrozen.")

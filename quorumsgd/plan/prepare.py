@@ -50,6 +50,7 @@ from quorumsgd.plan.loss import build_loss
 from quorumsgd.plan.memo import Memo
 from quorumsgd.plan.metrics import build_metrics, goal_of, new_meters
 from quorumsgd.plan.model import build_learner
+from quorumsgd.plan.own_loop import goal_at_sites, keys_of_the_sites, own_loop_job, refuse_own_loop
 from quorumsgd.plan.recipe import batch_of, schedule_of, steps_of, with_one_momentum, with_optimizer
 from quorumsgd.plan.requirements import (
     Part,
@@ -146,7 +147,7 @@ class Plan:
     @property
     def scores_at_sites(self) -> bool:
         has_samples = self.data.own_test is not None or part_cut_from_shards(self.config, self.data) is not None
-        return has_samples and may_score_at_sites(self.method)
+        return self.method.is_joined or (has_samples and may_score_at_sites(self.method))
 
     @cached_property
     def spec(self) -> Spec:
@@ -227,6 +228,8 @@ def _plan(
     method, codec = _method(chosen["method"], config.workers), _codec(chosen["compress"])
     merge = model_chain(config)
     undecided = _spelled_out(config, chosen, attacks, merge)
+    if method.is_joined:
+        undecided = undecided.model_copy(update=keys_of_the_sites(given))
     parts = _parts(undecided, method, codec, attacks)
     obstacle = obstacle or why_not_pooled(undecided, method, parts)
     config, chain = _defended(undecided, method, parts, obstacle)
@@ -234,7 +237,21 @@ def _plan(
     for callback in config.callbacks:
         check_callback(callback, config._folders)
 
+    def completed(job: Job, goal: Goal | None, validation: Indices) -> Plan:
+        """Let the method and the attacks look at the whole job."""
+        _warn_of_sparse_codec(job.config, codec)
+        job, settled = _settled(job, method, chosen["method"])
+        facts = model_facts(job, settled, validation)
+        campaigns = campaigns_of(job, settled, attacks, facts)
+        warn_if_no_worker_is_spare(job.config, job.chain, settled)
+        defence = defence_text(job.config, job.chain, obstacle, why_no_vote(undecided, settled, parts))
+        server_attack, rules = chosen["server_attack"], vote_rules(job, goal)
+        return Plan(job, merge, settled, campaigns, facts, validation, server_attack, goal, codec, defence, rules)
+
     with torch_threads(1):
+        if method.is_joined:
+            return completed(own_loop_job(config, chain, chosen["model"], method), goal_at_sites(config), np.arange(0))
+
         # Load the data, and deal it to the workers.
         loss = build_loss(chosen["loss"])
         data = load_data(chosen["data"], config.seed, loss.task == "regression", cache, told)
@@ -262,22 +279,15 @@ def _plan(
         goal = goal_of(config, data, learner, method, metrics)
         job = Job(config, chain, data, shares, learner, build_optimizer, schedule, partial(new_meters, metrics))
 
-        # Let the defences, the method and the attacks look at the whole job.
+        # Let the defences look at the whole job.
         if config.balance_classes:
             check_balancing(config, data, shares, learner)
-        _warn_of_sparse_codec(config, codec)
         if config.audits:
             check_enough_replies(job, method)
             memo("repeatable", config, ["optimizer", "split"], partial(check_repeatable, job))
         if config.audits and given.audit == "auto":
             memo("stateless", config, ["optimizer", "split"], partial(check_no_hidden_state, job))
-        job, method = _settled(job, method, chosen["method"])
-        facts = model_facts(job, method, validation)
-        campaigns = campaigns_of(job, method, attacks, facts)
-    warn_if_no_worker_is_spare(config, chain, method)
-    defence = defence_text(config, chain, obstacle, why_no_vote(undecided, method, parts))
-    server_attack, rules = chosen["server_attack"], vote_rules(job, goal)
-    return Plan(job, merge, method, campaigns, facts, validation, server_attack, goal, codec, defence, rules)
+        return completed(job, goal, validation)
 
 
 def _defended(config: Resolved, method: Method, parts: list[Part], obstacle: str | None) -> tuple[Resolved, Chain]:
@@ -313,6 +323,7 @@ def check_built_in(config: Config) -> None:
     check_names(config, skip_own=True)
     if not _any_is_own(config.method, *config.rule):
         method = _choose(config, "method")()
+        refuse_own_loop(config, method)
         obstacle = why_not_pooled(config, method, method_parts(config.method.name, method, config.workers))
         with_enough_workers(*with_defence(config, obstacle, may_vote=False), method, obstacle)
 

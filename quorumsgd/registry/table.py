@@ -5,6 +5,7 @@ import importlib
 import pkgutil
 import re
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from functools import lru_cache, reduce
 from pathlib import Path
@@ -158,6 +159,11 @@ class Registry:
         if not callable(factory):
             raise InputError(f"{key}: {attribute} in {source} is not a function or class. Name one that is.")
         return Entry(f"{source}:{attribute}", factory, self._supplied, offered=self._offered)
+
+
+def is_importing() -> bool:
+    """Whether the calling code runs because a plug-in's file is being imported."""
+    return any(frame.f_code is Registry._load.__code__ for frame, _ in traceback.walk_stack(None))
 
 
 def forget_user_files() -> None:

@@ -23,8 +23,9 @@ def test_every_method_is_tried_here():
     tried = {load_config(job).method.name for job in JOBS.values()}
     assert {entry.name for entry in METHODS.entries() if entry.built_in} == tried | {
         "sgd",
-        "fedprox",
-    }  # see test_cross_device
+        "fedprox",  # see test_cross_device
+        "own_loop",  # see tests/own_loop
+    }
 
 
 KILLED = JOBS | TRUSTING | {f"{name} under a rule": JOBS[name] | RULE for name in ("diloco", "sampa", "cd_grab")}

@@ -1,0 +1,83 @@
+"""`quorumsgd.join`: a site that trains with its own code.
+
+The site's worker is a process of its own (`joined_worker.py`), since an RPC agent can neither end nor start twice, and
+gRPC does not survive a DataLoader's fork. This process only runs the user's functions, when that worker asks.
+"""
+
+import inspect
+import operator
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from torch import nn
+
+from quorumsgd.config.load import load_config
+from quorumsgd.errors import InputError, RunError, shown
+from quorumsgd.launch.fresh_interpreter import interpreter
+from quorumsgd.launch.loop_calls import answer_calls
+from quorumsgd.plan.own_loop import bare_learner, layout_of
+from quorumsgd.registry.table import is_importing
+from quorumsgd.system.processes import how_it_ended
+from quorumsgd.transport.gateways.channel import Channel
+from quorumsgd.worker.own_loop import OwnLoop, takes_round
+
+
+def join(
+    config: Any,
+    *,
+    rank: int,
+    model: nn.Module,
+    train: Callable[..., Any],
+    evaluate: Callable[[Any], Any] | None = None,
+) -> None:
+    """Take part in a job with `method: own_loop`, and return when it has ended, with the final model in `model`.
+
+    Both functions run on the calling thread. It raises a QuorumError if the job does not fit, if one of them fails, or
+    if the server stays away; it can then be called again.
+
+    Args:
+        config: the job, as the path of a YAML file, a mapping or a Config.
+        rank: this site's number, from 0.
+        model: built like the job's model, on any device. Its weights are replaced by the server's.
+        train: trains the model that it is given for one round, in place, and may return its loss. If it has a
+            parameter `round`, that gets the round's number, from 1.
+        evaluate: returns the model's loss on the site's held-out data, or a dict of scores. A vote needs it.
+    """
+    if is_importing():
+        raise InputError(
+            "the file of the job's model calls join when it is imported. "
+            'Put that call under `if __name__ == "__main__":`, or the model in a file of its own.'
+        )
+    _check_arguments(rank, model, train, evaluate)
+    job, learner = load_config(config), bare_learner(model, "passed to join")
+    ours, theirs = socket.socketpair()
+    arguments = operator.index(rank), layout_of(learner)
+    with ours, theirs, interpreter("quorumsgd.launch.joined_worker", theirs.fileno(), job, *arguments) as worker:
+        theirs.close()
+        if not answer_calls(Channel(ours), lambda terms: OwnLoop(learner, train, evaluate, terms)):
+            raise RunError(f"the process of worker {rank} {how_it_ended(worker.wait())}. Join again.")
+
+
+def _check_arguments(rank: Any, model: Any, train: Any, evaluate: Any) -> None:
+    if isinstance(rank, bool) or not hasattr(rank, "__index__"):
+        raise InputError(f"rank is {shown(rank)}. Pass this site's number, as an int.")
+    if not isinstance(model, nn.Module):
+        raise InputError(f"model is {shown(model)}. Pass the torch.nn.Module that train trains, already built.")
+    _check_function("train", train, {"round": 1} if callable(train) and takes_round(train) else {})
+    if evaluate is not None:
+        _check_function("evaluate", evaluate, {})
+
+
+def _check_function(name: str, function: Any, keywords: dict[str, int]) -> None:
+    if not callable(function):
+        raise InputError(f"{name} is {shown(function)}. Pass the function itself, without calling it.")
+    try:
+        with suppress(ValueError):  # it has no signature
+            inspect.signature(function).bind(None, **keywords)
+    except TypeError as error:
+        raise InputError(
+            f"join calls {name}(model), and yours does not take that: {error}.\n"
+            f"Wrap it, as in {name}=lambda model: my_{name}(model, loader)."
+        ) from None

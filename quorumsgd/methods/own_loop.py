@@ -1,0 +1,38 @@
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from quorumsgd.errors import RunError
+from quorumsgd.methods.base import Job, Replies, RoundContext, Site
+from quorumsgd.methods.local_sgd import LocalSgd
+from quorumsgd.registry import METHODS
+from quorumsgd.task import Form, Result, State, Task
+from quorumsgd.traits import Trait
+
+_NEED_SAMPLES = (Trait.REPEATABLE, Trait.TRUSTED_UPDATE, Trait.SERVER_DATA, Trait.LABELS, Trait.DRAWS_BY_CLASS)
+
+
+@METHODS.register("own_loop")
+@dataclass(frozen=True, kw_only=True)
+class OwnLoops(LocalSgd):
+    """Each site trains with its own code, by `quorumsgd.join`, and the server subtracts their aggregated change."""
+
+    # These two options of `local_sgd` are up to each site's code.
+    local_steps: ClassVar[int] = 1  # type: ignore[misc]
+    proximal: ClassVar[float] = 0.0  # type: ignore[misc]
+
+    defaults = {"worker_momentum": 0, "data": "none", "eval_every": 1, "checkpoint_every": 1}
+    traits = LocalSgd.traits.changed(lacks=dict.fromkeys(_NEED_SAMPLES, "each site trains with its own code and data"))
+    is_joined = True
+
+    def forms(self, job: Job) -> dict[str, Form]:
+        return {op: replace(form, numbers=()) for op, form in super().forms(job).items()}  # `train` may tell no loss
+
+    def handle(self, site: Site, task: Task, state: State) -> Result:
+        raise RunError("only a site's own loop can answer")
+
+    def _merge_buffers(self, context: RoundContext, replies: Replies) -> None:
+        """Their mean, as in FedAvg, without the f highest and the f lowest values."""
+        count = len(replies.ranks)
+        trimmed = min(context.job.config.rule_f, (count - 1) // 2)
+        for name in context.learner.buffer_lengths:
+            context.learner.load({name: replies.rows(name).rank_mean(trimmed, count - trimmed)})
