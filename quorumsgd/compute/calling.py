@@ -14,6 +14,7 @@ class Sizes(NamedTuple):
     input_shape: tuple[int, ...] | None = None  # of one sample, if that is a single tensor
     outputs: int = 1
     takes_reals: bool = False  # whether that tensor holds floats
+    are_known: bool = True  # not where the sites bring their own loop, and the job has no data
 
 
 @dataclass(frozen=True)

@@ -21,10 +21,14 @@ NUMBERS_AT_ONCE = 1 << 16  # small samples go in larger batches than in training
 
 def array_parts(card: ModelCard, source: Any) -> Iterator[Part]:
     shape = card.sizes.input_shape
-    if shape is None:
+    if not card.sizes.are_known and not isinstance(source, Mapping | tuple):
+        array = as_array(source)
+        shape = array.shape[1:]
+    elif shape is None:
         yield from _several_inputs(card, source)
         return
-    array = as_array(source)
+    else:
+        array = as_array(source)
     array = array[None] if array.shape == shape else array
     if array.ndim != len(shape) + 1 or card.has_one_shape and array.shape[1:] != shape:
         raise wrong_shape(array, shape, source)

@@ -76,6 +76,11 @@ def _test_classes(plan: Plan) -> set[int]:
 def stored_scores(stored: StoredModel, overrides: Sequence[str]) -> dict[str, Any]:
     plan = stored.plan(overrides)
     config = plan.config
+    if plan.method.is_joined:
+        raise InputError(
+            f"the sites of {stored.folder} have the data and the loss, and summary.json has their scores.\n"
+            "To score it on other data, load it with quorumsgd.load, and call your own evaluate on its network."
+        )
     if not plan.data.has_test and not config.validation:
         raise InputError(f"the data of {stored.folder} has no test set. Name other data with --set data=...")
     with torch_settings(config.deterministic, config.allows_tf32), torch_threads(config.threads):

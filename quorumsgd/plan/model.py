@@ -92,7 +92,8 @@ def build_learner(config: Config, data: Data, chosen: ChosenPlugin, loss: Loss, 
 
 
 def new_model(chosen: ChosenPlugin, sizes: Sizes, data: Data) -> nn.Module:
-    model = chosen(input_shape=sizes.input_shape, classes=sizes.outputs, data_set=data)
+    supplied = {"input_shape": sizes.input_shape, "classes": sizes.outputs, "data_set": data}
+    model = chosen(**supplied) if sizes.are_known else chosen()
     if not isinstance(model, nn.Module):
         raise InputError(f"model {chosen.entry.name} gave a {type(model).__name__}. Return a torch.nn.Module.")
     return model

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from quorumsgd.aggregators.chain import Chain
+from quorumsgd.compute.calling import Sizes
 from quorumsgd.compute.copies import deep_copy
 from quorumsgd.compute.learner import Learner
 from quorumsgd.compute.optimizer import Schedule
@@ -17,7 +18,7 @@ from quorumsgd.errors import InputError, shown
 from quorumsgd.methods.base import Job, Method
 from quorumsgd.plan.buffers import can_travel
 from quorumsgd.plan.chosen_plugin import ChosenPlugin
-from quorumsgd.plan.model import check_parameters
+from quorumsgd.plan.model import check_parameters, new_model
 from quorumsgd.record.best import Goal
 from quorumsgd.record.model_file import load_model, unwrapped
 from quorumsgd.streams import derive_seed, user_stream
@@ -29,14 +30,15 @@ OF_THE_SITES = (
     *("data", "split", "validation", "balance_classes", "scale_targets", "batch", "accumulate", "epochs", "loaders"),
     *("loss", "metrics", "eval_batch", "optimizer", "schedule", "clip_grad_norm", "precision", "compile", "batched"),
 )
+UNKNOWN = Sizes(are_known=False)
 HOW_TO_START = "Start `quorumsgd server` with this job, and call quorumsgd.join at each site."
 
 
 def keys_of_the_sites(config: Config) -> dict[str, Any]:
-    """Return the keys that the sites' code decides, which must be as they are by default."""
+    """Return the keys that the sites' code decides, which must be off or as they are by default."""
     usual = Config(method=config.method.name)
     for key in OF_THE_SITES:
-        if getattr(config, key) != getattr(usual, key):
+        if getattr(config, key) not in (getattr(usual, key), False):
             raise InputError(
                 f"the job sets {key}, and with method {config.method.name} each site's own code decides that.\n"
                 f"Remove {key}, or use another method."
@@ -66,7 +68,7 @@ def bare_learner(model: nn.Module, name: str) -> Learner:
     learner, saved = Learner(model, _no_loss), {id(each) for each in model.state_dict(keep_vars=True).values()}
     buffers = (name for name, each in model.named_buffers() if id(each) in saved and can_travel(each, learner.dtype))
     travelling = tuple(buffers)
-    return replace(learner, buffer_names=travelling, statistics=travelling)
+    return replace(learner, buffer_names=travelling, statistics=travelling, sizes=UNKNOWN)
 
 
 def goal_at_sites(config: Config) -> Goal | None:
@@ -120,10 +122,7 @@ def _built(chosen: ChosenPlugin) -> nn.Module:
                 f"model {entry.name} takes {name} from the job's data, and sites with their own loop show it none.\n"
                 "Set model to a class or function that knows its sizes, as in `model: net.py:Net`."
             )
-    model = chosen()
-    if not isinstance(model, nn.Module):
-        raise InputError(f"model {entry.name} gave a {type(model).__name__}. Return a torch.nn.Module.")
-    return deep_copy(model).cpu()  # the plug-in may be one object, which is the user's
+    return deep_copy(new_model(chosen, UNKNOWN, none())).cpu()  # the plug-in may be one object, which is the user's
 
 
 def _unused_optimizer(model: nn.Module) -> torch.optim.Optimizer:

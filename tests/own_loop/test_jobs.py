@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from quorumsgd import run
+from quorumsgd import load, run
 from quorumsgd.config.load import load_config
 from quorumsgd.errors import InputError
 from quorumsgd.plan.prepare import prepare
@@ -107,7 +107,10 @@ def test_run_says_how_to_start_such_a_job():
         run(JOB | {"transport": "inprocess"})
 
 
-def test_the_server_starts_from_a_file(tmp_path):
+def test_the_runs_model_can_be_loaded_and_started_from(tmp_path):
     _, model = run_sites(sites(), tmp_path, steps=1)
+    net, inputs = build().eval(), Site(0).inputs
+    net.load_state_dict(model)
+    assert load(tmp_path).predict(inputs).ravel() == pytest.approx(net(inputs).detach().numpy().ravel())
     plan = prepare(load_config(JOB | {"start_from": tmp_path / "model.safetensors"}))
     assert torch.equal(plan.learner.model[0].weight, model["0.weight"])
