@@ -74,7 +74,8 @@ class Containers:
         services = {peer.slug: self._compose_service(peer) for peer in self._peers}
         (out / "compose.yaml").write_text(dump_yaml({"name": self.name, "services": services}), encoding="utf-8")
         (out / "Dockerfile").write_text(files("quorumsgd.deploy").joinpath("Dockerfile").read_text())
-        (out / "out").mkdir()
+        for peer in self._peers:  # Docker would make them for root
+            (out / _own_folder(peer)).mkdir(parents=True, exist_ok=True)
 
     @property
     def _peers(self) -> list[Peer]:
@@ -177,7 +178,8 @@ class Containers:
             {"name": "shared-memory", "mountPath": "/dev/shm"},
             *([{"name": "data", "mountPath": "/data", "readOnly": True}] if self.data_claim else []),
         ]
-        arguments = [*node_arguments(role, "$(RANK)", CONFIG, self.folder), f"--set=keys={own_key}"]
+        out = self.folder if role == "server" else f"{self.folder}/model"
+        arguments = [*node_arguments(role, "$(RANK)", CONFIG, out), f"--set=keys={own_key}"]
         return {
             "name": role,
             "image": self.image,
@@ -204,15 +206,19 @@ class Containers:
             "networks": {"default": {"aliases": [self._host(peer)]}},
             "volumes": [f"./job.yaml:{CONFIG}:ro", f"./keys/{key}:{KEYS}/{key}:ro"],
         }
-        if peer.role == "server":
-            service["volumes"].append(f"./out:{OUT}")
-            if self.expose:
-                service["ports"] = [f"{PORT + peer.rank}:{PORT}"]
+        service["volumes"].append(f"./{_own_folder(peer)}:{OUT}")
+        if peer.role == "server" and self.expose:
+            service["ports"] = [f"{PORT + peer.rank}:{PORT}"]
         if self.gpus:
             # A count would give every container the same first GPUs. Given all, the ranks take them in turn.
             gpus = {"driver": "nvidia", "count": "all", "capabilities": ["gpu"]}
             service["deploy"] = {"resources": {"reservations": {"devices": [gpus]}}}
         return service
+
+
+def _own_folder(peer: Peer) -> str:
+    """Under Compose: for the run, or for a worker's copy of the model."""
+    return "out" if peer.role == "server" else f"copies/{peer.slug}"
 
 
 def _documents(manifests: list[Manifest]) -> str:

@@ -77,7 +77,8 @@ class Host:
                 stale.unlink(missing_ok=True)
             write_private(key, self.request["keys"][peer.slug])
             (folder / "job.yaml").write_text(dump_yaml(self.request["config"]), encoding="utf-8")
-            command = supervisor.node_command(peer, folder / "job.yaml", self.root / "out")
+            out = self.root / "out" if peer.role == "server" else folder / "model"
+            command = supervisor.node_command(peer, folder / "job.yaml", out)
             with (folder / supervisor.LOG).open("a") as log:
                 subprocess.Popen(
                     [sys.executable, "-P", "-m", supervisor.__name__, str(folder), *command],

@@ -61,7 +61,8 @@ def task(job: SlurmJob) -> int:
     cluster = _cluster(job, peer, must_stop)
     if cluster is None:
         return 0
-    command = supervisor.node_command(peer, job.folder / "job.yaml", job.out) + [f"--set=cluster={json.dumps(cluster)}"]
+    out = job.out if peer.role == "server" else None  # every node can read the server's model
+    command = supervisor.node_command(peer, job.folder / "job.yaml", out) + [f"--set=cluster={json.dumps(cluster)}"]
     supervisor.supervise(job.folder / peer.slug, command, must_stop, ignore_sigterm=peer.role == "worker")
     return 0
 

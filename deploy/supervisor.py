@@ -26,14 +26,13 @@ GRACE_SECONDS = 25
 RESULTS = {0: "finished", Diverged.exit_status: "diverged"}  # by exit status: the states of a run that has a summary
 
 
-def node_arguments(role: str, rank: int | str, config: Path | str, out: Path | str) -> list[str]:
-    arguments = [role, str(config), f"--rank={rank}"]
-    if role == "server":
-        arguments += [f"--out={out}", "--resume"]
-    return arguments
+def node_arguments(role: str, rank: int | str, config: Path | str, out: Path | str | None) -> list[str]:
+    """`out` is the run's folder for a server, and for a worker that of its copy of the model, if it keeps one."""
+    arguments = [role, str(config), f"--rank={rank}", f"--out={out}" if out else "--no-copy"]
+    return [*arguments, "--resume"] if role == "server" else arguments
 
 
-def node_command(peer: Peer, config: Path, out: Path) -> list[str]:
+def node_command(peer: Peer, config: Path, out: Path | None) -> list[str]:
     return [sys.executable, "-P", "-m", "quorumsgd", *node_arguments(peer.role, peer.rank, config, out)]
 
 

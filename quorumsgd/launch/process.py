@@ -1,6 +1,7 @@
 """One server or worker as a process of its own. Local runs and clusters both start these."""
 
 import importlib
+import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -26,14 +27,21 @@ from quorumsgd.record.resume import Start
 from quorumsgd.system.clock import Clock
 from quorumsgd.transport.base import StopRequest
 from quorumsgd.transport.server_tracker import ServerTracker
+from quorumsgd.worker.final_model import FinalModel, Keep
 from quorumsgd.worker.keep_in_touch import KeepInTouch
 from quorumsgd.worker.worker import Worker
+
+log = logging.getLogger("quorumsgd")
 
 LAST_WORDS_SECONDS = 0.5  # for the reply that tells the server why a worker ends
 
 
 def serve_as_worker(
-    plan: Plan, endpoint: Endpoint, workers_here: int = 1, tell_launcher: Callable[[], None] | None = None
+    plan: Plan,
+    endpoint: Endpoint,
+    workers_here: int = 1,
+    tell_launcher: Callable[[], None] | None = None,
+    keep: Keep | None = None,
 ) -> None:
     """Answer until the servers end the run, or until none has been there for `patience` seconds.
 
@@ -49,15 +57,22 @@ def serve_as_worker(
             build_worker(each, Site(each.job, me.rank, learner, shard), Clock())
             for each, shard in zip(plan.for_each_model, shards, strict=True)
         ]
-        answer_servers(plan, endpoint, workers, tell_launcher)
+        lack = answer_servers(plan, endpoint, workers, tell_launcher, keep)
+        if lack is not None:
+            log.warning(f"{me} has no copy of the model: {lack}\nThe server's operator can export one.")
 
 
 def answer_servers(
-    plan: Plan, endpoint: Endpoint, workers: list[Worker], tell_launcher: Callable[[], None] | None = None
-) -> None:
-    """`workers` has one for each of the plan's models."""
+    plan: Plan,
+    endpoint: Endpoint,
+    workers: list[Worker],
+    tell_launcher: Callable[[], None] | None = None,
+    keep: Keep | None = None,
+) -> str | None:
+    """`workers` has one for each of the plan's models. `keep` gets the final model; if it does not, return why."""
     config, failures = plan.config, list[Restartable]()
-    tracker = ServerTracker(endpoint.credentials.me, KeepInTouch(as_service(plan, *workers), config.deadline))
+    final = FinalModel(as_service(plan, *workers), plan.learner, keep, config.f_servers + 1, config.deadline)
+    tracker = ServerTracker(endpoint.credentials.me, KeepInTouch(final, config.deadline))
 
     def give_up(failure: Restartable) -> None:
         failures.append(failure)
@@ -71,6 +86,7 @@ def answer_servers(
     patience = config.patience if tell_launcher is None else A_WEEK
     _wait_for_the_end(tracker, failures, config.f_servers, patience)
     _linger(tracker, config.deadline)
+    return final.lack()
 
 
 def serve_as_server(
@@ -83,7 +99,7 @@ def serve_as_server(
     device = choose_device(config.device, me.rank)
     setup = ServerSetup(plan, me.rank, start, device, stop, display, transports["worker"], transports.get("server"))
     with _computing(plan):
-        replace(setup, published=published, launcher=launcher or Launcher()).run()
+        replace(setup, published=published, launcher=launcher or Launcher(), hands_over=launcher is None).run()
 
 
 def _connections(transport: str) -> Any:

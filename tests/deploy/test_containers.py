@@ -74,7 +74,7 @@ def test_a_second_job_of_one_name_shares_no_folder_with_the_first(written, comma
         set(re.findall(r"/job/out/[\w/-]+", (tmp_path / out / "manifests/job.yaml").read_text()))
         for out in ("out", "again")
     )
-    assert len(first) == len(second) == 2 and not first & second  # the run's and the pod's
+    assert len(first) == len(second) == 3 and not first & second  # the run's, the pod's and a worker's copy
 
 
 def test_under_grpc_a_service_lets_outside_workers_dial_each_server(commands, tmp_path):
