@@ -44,9 +44,12 @@ def write_predictions(model: TrainedModel, source: Path, reading: Reading, out: 
 
 def _as_text(column: Any) -> Any:
     """No cell may be a formula."""
-    if isinstance(column, np.ndarray) and column.dtype != object:
+    if not isinstance(column, np.ndarray):
+        return pandas.Series([for_spreadsheet(cell) for cell in column], dtype=object)
+    if column.dtype != object:
         return column
-    return pandas.Series([for_spreadsheet(cell) for cell in column], dtype=object)
+    places, distinct = pandas.factorize(column, use_na_sentinel=False)
+    return pandas.Series(np.array([for_spreadsheet(cell) for cell in distinct], object)[places], dtype=object)
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from quorumsgd.record.model_card import ModelCard
 log = logging.getLogger("quorumsgd")
 
 MOST_ROWS, MOST_NUMBERS = 8192, 1 << 21  # in a batch
+LOST_NONE = "Pandas reads its category None as missing, unless you pass keep_default_na=False."
 AS_IN_TRAINING: dict[str, MissingCells] = {"refuse": "refuse", "drop": "skip", "mean": "mean", "median": "mean"}
 
 
@@ -27,7 +28,7 @@ def table_parts(card: ModelCard, source: Any, reading: Reading) -> Iterator[Part
     layout = Layout(notes["features"], "", None, "refuse", notes.get("categories", {}))
     sheets = Sheets(layout.features, [*layout.categories, *reading.keep], card.reading, reading.decimal)
     size = max(1, min(MOST_ROWS, MOST_NUMBERS // len(notes["mean"])))
-    skipped, first_gap = 0, ""
+    skipped, first_gap, filled = 0, "", set[str]()
     for whole, mark in sheets.read(source):
         whole = _with_words(whole, layout.categories)
         for start in range(0, len(whole.lines), size):
@@ -40,8 +41,13 @@ def table_parts(card: ModelCard, source: Any, reading: Reading) -> Iterator[Part
                     raise InputError(f"{first_gap}\nFill it in, or set --missing to skip or mean.")
                 inputs[is_skipped] = 0
                 skipped += int(is_skipped.sum())
+            if missing == "mean":
+                filled |= {name for name, gap in zip(layout.features, gaps, strict=True) if gap.any()}
             beside = kept_columns(sheet, reading.keep)
             yield Part(torch.from_numpy(scaled(inputs, notes)), len(inputs), beside, is_skipped)
+    for name in sorted(filled):
+        if _may_have_lost_none(sheet, layout, name):
+            log.warning(f"the column {shown(name)} has missing cells. {LOST_NONE}")
     if skipped:
         log.warning(f"{first_gap} In all, {skipped:,} such row{'s get' if skipped > 1 else ' gets'} no prediction.")
 
@@ -77,6 +83,8 @@ def _first_gap(sheet: Sheet, layout: Layout, gaps: Sequence[Flags], incomplete: 
     row = incomplete.argmax()
     name = next(name for name, gap in zip(layout.features, gaps, strict=True) if gap[row])
     text = f"{sheet.place(row)} has no value in the column {shown(name)}."
-    if sheet.path == GIVEN_ROWS and "none" in layout.categories.get(name, ()):
-        return f"{text} Pandas reads its category None as missing, unless you pass keep_default_na=False."
-    return text
+    return f"{text} {LOST_NONE}" if _may_have_lost_none(sheet, layout, name) else text
+
+
+def _may_have_lost_none(sheet: Sheet, layout: Layout, name: str) -> bool:
+    return sheet.path == GIVEN_ROWS and "none" in layout.categories.get(name, ())

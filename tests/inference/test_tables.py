@@ -1,6 +1,7 @@
 """`load` and `predict` on tables, as people have them."""
 
 import io
+import logging
 import shutil
 from pathlib import Path
 
@@ -185,7 +186,7 @@ def test_the_samples_are_never_overwritten(predict, tmp_path):
     assert "holds the samples" in predict(NEW.to_csv(), "--out", str(tmp_path / "new.csv"))
 
 
-def test_an_empty_cell_keeps_its_row(out, model, predict):
+def test_an_empty_cell_keeps_its_row(out, model, predict, caplog, monkeypatch):
     mean = summary(out)["preprocessing"]["mean"][1]
     content = f"{HEADER}40,,clay,true\n40,{mean},clay,true\n"
     assert predict(content, "--missing", "skip").isna().all(axis=1).tolist() == [True, False]
@@ -194,6 +195,9 @@ def test_an_empty_cell_keeps_its_row(out, model, predict):
     assert first == second
     with pytest.raises(InputError, match="reads its category None as missing"):
         model.predict(pandas.read_csv(io.StringIO(NEW.to_csv())))
+    monkeypatch.setattr(logging.getLogger("quorumsgd"), "handlers", [caplog.handler])
+    model.predict(pandas.read_csv(io.StringIO(NEW.to_csv())), missing="mean")
+    assert "reads its category None as missing" in caplog.text
 
 
 def test_an_unseen_category_counts_as_none_and_is_named(out, model, predict):
