@@ -30,6 +30,7 @@ def play(seed: int) -> Counter[str]:
     schedule = draw(seed)
     counts = Counter({"faults": len(schedule.faults), "schedules with several servers": "servers" in schedule.keys})
     counts["schedules with pooled shards"] = schedule.is_pooled
+    counts["schedules with a vote"] = schedule.is_voted
     counts["schedules with more faults than the job must outlast"] = not schedule.is_tolerable
     try:
         counts += check(schedule, what_happened)

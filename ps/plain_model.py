@@ -12,6 +12,7 @@ from quorumsgd.ps.collect import Collector, tasks_of
 from quorumsgd.ps.pace import TIMES_THE_MEDIAN
 from quorumsgd.ps.replies import Gathered
 from quorumsgd.ps.round import Round
+from quorumsgd.ps.waiting import Allowance
 
 log = logging.getLogger("quorumsgd")
 
@@ -33,7 +34,6 @@ class FollowingCollector(Collector):
     """Asks the workers whose replies have just counted for the guarded model, once. Failures count against nobody."""
 
     leader: Gathered = field(init=False)
-    leaders_seconds: float = field(init=False)
 
     def workers_needed(self) -> int:
         return 0
@@ -42,10 +42,10 @@ class FollowingCollector(Collector):
         (question,) = questions
         op, ranks, f = plain_op(question.op), sorted(self.leader.values), self.leader.f
         gathered = self.matrices.empty(op, ranks)
-        gathered.quorum = len(ranks) - f
         requests, tasks = self.link.send(tasks_of(replace(question, op=op), step, ranks))
-        seconds = TIMES_THE_MEDIAN * self.leaders_seconds
-        allowed = (lambda: seconds) if seconds > self.waiting.timeouts.deadline else None
+        timeouts = self.waiting.timeouts
+        times, least = (timeouts.grace, 0.0) if timeouts.grace else (TIMES_THE_MEDIAN, timeouts.deadline)
+        allowed = Allowance(self.caller, timeouts, lambda: gathered.asked >= len(ranks) - f, times, least)
         self._gather(requests, tasks, dict.fromkeys(ranks, gathered), allowed)
         self.caller.forget_timings({op})
         if any(failure.kind != "rejected" for failure in gathered.failures.values()):
@@ -70,12 +70,12 @@ class PlainModel:
     def learner(self) -> Learner:
         return self.round.learner
 
-    def follow(self, step: int, groups: Sequence[Gathered], seconds: float) -> None:
+    def follow(self, step: int, groups: Sequence[Gathered]) -> None:
         """Its whole step lies between the guarded model's question and update, so both make a step or neither."""
         self._record = {}
         if self.ending is not None:
             return
-        (self.collector.leader,), self.collector.leaders_seconds = groups, seconds
+        (self.collector.leader,) = groups
         try:
             self._record = self.round.play(step)
         except _NoUpdate as lack:

@@ -1,12 +1,11 @@
 """Puts an errand to the workers: a request that changes no training state, and counts for no tally."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from quorumsgd.messages import Message, Outcome
 from quorumsgd.ps.roster import Roster
-from quorumsgd.ps.waiting import PATIENCES_TO_COMPUTE, Timeouts
+from quorumsgd.ps.waiting import Allowance, Timeouts
 
 TIMES_THE_OTHERS = 10  # a site may have that much more to do than most
 
@@ -22,15 +21,11 @@ class Poll:
     def ask(self, requests: Mapping[int, Message]) -> dict[int, Outcome]:
         """Once all but f have answered, their pace bounds the wait for those that say that they are busy."""
         caller, outcomes = self.roster.caller, dict[int, Outcome]()
-        started, most_took = caller.now(), math.inf
-
-        def allowed() -> float:
-            longest = min(PATIENCES_TO_COMPUTE * self.timeouts.patience, TIMES_THE_OTHERS * most_took)
-            return max(self.timeouts.deadline, longest)
-
+        most = max(1, len(requests) - self.roster.options.f)
+        allowed = Allowance(
+            caller, self.timeouts, lambda: len(outcomes) >= most, TIMES_THE_OTHERS, self.timeouts.deadline
+        )
         for rank, outcome in caller.ask(requests, allowed=allowed):
             outcomes[rank] = outcome
-            if len(outcomes) == max(1, len(requests) - self.roster.options.f):
-                most_took = caller.now() - started
         caller.forget_timings({request.op for request in requests.values()})
         return outcomes

@@ -27,8 +27,8 @@ from quorumsgd.task import Committed, State
 
 # Says more of a step, given its record so far and the workers whose replies have counted.
 Annotation = Callable[[dict[str, float], Collection[int]], dict[str, float]]
-# Acts between a step's question and its update, given the results and the seconds that they took.
-Follower = Callable[[int, Sequence[Gathered], float], None]
+# Acts between a step's question and its update, given the results.
+Follower = Callable[[int, Sequence[Gathered]], None]
 
 
 @dataclass
@@ -84,7 +84,7 @@ class Round:
         self._seconds["transfer"] += waited - computing
         self._gathered |= {question.op: gathered for question, gathered in zip(questions, groups, strict=True)}
         if self.follower is not None:
-            self.follower(step, groups, waited)
+            self.follower(step, groups)
         return groups
 
     def aggregate(self, replies: Replies, step: int, segment: str = ROW, weights: Floats | None = None) -> Tensor:

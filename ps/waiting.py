@@ -26,6 +26,25 @@ class Timeouts:
 
 
 @dataclass
+class Allowance:
+    """The seconds that a request may take if it is put only once. The pace of most workers bounds that of the rest."""
+
+    caller: Caller
+    timeouts: Timeouts
+    most_are_in: Callable[[], bool]
+    times: float
+    least: float
+
+    def __post_init__(self) -> None:
+        self._started, self._most_took = self.caller.now(), math.inf
+
+    def __call__(self) -> float:
+        if self._most_took == math.inf and self.most_are_in():
+            self._most_took = self.caller.now() - self._started
+        return max(self.least, min(self.times * self._most_took, PATIENCES_TO_COMPUTE * self.timeouts.patience))
+
+
+@dataclass
 class Waiting:
     timeouts: Timeouts
     caller: Caller

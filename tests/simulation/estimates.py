@@ -24,8 +24,9 @@ def noting_disagreements():
             mirror = self._mirrors[server, request.op]
             estimate = mirror.rows[request.values.get(SHARD)].estimate
             row = self.codec.decode(section(ROW, reply.tensors), estimate, torch.empty_like(estimate))
-            shard = request.values.get(SHARD, self.worker.rank)
-            meant[self.worker.rank, shard, mirror.version].append((reply.tensors, row, mirror.model["parameters"]))
+            rank = getattr(self.worker, "guarded", self.worker).rank
+            shard = request.values.get(SHARD, rank)
+            meant[rank, shard, mirror.version].append((reply.tensors, row, mirror.model["parameters"]))
         return answer
 
     def on_the_server(self, task, reply, encoder):

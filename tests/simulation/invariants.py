@@ -22,13 +22,19 @@ def check(schedule, then=lambda job: None):
         job = SimulatedJob(schedule, Path(out))
         try:
             job.play()
-            for invariant in INVARIANTS + (() if schedule.is_pooled else INVARIANTS_OF_RULES):
+            for invariant in INVARIANTS + _own_invariants(schedule):
                 invariant(job)
             for invariant in POOLED_INVARIANTS if schedule.is_pooled else ():
                 invariant(job, partial(clean_outcome, schedule.keys))
             return then(job)
         except Exception as error:
             raise AssertionError(f"{type(error).__name__}: {error}\n{story(job)}") from error
+
+
+def _own_invariants(schedule):
+    if schedule.is_voted:
+        return an_overflow_leaves_nothing_behind, the_chosen_model_is_delivered_and_every_evaluation_has_a_vote
+    return () if schedule.is_pooled else INVARIANTS_OF_RULES
 
 
 def story(job):
@@ -142,6 +148,14 @@ def without_faulty_workers_the_model_is_the_undisturbed_one(job):
     if job.config.f == 0 and job.config.servers == 1 and not any("afresh" in warning for warning in job.warnings):
         result, _ = undisturbed(json.dumps(job.schedule.keys))
         assert summary(job.out)["model_sha256"] == result["model_sha256"], "another model, unseen"
+
+
+def the_chosen_model_is_delivered_and_every_evaluation_has_a_vote(job):
+    result = summary(job.out)
+    assert (job.out / "model.safetensors").read_bytes() == (job.out / f"{result['chosen']}.safetensors").read_bytes()
+    assert result["chosen"] == "guarded" or (result["gained_by"] and not result["vetoed_by"])
+    due = range(job.config.eval_every, result["plain_ended_at"] or job.config.steps + 1, job.config.eval_every)
+    assert [record["step"] for record in metrics(job.out) if "vetoes" in record] == list(due)
 
 
 def clean_outcome(keys):

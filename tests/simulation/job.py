@@ -367,7 +367,8 @@ class SimulatedJob:
         site = Site(plan.job, rank, plan.learner.copy(CPU), replace(shard, loaded_ahead=batch))
         self.workers[rank] = build_worker(plan, site, self.scheduler)
         liars = [LyingWorker(self, self.workers[rank], liar) for liar in self.schedule.liars if liar.rank == rank]
-        service = as_service(plan, liars[0] if liars else self.workers[rank])
+        plain = plan.plain and build_worker(plan.plain, replace(site, job=plan.plain.job), self.scheduler)
+        service = as_service(plan, liars[0] if liars else self.workers[rank], plain)
         self.network.listening[process.name] = process, _Faulty(self, process, service, seconds)
 
     def _start_server(self, process, rank):
@@ -395,7 +396,7 @@ class SimulatedJob:
                     published = new_published_states(plan, starts[rank], self.scheduler)
                     self.network.listening[process.name] = process, _Faulty(self, process, published, lambda _: 0)
                     setup = replace(setup, servers=dial("server", config.servers), published=published)
-                elif not self.schedule.is_pooled:
+                elif not self.schedule.is_pooled and not self.schedule.is_voted:
                     self._note_resume(starts[rank])
                 setup.run()
             life.ending = "finished"

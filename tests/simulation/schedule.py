@@ -61,11 +61,21 @@ class Schedule:
 
     @property
     def is_pooled(self):
-        return self.keys.get("rule") == "auto"
+        return self.keys.get("rule") == "auto" and not self.is_voted
+
+    @property
+    def is_voted(self):
+        return self.keys.get("audit") is False
 
 
 def draw(seed):
-    return draw_pooled(seed) if seed % 2 else draw_with_rule(seed)
+    if seed % 2:
+        return draw_pooled(seed)
+    schedule = draw_with_rule(seed)
+    keys = schedule.keys
+    if seed % 4 and keys["f"] and keys["method"] != "sam" and not keys.keys() & {"servers", "audit"}:
+        return replace(schedule, keys=keys | {"rule": "auto", "audit": False})
+    return schedule
 
 
 def draw_with_rule(seed):
