@@ -10,10 +10,11 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from quorumsgd.compute.ballots import GUARDED
 from quorumsgd.config.cluster import Peer
 from quorumsgd.config.schema import Config
 from quorumsgd.data.shard import Shard
-from quorumsgd.errors import InputError
+from quorumsgd.errors import InputError, RunError
 from quorumsgd.launch.build_worker import build_worker, examiner_of
 from quorumsgd.launch.cluster import credentials_for_job, workers_endpoint
 from quorumsgd.launch.environment import hide_unused_gpus
@@ -27,6 +28,7 @@ from quorumsgd.plan.prepare import Plan, prepare
 from quorumsgd.registry import METHODS
 from quorumsgd.system.clock import Clock
 from quorumsgd.transport.gateways.channel import Channel
+from quorumsgd.worker.final_model import Delivered
 from quorumsgd.worker.own_loop import Terms
 from quorumsgd.worker.worker import Worker
 
@@ -78,4 +80,12 @@ def _serve(plan: Plan, rank: int, layout: Layout, loop: LoopCaller) -> None:
     check_layout(layout, layout_of(plan.learner), plan.config.model.name)
     credentials = credentials_for_job(plan, Peer("worker", rank))
     loop.begin(terms_of(plan))
-    answer_servers(plan, workers_endpoint(plan.config, credentials), joined_workers(plan, rank, loop))
+    endpoint, delivered = workers_endpoint(plan.config, credentials), list[Delivered]()
+    lack = answer_servers(plan, endpoint, joined_workers(plan, rank, loop), keep=delivered.append)
+    if lack is not None:
+        raise RunError(
+            f"the run has ended, and worker {rank} does not have the final model: {lack}\n"
+            "Ask the server's operator how it ended."
+        )
+    plan.learner.model.load_state_dict(delivered[-1].state)
+    loop.finish(delivered[-1].chosen or GUARDED, plan.learner.snapshot())

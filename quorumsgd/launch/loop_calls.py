@@ -3,12 +3,12 @@
 import logging
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from quorumsgd.compute.evaluate import Marks
 from quorumsgd.data.held_out import TEST
-from quorumsgd.messages import Message, Tensors
+from quorumsgd.messages import Message, Tensors, are_equal
 from quorumsgd.system.processes import error_report, reported_error
 from quorumsgd.task import Result, State, Task
 from quorumsgd.transport.gateways.channel import Channel, Note
@@ -25,15 +25,21 @@ class LoopCaller:
     """The worker's end. It is an `Executor`, and the worker makes one call at a time."""
 
     channel: Channel
+    _latest: dict[str, tuple[Task, Result]] = field(default_factory=dict)  # by op
 
     def begin(self, terms: Terms) -> None:
         self.channel.send({"call": "begin", "terms": terms})
         self.channel.receive()
 
     def run(self, task: Task, state: State) -> tuple[Result, State]:
-        self.channel.send({"call": "run"}, message=Message(task.op, task.step, task.tensors))
-        reply = self.channel.receive_message(self.channel.receive()[0], _ANY_SIZE)
-        return Result(reply.tensors, reply.values), state
+        """A server that resumes asks again, and a second `train` would move the user's optimizer and data on twice."""
+        earlier, result = self._latest.get(task.op, (None, Result()))
+        if earlier is None or earlier.step != task.step or not are_equal(earlier.tensors, task.tensors):
+            self.channel.send({"call": "run"}, message=Message(task.op, task.step, task.tensors))
+            reply = self.channel.receive_message(self.channel.receive()[0], _ANY_SIZE)
+            result = Result(reply.tensors, reply.values)
+            self._latest[task.op] = task, result
+        return result, state
 
     def marks_of(self, name: str, model: Tensors, part: str) -> Marks | None:
         if part != TEST:
