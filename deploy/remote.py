@@ -41,21 +41,23 @@ class Host:
         sys.path.append(os.getcwd())
 
     def check(self) -> None:
-        from quorumsgd.data.samples import NoTestData
         from quorumsgd.launch.cluster import open_port
         from quorumsgd.plan.identity import contents
         from quorumsgd.plan.prepare import prepare
+        from quorumsgd.plan.survey import Pending, on_server, postponed
 
-        config, plan = load_config(self.request["config"]), None
+        config, plan, survey = load_config(self.request["config"]), None, None
         existing = next(path for path in self.root.parents if path.exists())
         if existing.is_file() or not os.access(existing, os.W_OK):
             reply(problem=f"cannot write to {existing}. Choose another --workdir.")
         try:
-            plan = prepare(config)
+            has_server = any(peer.role == "server" for peer in self.peers)
+            plan = prepare(config, conduct=on_server if has_server else postponed)
             reply(contents=contents(plan))
+        except Pending as pending:
+            survey = pending.survey
         except QuorumError as error:
-            if not isinstance(error, NoTestData) or any(peer.role == "server" for peer in self.peers):
-                reply(problem=str(error))
+            reply(problem=str(error))
         for peer in self.peers:
             try:
                 if supervisor.running_supervisor(self.root / peer.slug):
@@ -64,6 +66,8 @@ class Host:
                     listener.close()
                 if plan is not None and peer.role == "worker":
                     plan.shard(peer.rank)
+                elif survey is not None and peer.role == "worker":
+                    survey.sites.check(survey.shard_of(peer.rank))
             except QuorumError as error:
                 reply(problem=f"{peer}: {error}")
 

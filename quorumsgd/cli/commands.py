@@ -38,18 +38,19 @@ def server_command(arguments: Namespace) -> None:
     config = load_config(arguments.config, arguments.set)
     from quorumsgd.cli.display import choose_display, print_results
     from quorumsgd.launch.cluster import start_server
-    from quorumsgd.plan.prepare import prepare
+    from quorumsgd.launch.survey_desk import prepare_server
     from quorumsgd.record.migrations import as_it_began
 
     if arguments.resume:
         config = as_it_began(config, server_folder(arguments.out, arguments.rank) / CONFIG)
-    print_results(start_server(prepare(config), arguments.rank, arguments.out, arguments.resume, choose_display()))
+    plan = prepare_server(config, arguments.rank, arguments.out, arguments.resume)
+    print_results(start_server(plan, arguments.rank, arguments.out, arguments.resume, choose_display()))
 
 
 def worker_command(arguments: Namespace) -> None:
     config = load_config(arguments.config, arguments.set)
     from quorumsgd.launch.cluster import start_worker
-    from quorumsgd.launch.without_test_data import prepare_worker
+    from quorumsgd.launch.survey_site import prepare_worker
     from quorumsgd.plan.transport import with_usable_transport
 
     start_worker(prepare_worker(with_usable_transport(config), arguments.rank), arguments.rank)
@@ -171,9 +172,9 @@ def corrupt_command(arguments: Namespace) -> None:
 def check_command(arguments: Namespace) -> None:
     config = load_config(arguments.config, arguments.set)
     from quorumsgd.launch.local import prepare_local
-    from quorumsgd.plan.prepare import prepare
+    from quorumsgd.plan.prepare import check_for_cluster
 
-    print(config_yaml((prepare if config.cluster else prepare_local)(config).config), end="")
+    print(config_yaml(check_for_cluster(config) if config.cluster else prepare_local(config).config), end="")
 
 
 def _rounded(value: object) -> str:

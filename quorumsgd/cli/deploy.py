@@ -24,9 +24,9 @@ def slurm_command(arguments: Namespace) -> None:
     config = _config(arguments)
     how = {"python": arguments.python, "gpus": arguments.gpus, "options": arguments.sbatch}
     job = SlurmJob.plan(config, arguments.out, arguments.resume, **how)
-    from quorumsgd.plan.prepare import prepare
+    from quorumsgd.plan.prepare import check_for_cluster
 
-    prepare(config.model_copy(update={"device": "cpu", "cluster": None}))  # now, and not after hours in the queue
+    check_for_cluster(config.model_copy(update={"device": "cpu", "cluster": None}))  # now, not after hours in the queue
     _launch(job, arguments)
 
 

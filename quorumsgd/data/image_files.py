@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -37,6 +37,11 @@ class ImageFiles(Labelled):
 
     def stored(self, indices: Indices) -> Tensor:
         return torch.from_numpy(np.stack([read_image(os.fsdecode(path), self._shape) for path in self._paths[indices]]))
+
+    def some(self, rows: Indices) -> Self:
+        chosen = super().some(rows)
+        chosen._paths = self._paths[rows]
+        return chosen
 
     def content(self) -> Iterator[NDArray[Any] | bytes]:
         """The files stand for the pixels, since JPEG decoders differ between hosts."""

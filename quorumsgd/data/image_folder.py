@@ -1,7 +1,12 @@
 import logging
 import re
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
 
 from quorumsgd.data.image_files import (
     ImageFiles,
@@ -12,8 +17,14 @@ from quorumsgd.data.image_files import (
     read_image,
     subfolders,
 )
-from quorumsgd.data.own_files import Fraction, hold_out, is_private, path_of
-from quorumsgd.data.samples import Data, Pixels, ServersTest
+from quorumsgd.data.own_files import Fraction, hold_out, is_private
+from quorumsgd.data.samples import ArraySamples, Data, Pixels, Samples
+from quorumsgd.data.survey.agreement import Agreement
+from quorumsgd.data.survey.claims import minority
+from quorumsgd.data.survey.made_up import MADE_UP, made_up_inputs, made_up_targets
+from quorumsgd.data.survey.site_files import SiteFiles, Trained
+from quorumsgd.data.survey.sites import Sites, Summaries, check_spelled_alike
+from quorumsgd.data.survey.summary import Name, Summary, tallied
 from quorumsgd.errors import InputError
 from quorumsgd.registry import DATASETS
 from quorumsgd.registry.options import Count
@@ -36,32 +47,86 @@ def image_folder(
     channels: Literal[1, 3] | None = None,
     augment: bool = False,
     verify: bool | None = None,
-    servers_test: ServersTest | None = None,
-) -> Data:
+) -> Data | Sites:
     """Your images, in a folder for each class: under `root`, or under its `train` and its `test` or `val`."""
-    private = is_private(root, private, test, servers_test)
-    if not private:
-        root, test = _parts(root, test)
-    at_hand = test if private and test else root
-    names = servers_test.notes["classes"] if servers_test else class_names(at_hand)
-    training = [] if private else list_images(root, names)
-    if servers_test:
-        testing = list_images(path_of(root, servers_test.rank), names, allow_empty=True)
-    elif test is None:
+    if is_private(root, private, test):
+        return ImageSites(root, test, test_fraction, False, size, channels, augment, verify)
+    root, test = _parts(root, test)
+    names = class_names(root)
+    training = list_images(root, names)
+    if test is None:
         training, testing = ([training[i] for i in part] for part in hold_out(len(training), test_fraction, root))
     else:
         testing = list_images(test, names, allow_empty=True)
-    shape = tuple(servers_test.notes["shape"]) if servers_test else _shape(testing, size, channels)
+    shape = _shape(testing, size, channels)
     check_range(testing, shape)
+    train, notes = ImageFiles(training, shape, verify), {"classes": names, "shape": shape}
+    return _with_pixels(Data(train, ImageFiles(testing, shape, verify), len(names), notes=notes), augment)
 
-    def own(rank: int) -> ImageFiles:
-        return ImageFiles(list_images(path_of(root, rank), names, allow_empty=True), shape, verify)
 
-    train = None if private else ImageFiles(training, shape, verify)
-    notes = {"classes": names, "shape": shape}
-    data = Data(train, ImageFiles(testing, shape, verify), len(names), own if private else None, notes)
-    mean, std = (IMAGENET_MEAN, IMAGENET_STD) if shape[0] == 3 else ((0.5,), (0.25,))
-    return data.as_images(Pixels(mean, std, pad=min(shape[1:]) // 8, flip=True), augment)
+@dataclass
+class ImageSites(SiteFiles[Path]):
+    """A site's content is the folder of its classes."""
+
+    size: int | None
+    channels: int | None
+    augment: bool
+    verify: bool | None
+
+    def _read(self, path: Path, is_test: bool) -> Path:
+        folder = path if is_test else _parts(path, None)[0]
+        class_names(folder)
+        return folder
+
+    def _tests_inside(self, path: Path) -> Path | None:
+        return _parts(path, None)[1]
+
+    def _summarise(self, content: Path, trained: Trained) -> Summary:
+        names = class_names(content)
+        listing = list_images(content, names, allow_empty=True)
+        labels = np.array([label for _, label in listing])[trained(len(listing))]
+        shape = list(_shape(listing, self.size, self.channels))
+        return Summary(samples=len(labels), labels=tallied(names, labels), shape=shape)
+
+    def _labels(self, content: Path) -> Collection[Name]:
+        return class_names(content)
+
+    def _terms(self, summaries: Summaries, f: int, names: list[Name] | None) -> dict[str, Any]:
+        folders = [name for name in names or () if isinstance(name, str)]
+        check_spelled_alike(summaries, folders)
+        shapes = [summary.shape for summary in summaries.values() if len(summary.shape) == 3]
+        channels = self.channels or (3 if any(shape[0] == 3 for shape in shapes) else 1)
+        sides = (self.size,) * 2 if self.size else _agreed_sides([(height, width) for _, height, width in shapes], f)
+        return {"classes": len(folders), "notes": {"classes": folders, "shape": [channels, *sides]}}
+
+    def _samples(self, content: Path, agreement: Agreement) -> ImageFiles:
+        listing = list_images(content, agreement.notes["classes"], allow_empty=True)
+        shape = tuple(agreement.notes["shape"])
+        check_range(listing, shape)
+        return ImageFiles(listing, shape, self.verify)
+
+    def _made_up(self, agreement: Agreement) -> Samples:
+        images = made_up_inputs([MADE_UP, *agreement.notes["shape"]], np.uint8)
+        return ArraySamples(images, made_up_targets([MADE_UP], agreement, are_whole=True))
+
+    def _finished(self, data: Data) -> Data:
+        return _with_pixels(data, self.augment)
+
+
+def _agreed_sides(claimed: list[tuple[int, int]], f: int) -> tuple[int, int]:
+    """Keep the size that all but f sites have, or else take a square of the shortest side but f."""
+    f = minority(f, len(claimed))
+    commonest, count = Counter(claimed).most_common(1)[0]
+    if len(claimed) - count <= f:
+        return commonest
+    side = sorted(map(min, claimed))[f]
+    return side, side
+
+
+def _with_pixels(data: Data, augment: bool) -> Data:
+    channels, *sides = data.notes["shape"]
+    mean, std = (IMAGENET_MEAN, IMAGENET_STD) if channels == 3 else ((0.5,), (0.25,))
+    return data.as_images(Pixels(mean, std, pad=min(sides) // 8, flip=True), augment)
 
 
 def _parts(root: Path, test: Path | None) -> tuple[Path, Path | None]:
@@ -85,7 +150,7 @@ def _parts(root: Path, test: Path | None) -> tuple[Path, Path | None]:
 
 
 def _shape(listing: Listing, size: int | None, channels: int | None) -> tuple[int, ...]:
-    """Follow a sample of the test images."""
+    """Follow a sample of the images."""
     shapes = {read_image(path).shape for path, _ in listing[:: max(1, len(listing) // 16)]}
     sides = {shape[1:] for shape in shapes} if size is None else {(size, size)}
     if size is None and (len(sides) > 1 or max(map(max, sides)) > LARGEST_DEFAULT_SIDE):

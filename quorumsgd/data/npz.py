@@ -1,15 +1,24 @@
+import json
 import logging
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
-from quorumsgd.data.own_files import Fraction, hold_out, is_private, path_of
-from quorumsgd.data.samples import ArraySamples, Data, Indices, Pixels, ServersTest, check_labels
+from quorumsgd.data.own_files import Fraction, hold_out, is_private
+from quorumsgd.data.samples import ArraySamples, Data, Pixels, Samples, check_labels
+from quorumsgd.data.survey.agreement import Agreement, Disagreement
+from quorumsgd.data.survey.made_up import MADE_UP, made_up_inputs, made_up_targets
+from quorumsgd.data.survey.site_files import SiteFiles, Trained
+from quorumsgd.data.survey.sites import Sites, Summaries, check_spelled_alike, class_count
+from quorumsgd.data.survey.summary import Name, Summary, tallied_numbers, target_facts
+from quorumsgd.data.target_moments import target_columns
 from quorumsgd.errors import InputError, shown
 from quorumsgd.registry import DATASETS
 from quorumsgd.registry.options import Count
@@ -35,43 +44,117 @@ def npz(
     test_fraction: Fraction = 0.2,
     private: bool = False,
     classes: Count | None = None,
-    servers_test: ServersTest | None = None,
-) -> Data:
+) -> Data | Sites:
     """Your arrays in an .npz file: `x_train`, `y_train`, `x_test` and `y_test`, or just `x` and `y`."""
-    private = is_private(path, private, test, servers_test)
-    if servers_test:
-        testing: Arrays | None = _read(path_of(path, servers_test.rank), TRAIN_NAMES)
-    else:
-        testing = _read(test, TEST_NAMES + TRAIN_NAMES) if test else _find(path, TEST_NAMES)
-    first = testing if private and testing else _read(path, TRAIN_NAMES)
+    if is_private(path, private, test):
+        return ArraySites(path, test, test_fraction, regression, classes)
+    testing = _read(test, TEST_NAMES + TRAIN_NAMES) if test else _find(path, TEST_NAMES)
+    first = _read(path, TRAIN_NAMES)
     names = np.unique(first.targets) if first.targets.dtype.kind == "U" else None
-    if servers_test:
-        classes, named = servers_test.classes, servers_test.notes.get("classes")
-        names = None if named is None else np.array(named)
-    elif regression or first.targets.dtype.kind == "f":
+    if regression or first.targets.dtype.kind == "f":
         classes = None
     elif classes is None:
         classes = _class_count(first) if names is None else len(names)
 
-    def samples(arrays: Arrays, rows: Indices | None = None) -> ArraySamples:
+    def samples(arrays: Arrays) -> ArraySamples:
         if (arrays.inputs.shape[1:], _is_image(arrays)) != (first.inputs.shape[1:], _is_image(first)):
             kinds = [f"{each.inputs.dtype} {each.inputs.shape[1:]} in {each.source}" for each in (arrays, first)]
             raise InputError(f"data: the samples are {kinds[0]}, but {kinds[1]}. Give them one shape and type.")
-        return ArraySamples(arrays.inputs, _targets(arrays, names, classes), rows)
+        return ArraySamples(arrays.inputs, _targets(arrays, names, classes))
 
-    notes = {} if names is None else {"classes": names.tolist()}
-    if testing is None:
-        trained, tested = hold_out(len(first.targets), test_fraction, path)
-        data = Data(samples(first, trained), samples(first, tested), classes, notes=notes)
-    elif private:
-        data = Data(
-            None, samples(testing), classes, lambda rank: samples(_read(path_of(path, rank), TRAIN_NAMES)), notes
-        )
-    else:
-        data = Data(samples(first), samples(testing), classes, notes=notes)
-    channels = first.inputs.shape[1] if _is_image(first) else 0
-    if not channels:
-        _warn_of_raw_pixels(first)
+    whole, notes = samples(first), {} if names is None else {"classes": names.tolist()}
+    _warn_of_raw_pixels(first)
+    if testing is not None:
+        return _with_pixels(Data(whole, samples(testing), classes, notes=notes))
+    trained, tested = hold_out(len(whole), test_fraction, path)
+    return _with_pixels(Data(whole.some(trained), whole.some(tested), classes, notes=notes))
+
+
+@dataclass
+class ArraySites(SiteFiles[Arrays]):
+    classes: int | None
+
+    def _read(self, path: Path, is_test: bool) -> Arrays:
+        arrays = _read(path, TEST_NAMES + TRAIN_NAMES if is_test else TRAIN_NAMES)
+        if not is_test:
+            _warn_of_raw_pixels(arrays)
+        return arrays
+
+    def _tests_inside(self, path: Path) -> Arrays | None:
+        return _find(path, TEST_NAMES)
+
+    def _summarise(self, content: Arrays, trained: Trained) -> Summary:
+        targets = content.targets
+        rows = trained(len(targets))
+        if self._has_classes(content):
+            facts: dict[str, Any] = {"labels": tallied_numbers(_whole(targets), _whole(targets[rows]))}
+        else:
+            facts = target_facts(target_columns(ArraySamples(content.inputs, _targets(content, None, None), rows)))
+        return Summary(samples=len(rows), form=self._form(content), **facts)
+
+    def _has_classes(self, arrays: Arrays) -> bool:
+        return not self.regression and arrays.targets.dtype.kind != "f"
+
+    def _form(self, arrays: Arrays) -> str:
+        inputs = "images" if _is_image(arrays) else "fractions" if arrays.inputs.dtype.kind == "f" else "whole numbers"
+        targets = "numbers"
+        if self._has_classes(arrays):
+            targets = "named classes" if arrays.targets.dtype.kind == "U" else "numbered classes"
+        return json.dumps({"x": [inputs, *arrays.inputs.shape[1:]], "y": [targets, *arrays.targets.shape[1:]]})
+
+    def _labels(self, content: Arrays) -> Collection[Name]:
+        return np.unique(_whole(content.targets)).tolist() if self._has_classes(content) else ()
+
+    def _terms(self, summaries: Summaries, f: int, names: list[Name] | None) -> dict[str, Any]:
+        if names is None:
+            return {"classes": None, "notes": {}}
+        if json.loads(next(iter(summaries.values())).form)["y"][0] == "named classes":
+            words = [name for name in names if isinstance(name, str)]
+            check_spelled_alike(summaries, words)
+            return {"classes": len(words), "notes": {"classes": words}}
+        count = class_count(summaries, f, names, self._central_labels() if self.has_central_test else ())
+        used = sum(isinstance(name, int) and 0 <= name < count for name in names)
+        if self.classes is None and count > 2 * used + 1:
+            raise Disagreement(
+                f"data: the sites' labels run up to {count - 1}, but only {used} occur.\n"
+                f"Mend them, set data.classes to {count}, or set loss to mse for regression."
+            )
+        return {"classes": self.classes or count, "notes": {}}
+
+    def _samples(self, content: Arrays, agreement: Agreement) -> ArraySamples:
+        """A test set's numbers may be of another type than those for training."""
+        form = self._form(content)
+        if agreement.form and _inputs_of(form) != _inputs_of(agreement.form):
+            raise InputError(
+                f"data: the samples in {content.source} are {form}, and the job's are {agreement.form}. "
+                "Give them one shape and type."
+            )
+        names = np.array(agreement.notes["classes"]) if "classes" in agreement.notes else None
+        return ArraySamples(content.inputs, _targets(content, names, agreement.classes))
+
+    def _made_up(self, agreement: Agreement) -> Samples:
+        form = json.loads(agreement.form)
+        (kind, *shape), (_, *target_shape) = form["x"], form["y"]
+        dtype = {"images": np.uint8, "fractions": np.float32}.get(kind, np.int64)
+        targets = made_up_targets([MADE_UP, *target_shape], agreement, agreement.classes is not None)
+        return ArraySamples(made_up_inputs([MADE_UP, *shape], dtype), targets)
+
+    def _finished(self, data: Data) -> Data:
+        return _with_pixels(data)
+
+
+def _inputs_of(form: str) -> tuple[bool, list[int]]:
+    kind, *shape = json.loads(form)["x"]
+    return kind == "images", shape
+
+
+def _whole(labels: NDArray[Any]) -> NDArray[Any]:
+    return labels if labels.dtype.kind == "U" else labels.astype(np.int64)
+
+
+def _with_pixels(data: Data) -> Data:
+    inputs = data.trial_batch(1).inputs
+    channels = inputs.shape[1] if inputs.dtype == torch.uint8 and inputs.ndim == 4 else 0
     return data.as_images(Pixels((0.5,) * channels, (0.25,) * channels)) if channels else data
 
 
@@ -81,6 +164,8 @@ def _is_image(arrays: Arrays) -> bool:
 
 def _warn_of_raw_pixels(arrays: Arrays) -> None:
     """They may as well be tokens or counts, so they stay as they are."""
+    if _is_image(arrays):
+        return
     some = arrays.inputs[:256]
     is_like_pixels = some.dtype == np.uint8 or some.dtype.kind == "f" or some.ndim > 2
     if is_like_pixels and (largest := float(np.abs(some).max())) > LARGE_INPUT:

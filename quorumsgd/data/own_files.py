@@ -1,13 +1,12 @@
 """What the readers of the user's files share: where test samples come from, and a path for each worker."""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
 import numpy as np
 from pydantic import Field
 
-from quorumsgd.data.samples import Indices, NoTestData, ServersTest
+from quorumsgd.data.samples import Indices
 from quorumsgd.errors import InputError
 
 Fraction = Annotated[float, Field(gt=0, lt=1)]
@@ -21,16 +20,19 @@ def hold_out(count: int, fraction: float, source: Path) -> tuple[Indices, Indice
     return np.sort(order[tested:]), np.sort(order[:tested])
 
 
-def is_private(path: Path, private: bool, test: Path | None, told: ServersTest | None) -> bool:
-    private = private or "{rank}" in str(path)
-    if private and told is None:
-        if test is None:
-            raise NoTestData(
-                "data: each worker has its own samples, so the server needs some to test on. Set data.test."
-            )
-        if not os.path.exists(test):
-            raise NoTestData(f"data: cannot read {test}: it does not exist. Mend data.test; only a server needs it.")
-    return private
+def names_rank(path: Path) -> bool:
+    return "{rank}" in str(path)
+
+
+def is_private(path: Path, private: bool, test: Path | None) -> bool:
+    if private or names_rank(path):
+        return True
+    if test is not None and names_rank(test):
+        raise InputError(
+            "data: test names a file for each site, but all share the training data. "
+            "Put {rank} in the path of that too, or name one test file."
+        )
+    return False
 
 
 def path_of(path: Path, rank: int) -> Path:

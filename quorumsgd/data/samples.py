@@ -1,10 +1,11 @@
 """What every data set is turned into: numbered samples that can be fetched as a batch."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -14,12 +15,14 @@ from torch.utils._pytree import tree_leaves
 
 from quorumsgd.data.class_prior import ClassPrior
 from quorumsgd.data.fingerprint import fingerprint, in_chunks
+from quorumsgd.data.survey.agreement import AGREEMENT, Agreement
 from quorumsgd.errors import InputError
 from quorumsgd.hardware.devices import move, torch_threads
 
 Indices = NDArray[np.int64]
 Moments = dict[str, list[float]]  # `mean` and `std`
 IGNORED = -100  # the label that torch's losses skip
+NO_CENTRAL_TEST = "none at the server"  # in place of its fingerprint
 
 
 class Batch(NamedTuple):
@@ -103,6 +106,13 @@ class Labelled(Samples):
     def stored(self, indices: Indices) -> Tensor:
         """Return a copy of the inputs, before any augmentation and normalisation."""
 
+    def some(self, rows: Indices) -> Self:
+        """Return these samples as a set of their own. A subclass narrows its inputs too."""
+        chosen = copy.copy(self)
+        vars(chosen).pop("_digest", None)
+        chosen.targets = self.targets[rows]
+        return chosen
+
     def batch(self, indices: Indices, seed: int = 0) -> Batch:
         return Batch(self.stored(indices), torch.from_numpy(self.targets[indices]))
 
@@ -130,6 +140,11 @@ class ArraySamples(Labelled):
         chosen = self._inputs.take(rows, axis=0) if is_contiguous else self._inputs[rows]
         return torch.from_numpy(np.ascontiguousarray(chosen, chosen.dtype.newbyteorder("=")))
 
+    def some(self, rows: Indices) -> Self:
+        chosen = super().some(rows)
+        chosen._rows = rows if self._rows is None else self._rows[rows]
+        return chosen
+
 
 class Images(Labelled):
     """Images that stay bytes until they are in a batch."""
@@ -140,6 +155,11 @@ class Images(Labelled):
 
     def stored(self, indices: Indices) -> Tensor:
         return self.source.stored(indices)
+
+    def some(self, rows: Indices) -> Self:
+        chosen = super().some(rows)
+        chosen.source = self.source.some(rows)
+        return chosen
 
     def batch(self, indices: Indices, seed: int = 0) -> Batch:
         images, targets = self.source.batch(indices)
@@ -186,20 +206,6 @@ def check_labels(labels: NDArray[Any], classes: int, source: object) -> None:
         )
 
 
-class ServersTest(NamedTuple):
-    """What a worker that lacks the test data has been told of it."""
-
-    rank: int
-    classes: int | None
-    notes: dict[str, Any]
-    digest: str
-    target_moments: Moments | None = None
-
-
-class NoTestData(InputError):
-    """Each worker has its own data, and the test data is not here. Only a server needs it."""
-
-
 @dataclass(frozen=True)
 class Data:
     train: Samples | None  # None where each worker has its own
@@ -207,14 +213,15 @@ class Data:
     classes: int | None  # None for regression
     private: Callable[[int], Samples] | None = None  # loads a worker's own training data, by rank
     notes: Mapping[str, Any] = field(default_factory=dict)  # what a user of the model must know, such as class names
-    test_digest: str | None = None  # of the server's test data, on a worker whose own samples stand in for it
-    has_test: bool = True  # if not, `test` is training data, which serves only to try the model
+    test_digest: str | None = None  # of the server's test data, where other samples stand in for it
+    has_test: bool = True  # if not, `test` is training data or made up, and serves only to try the model
     is_causal: bool = False  # whether the targets are the inputs' next tokens
     is_stream: bool = False  # then `private` gives a `Stream`
     batch: int | None = None  # the size that the user's DataLoader has
     target_moments: Moments | None = None  # in a regression
     own_test: Callable[[int], Samples] | None = None  # loads a site's own test samples, by rank
     class_prior: ClassPrior | None = None  # toward which the guarded model's workers draw their batches
+    agreement: Agreement | None = None  # of the sites, where the data is private
 
     def trial_batch(self, size: int) -> Batch:
         return self.test.batch(np.arange(size) % len(self.test))
@@ -222,14 +229,17 @@ class Data:
     def fingerprints(self) -> dict[str, str]:
         train = self.private(0) if self.is_stream and self.private is not None else self.train
         training = "each worker's own" if train is None else train.digest()
-        return {"training data": training, "test data": self.description()["digest"]}
+        facts = {"training data": training, "test data": self.description()["digest"]}
+        if self.agreement is None or self.agreement.sites is None:
+            return facts
+        return facts | {AGREEMENT: self.agreement.digest()}
 
     def class_name(self, number: int) -> Any:
         names = self.notes.get("classes") or ()
         return names[number] if number < len(names) else number
 
     def description(self) -> dict[str, Any]:
-        """Return what a worker takes from the test data."""
+        """Return what a checkpoint records of it."""
         moments = {} if self.target_moments is None else {"target_moments": self.target_moments}
         digest = self.test_digest or self.test.digest()
         return {"classes": self.classes, "notes": dict(self.notes), "digest": digest, **moments}
@@ -258,10 +268,11 @@ class Data:
             assert isinstance(samples, Labelled)
             return Images(samples, pixels, augment)
 
-        load = self.private
+        load, load_test = self.private, self.own_test
         return replace(
             self,
             train=None if self.train is None else wrap(self.train, augment),
             test=wrap(self.test, False),
             private=None if load is None else lambda rank: wrap(load(rank), augment),
+            own_test=None if load_test is None else lambda rank: wrap(load_test(rank), False),
         )

@@ -17,23 +17,23 @@ class Stream(Samples):
     """As numbered samples, it is only its head."""
 
     def __init__(self, source: Source, head: Samples, collate: Callable[[list[Any]], Batch], is_shared: bool) -> None:
-        self.source, self._head, self.collate, self.is_shared = source, head, collate, is_shared
+        self.source, self.head, self.collate, self.is_shared = source, head, collate, is_shared
 
     def __len__(self) -> int:
-        return len(self._head)
+        return len(self.head)
 
     def batch(self, indices: Indices, seed: int = 0) -> Batch:
-        return self._head.batch(indices, seed)
+        return self.head.batch(indices, seed)
 
     @property
     def labels(self) -> None:
         return None
 
     def content(self) -> Iterable[Any]:
-        return self._head.content()
+        return self.head.content()
 
     def digest(self) -> str:
-        return self._head.digest()
+        return self.head.digest()
 
     def endless(self) -> Iterator[Any]:
         while True:

@@ -19,6 +19,7 @@ Missing = Literal["refuse", "drop", "mean", "median"]
 Flags = NDArray[np.bool_]
 MOST_CATEGORIES = 50  # of a column that the config does not name
 MOST_INPUTS = 1 << 31
+SQUASHED_FROM, MOST_LOG = 3, 10  # deviations, and the most that is added to them
 
 
 @dataclass(frozen=True)
@@ -71,9 +72,13 @@ class Layout:
     categories: dict[str, list[Label]]  # of the features that are one-hot encoded
 
     @property
+    def sources(self) -> list[str]:
+        """The feature that each input comes from."""
+        return [name for name in self.features for _ in self.categories.get(name, [0])]
+
+    @property
     def is_one_hot(self) -> Flags:
-        widths = [len(self.categories.get(name, [0])) for name in self.features]
-        return np.repeat([name in self.categories for name in self.features], widths)
+        return np.array([name in self.categories for name in self.sources], bool)
 
     def find_categories(self, sheet: Sheet, named: list[str]) -> dict[str, list[Label]]:
         """A column of a few words is categorical. One that mixes words and numbers is only if the config says so."""
@@ -155,7 +160,24 @@ class Layout:
 def scaled(inputs: NDArray[np.float64], notes: Mapping[str, Any]) -> NDArray[np.float32]:
     """Return the inputs as the model takes them."""
     filled = np.where(np.isnan(inputs), notes["fill"], inputs) if "fill" in notes else inputs
-    return np.asarray((filled - notes["mean"]) / notes["std"], np.float32, order="C")
+    standard = (filled - notes["mean"]) / notes["std"]
+    if "squashed" in notes:
+        standard[:, notes["squashed"]] = _squashed(standard[:, notes["squashed"]])
+    return np.asarray(standard, np.float32, order="C")
+
+
+def _squashed(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Far values keep their order, and stay small enough to train on."""
+    beyond = np.maximum(np.abs(values) - SQUASHED_FROM, 0)
+    tails = np.sign(values) * np.minimum(np.log1p(beyond), MOST_LOG)
+    return np.asarray(np.clip(values, -SQUASHED_FROM, SQUASHED_FROM) + tails)
+
+
+def labels_in(sheet: Sheet, label: str, decimal: str | None) -> list[Label]:
+    """Return the different ones, without a look at the other columns."""
+    index = sheet.index(label)
+    labels = _labels(sheet.columns[index], decimal or sheet.decimal_mark([index], usual="."))[0]
+    return [each for each in labels if each is not None]
 
 
 def _spellings(column: Column, labels: list[Label | None]) -> dict[str, str]:

@@ -1,6 +1,9 @@
 """The mean and the standard deviation of a regression's targets."""
 
+from collections.abc import Iterable
+
 import numpy as np
+from numpy.typing import NDArray
 
 from quorumsgd.data.samples import Labelled, Moments, Samples, all_targets
 from quorumsgd.data.user_fingerprint import sampled_rows
@@ -10,7 +13,16 @@ MOST_NUMBERS = 1 << 22
 
 
 def target_moments(samples: Samples) -> Moments | None:
-    """Take them from all targets where those are at hand, and else from some. A NaN stands for no target."""
+    """A NaN stands for no target."""
+    targets = target_columns(samples)
+    if targets is None:
+        return None
+    values = np.ma.masked_invalid(targets)
+    return moments_of(values.mean(axis=0).filled(0), values.std(axis=0).filled(0))
+
+
+def target_columns(samples: Samples) -> NDArray[np.float64] | None:
+    """Return all targets where those are at hand, and else some."""
     if not len(samples):
         return None
     parts, columns = list[np.ndarray](), 1
@@ -22,8 +34,10 @@ def target_moments(samples: Samples) -> Moments | None:
             break
     if len({part.shape[1:] for part in parts}) == 1 and parts[0].ndim == 2 and parts[0].shape[1] <= MOST_COLUMNS:
         columns = parts[0].shape[1]
-    values = np.ma.masked_invalid(np.concatenate([part.reshape(-1, columns) for part in parts]))
-    means, deviations = values.mean(axis=0).filled(0), values.std(axis=0).filled(0)
+    return np.concatenate([part.reshape(-1, columns) for part in parts])
+
+
+def moments_of(means: Iterable[float], deviations: Iterable[float]) -> Moments:
     return {"mean": [_rounded(mean) for mean in means], "std": [_rounded(std) or 1.0 for std in deviations]}
 
 

@@ -1,15 +1,22 @@
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from pydantic import Field
 
-from quorumsgd.data.own_files import Fraction, hold_out, is_private, path_of
-from quorumsgd.data.samples import IGNORED, ArraySamples, Batch, Data, Indices, Labelled, Samples, ServersTest
+from quorumsgd.data.own_files import Fraction, hold_out, is_private
+from quorumsgd.data.samples import IGNORED, ArraySamples, Batch, Data, Indices, Labelled, Samples
+from quorumsgd.data.survey.agreement import Agreement
+from quorumsgd.data.survey.made_up import MADE_UP, made_up_targets
+from quorumsgd.data.survey.site_files import SiteFiles, Trained
+from quorumsgd.data.survey.sites import Sites, Summaries
+from quorumsgd.data.survey.summary import Name, Summary, tallied
 from quorumsgd.errors import InputError, cause, needs_extra, shown, suggest
 from quorumsgd.registry import DATASETS
 from quorumsgd.registry.options import HubName
@@ -45,8 +52,14 @@ class Documents(Labelled):
         self._tokens, self._padding = np.concatenate(documents), padding
         self._starts = np.cumsum([0, *map(len, documents)])
 
+    def some(self, rows: Indices) -> Self:
+        return type(self)(self._documents(rows), self.targets[rows], self._padding)
+
+    def _documents(self, indices: Indices) -> list[NDArray[np.int32]]:
+        return [self._tokens[self._starts[at] : self._starts[at + 1]] for at in indices]
+
     def stored(self, indices: Indices) -> torch.Tensor:
-        rows = [torch.from_numpy(self._tokens[self._starts[at] : self._starts[at + 1]]).long() for at in indices]
+        rows = [torch.from_numpy(document).long() for document in self._documents(indices)]
         return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=self._padding)
 
     def batch(self, indices: Indices, seed: int = 0) -> Batch:
@@ -70,35 +83,100 @@ def text(
     test_fraction: Fraction = 0.1,
     private: bool = False,
     check_labels: bool = True,
-    servers_test: ServersTest | None = None,
-) -> Data:
+) -> Data | Sites:
     """Your [text](language-models.md), as `.txt` or JSON lines: to be continued, or classified if it has a `label`."""
-    private, coder = is_private(path, private, test, servers_test), load_tokenizer(tokenizer)
-    at_hand = test if private and test else path
-    source = path_of(path, servers_test.rank) if servers_test else at_hand
-    first = _read(source, field, label, check_labels)
-    padding = next((token for token in (coder.pad_token_id, coder.eos_token_id) if token is not None), 0)
-    notes: dict[str, Any] = {"tokenizer": tokenizer, "vocabulary": len(coder), "length": length}
-    names = servers_test.notes.get("classes") if servers_test else _class_names(first[1])
-    notes |= {"classes": names, "pad_token_id": padding} if names else {}
+    reader = TextReader(tokenizer, length, field, label, check_labels)
+    if is_private(path, private, test):
+        return TextSites(path, test, test_fraction, False, reader)
+    first = reader.read(path, least_blocks=2 if test is None else 1)
+    names = _class_names(first.labels)
+    training = reader.samples(first, names)
+    if test is None:
+        training, testing = map(training.some, hold_out(len(training), test_fraction, path))
+    else:
+        testing = reader.samples(reader.read(test), names)
+    return Data(training, testing, len(names or reader.coder), notes=reader.notes(names), is_causal=not names)
 
-    def parts(file: Path, is_split: bool = False) -> list[Samples]:
-        texts, labels = first if file == source else _read(file, field, label, check_labels)
-        if not names:
-            blocks = _blocks(coder, texts, length, file, 2 if is_split else 1)
-            return [
-                Blocks(blocks, rows) for rows in (hold_out(len(blocks), test_fraction, file) if is_split else [None])
-            ]
-        documents, targets = tokenized(coder, texts, length, padding), _targets(labels, names, file)
-        splits = hold_out(len(texts), test_fraction, file) if is_split else [np.arange(len(texts))]
-        return [Documents([documents[row] for row in rows], targets[rows], padding) for rows in splits]
 
-    classes = len(names) if names else len(coder)
-    if private:
-        (own,) = parts(source)
-        return Data(None, own, classes, lambda rank: parts(path_of(path, rank))[0], notes, is_causal=not names)
-    training, testing = parts(path, is_split=True) if test is None else (*parts(path), *parts(test))
-    return Data(training, testing, classes, notes=notes, is_causal=not names)
+class Corpus(NamedTuple):
+    path: Path
+    tokens: Any  # the blocks of a text to continue, or a list of labelled documents
+    labels: list[Label]
+
+
+@dataclass
+class TextReader:
+    tokenizer: str
+    length: int
+    field: str
+    label: str | None
+    check_labels: bool
+
+    @cached_property
+    def coder(self) -> Any:
+        return load_tokenizer(self.tokenizer)
+
+    @property
+    def padding(self) -> int:
+        return next((token for token in (self.coder.pad_token_id, self.coder.eos_token_id) if token is not None), 0)
+
+    def read(self, path: Path, least_blocks: int = 1, is_continued: bool = False) -> Corpus:
+        coder = self.coder
+        texts, labels = _read(path, self.field, self.label, self.check_labels)
+        if labels and not is_continued:
+            return Corpus(path, tokenized(coder, texts, self.length, self.padding), labels)
+        return Corpus(path, _blocks(coder, texts, self.length, path, least_blocks), [])
+
+    def samples(self, corpus: Corpus, names: list[Label]) -> Labelled:
+        if names:
+            targets = _targets(corpus.labels, names, corpus.path)
+            return Documents(corpus.tokens, targets, self.padding)
+        if corpus.labels:
+            corpus = self.read(corpus.path, is_continued=True)
+        return Blocks(corpus.tokens, None)
+
+    def notes(self, names: list[Label]) -> dict[str, Any]:
+        notes = {"tokenizer": self.tokenizer, "vocabulary": len(self.coder), "length": self.length}
+        return notes | ({"classes": names, "pad_token_id": self.padding} if names else {})
+
+
+@dataclass
+class TextSites(SiteFiles[Corpus]):
+    reader: TextReader
+
+    def _read(self, path: Path, is_test: bool) -> Corpus:
+        return self.reader.read(path)
+
+    def _summarise(self, content: Corpus, trained: Trained) -> Summary:
+        rows, names = trained(len(content.tokens)), _class_names(content.labels)
+        kind = "labelled texts" if names else "a text to continue"
+        form = f"{kind} in a vocabulary of {len(self.reader.coder)} tokens"
+        labels = tallied(names, _targets(content.labels, names, content.path)[rows]) if names else None
+        return Summary(samples=len(rows), labels=labels, form=form)
+
+    def _labels(self, content: Corpus) -> Collection[Name]:
+        return _class_names(content.labels)
+
+    def _terms(self, summaries: Summaries, f: int, names: list[Name] | None) -> dict[str, Any]:
+        """Each host finds the tokenizer in a place of its own."""
+        labels = [name for name in names or () if not isinstance(name, float)]
+        notes = self.reader.notes(labels)
+        del notes["tokenizer"]
+        return {"classes": len(labels or self.reader.coder), "notes": notes}
+
+    def _samples(self, content: Corpus, agreement: Agreement) -> Labelled:
+        return self.reader.samples(content, agreement.notes.get("classes", []))
+
+    def _made_up(self, agreement: Agreement) -> Samples:
+        reader, shape = self.reader, (MADE_UP, self.reader.length)
+        if "classes" not in agreement.notes:
+            return Blocks(np.random.default_rng(0).integers(len(reader.coder), size=shape, dtype=np.int32), None)
+        documents = tokenized(reader.coder, ["A made-up text."] * MADE_UP, reader.length, reader.padding)
+        return Documents(documents, made_up_targets([MADE_UP], agreement, are_whole=True), reader.padding)
+
+    def _finished(self, data: Data) -> Data:
+        notes = {"tokenizer": self.reader.tokenizer, **data.notes}
+        return replace(data, notes=notes, is_causal="classes" not in notes)
 
 
 def load_tokenizer(name: str) -> Any:

@@ -1,6 +1,7 @@
 """The user's own data: torch data sets, loaders or streams, read a batch at a time."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -11,17 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_leaves
 
-from quorumsgd.data.samples import (
-    IGNORED,
-    Batch,
-    Data,
-    Indices,
-    NoTestData,
-    Samples,
-    ServersTest,
-    check_labels,
-    in_order,
-)
+from quorumsgd.data.samples import IGNORED, Batch, Data, Indices, Samples, in_order
 from quorumsgd.data.sources import Source, source_of
 from quorumsgd.data.stream import Stream
 from quorumsgd.data.user_fingerprint import BATCH, repeatable_sample, sampled_rows, whole_arrays
@@ -33,54 +24,21 @@ STREAM_HEAD = 256  # samples that stand for a stream when the model is tried
 MOST_STREAMED_TESTS = 100_000
 
 
-def as_data(
-    load: Callable[[int | None], Any], name: str, private: bool, regression: bool, told: ServersTest | None = None
-) -> Data:
-    """Call a data plug-in. A private one gets the rank None for the test data, and a worker's rank for its own."""
-    try:
-        loaded = load(told and told.rank)
-        if isinstance(loaded, Data):
-            return loaded
-        training, testing = _sources(loaded, name)
-        testing = training if told else testing
-        if private and testing is None:
-            raise InputError(f"data {name} gives the server no samples. Return (None, test) for the rank None.")
-    except InputError as error:
-        if private and not told:
-            raise NoTestData(str(error)) from error
-        raise
-    if training is None and not private:
+def as_data(loaded: Any, name: str, regression: bool) -> Data:
+    """Take what a data plug-in without `rank` has returned."""
+    training, testing = sources_of(loaded, name)
+    if training is None:
         raise InputError(f"data {name} returned no training data. Return (train, test), or just train.")
-    train = None if private or training is None else _samples(training, STREAM_HEAD)
-    tested = STREAM_HEAD if told else None
-    test = train if testing is None else _samples(testing, tested)
-    assert test is not None
-    classes = told.classes if told else None
-    if not told and not regression:
-        classes = _class_count([train, test])
-
-    def own(rank: int) -> Samples:
-        source = _sources(load(rank), name)[0] if private else training
-        if source is None:
-            raise InputError(f"data {name} returned no training data for worker {rank}. Return (train, test).")
-        samples = train if train is not None else _samples(source, STREAM_HEAD)
-        if samples and classes is not None and samples.labels is not None:
-            check_labels(samples.labels, classes, f"worker {rank}'s data")
-        return Stream(source, samples, samples.collated, not private) if source.is_stream else samples
-
-    is_stream = not private and training is not None and training.is_stream
-    return Data(
-        None if is_stream else train,
-        test,
-        classes,
-        own if private or is_stream else None,
-        has_test=testing is not None,
-        is_stream=is_stream,
-        batch=None if private or training is None else training.batch,
-    )
+    train = samples_of(training, STREAM_HEAD)
+    test = train if testing is None else samples_of(testing, None)
+    classes = None if regression else _class_count([train, test])
+    data = Data(train, test, classes, has_test=testing is not None, batch=training.batch)
+    if not training.is_stream:
+        return data
+    return replace(data, train=None, private=lambda rank: Stream(training, train, train.collated, True), is_stream=True)
 
 
-def _sources(loaded: Any, name: str) -> tuple[Source | None, Source | None]:
+def sources_of(loaded: Any, name: str) -> tuple[Source | None, Source | None]:
     pair = loaded if isinstance(loaded, tuple | list) and len(loaded) == 2 else (loaded, None)
     if len({part.shape[1:] for part in pair if isinstance(part, Tensor | np.ndarray)}) == 2:
         raise InputError(f"data {name} is two arrays, where (train, test) is due. Pass TensorDataset(inputs, targets).")
@@ -91,7 +49,7 @@ def _sources(loaded: Any, name: str) -> tuple[Source | None, Source | None]:
     return train, test
 
 
-def _samples(source: Source, head: int | None) -> "UserSamples":
+def samples_of(source: Source, head: int | None) -> "UserSamples":
     """Of a stream, keep the first `head` samples, or all."""
     if not source.is_stream:
         return UserSamples(source.items, source)
@@ -104,15 +62,19 @@ def _samples(source: Source, head: int | None) -> "UserSamples":
     return UserSamples(items, source)
 
 
-def _class_count(parts: "Sequence[UserSamples | None]") -> int | None:
-    labelled = [(part, part.labels) for part in parts if part and part.labels is not None]
-    for part, labels in labelled:
-        if len(wrong := np.flatnonzero((labels < 0) & (labels != IGNORED))):
-            raise InputError(
-                f"data: sample {wrong[0]} of {part.description} has the label {labels[wrong[0]]}. "
-                f"Number the classes from 0, with {IGNORED} for none, or return floats for regression."
-            )
-    return 1 + max(int(labels.max()) for _, labels in labelled) if labelled else None
+def _class_count(parts: "Sequence[UserSamples]") -> int | None:
+    labelled = [labels for part in parts if (labels := class_labels(part)) is not None]
+    return 1 + max(int(labels.max()) for labels in labelled) if labelled else None
+
+
+def class_labels(samples: "UserSamples") -> Indices | None:
+    labels = samples.labels if samples else None
+    if labels is not None and len(wrong := np.flatnonzero((labels < 0) & (labels != IGNORED))):
+        raise InputError(
+            f"data: sample {wrong[0]} of {samples.description} has the label {labels[wrong[0]]}. "
+            f"Number the classes from 0, with {IGNORED} for none, or return floats for regression."
+        )
+    return labels
 
 
 class UserSamples(Samples):
@@ -128,14 +90,21 @@ class UserSamples(Samples):
             return self.collated([self._item(int(index)) for index in indices])
 
     def collated(self, items: list[Any]) -> Batch:
+        return self._split(self._stacked(items))
+
+    def whole_batch(self, indices: Indices) -> Any:
+        """Return what the collate function gives, with the inputs and the targets together."""
+        with user_stream(0):
+            return self._stacked([self._item(int(index)) for index in indices])
+
+    def _stacked(self, items: list[Any]) -> Any:
         try:
-            collated = self._collate(items)
+            return self._collate(items)
         except Exception as error:
             raise InputError(
                 f"data: samples of {self.description} cannot be stacked: {cause(error)}. "
                 "Give them one shape, or give the data set a collate_fn."
             ) from error
-        return self._split(collated)
 
     @cached_property
     def labels(self) -> Indices | None:

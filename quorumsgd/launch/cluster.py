@@ -19,11 +19,13 @@ from quorumsgd.launch.open_files import allow_open_files
 from quorumsgd.launch.over_rpc import new_fork_server
 from quorumsgd.launch.process import serve_as_server, serve_as_worker
 from quorumsgd.launch.signals import stop_on_signals
+from quorumsgd.launch.survey_messages import Told
 from quorumsgd.plan.auditing import random_hardware
 from quorumsgd.plan.identity import identity
 from quorumsgd.plan.own_loop import refuse_own_loop
 from quorumsgd.plan.prepare import Plan
 from quorumsgd.plan.same_job import check_same_job
+from quorumsgd.record.agreement import write_agreement
 from quorumsgd.record.callbacks import Callback
 from quorumsgd.record.folder import claim
 from quorumsgd.record.layout import server_folder
@@ -77,12 +79,16 @@ def start_server(plan: Plan, rank: int, out: Path, resume: bool, display: Callba
     fork_server = new_fork_server(credentials, config.deadline) if has_gateways else None
     start_device(config.device, choose_device(config.device, rank))
     port = open_port(config, credentials.me)
-    keys_folder = config.keys.parent if config.keys and config.keys.is_file() else config.keys
-    endpoint = replace(meet(config, credentials, port), fork_server=fork_server, keys_folder=keys_folder)
+    endpoint = replace(meet(config, credentials, port), fork_server=fork_server, keys_folder=keys_folder(config))
     with claim(out, config, [rank], resume, partial(check_same_job, plan)) as starts, stop_on_signals() as stop:
+        write_agreement(starts[rank].folder, plan.data.agreement)
         log.info(f"server {rank} waits for {config.workers} workers. Defence: {plan.defence}.")
         serve_as_server(plan, endpoint, starts[rank], stop, display)
     return server_folder(out, rank)
+
+
+def keys_folder(config: Config) -> Path | None:
+    return config.keys.parent if config.keys and config.keys.is_file() else config.keys
 
 
 def open_port(config: Config, me: Peer) -> socket.socket | None:
@@ -140,7 +146,7 @@ def _cluster(config: Config, me: Peer) -> Cluster:
 
 def credentials_for_job(plan: Plan, me: Peer) -> Credentials:
     credentials = credentials_of(plan.config, me)
-    description = plan.data.description() if me.role == "server" and plan.data.train is None else None
+    description = Told.description_of(plan) if me.role == "server" else None
     return replace(credentials, identity=identity(plan) | random_hardware(plan.job, me.rank), description=description)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from quorumsgd.config.plugin import Plugin
 from quorumsgd.config.schema import Config
+from quorumsgd.data.survey.agreement import Agreement
 from quorumsgd.errors import Restartable, RunError
 from quorumsgd.launch.forked import run_processes
 from quorumsgd.launch.in_process import run_in_process
@@ -18,7 +19,9 @@ from quorumsgd.plan.memo import Memo
 from quorumsgd.plan.own_loop import refuse_own_loop
 from quorumsgd.plan.prepare import Plan, prepare
 from quorumsgd.plan.same_job import check_same_job
+from quorumsgd.plan.survey import on_this_host
 from quorumsgd.plan.trial import try_job
+from quorumsgd.record.agreement import read_agreement, write_agreement
 from quorumsgd.record.callbacks import Callback
 from quorumsgd.record.folder import claim
 from quorumsgd.record.layout import CONFIG
@@ -28,11 +31,15 @@ log = logging.getLogger("quorumsgd")
 
 
 def prepare_local(
-    config: Config, cache: DataCache | None = None, will_fork: bool = False, memo: Memo | None = None
+    config: Config,
+    cache: DataCache | None = None,
+    will_fork: bool = False,
+    memo: Memo | None = None,
+    agreement: Agreement | None = None,
 ) -> Plan:
-    """Check a config whose workers all run here, so that their own data is here too."""
+    """Check a config whose workers all run here, so that their own data is here too. A resume has an `agreement`."""
     memo = memo or Memo()
-    plan = prepare(config, cache, memo=memo)
+    plan = prepare(config, cache, partial(on_this_host, stored=agreement), memo)
     refuse_own_loop(plan.config, plan.method)
     plan = replace(plan, own_data=memo("shards", plan.config, ["optimizer"], partial(own_contents, plan)))
     kind_of_optimizer = plan.config.model_copy(update={"optimizer": Plugin(plan.config.optimizer.name)})
@@ -43,7 +50,9 @@ def prepare_local(
 def run_job(config: Config, out: Path, resume: bool, display: Callback) -> Path:
     """Return the folder with the results. A process that forks the job's must not have computed with torch."""
     config = as_it_began(config, out / CONFIG) if resume else config
-    return run_plan(prepare_local(config, will_fork=config.transport != "inprocess"), out, resume, display)
+    agreement = read_agreement(out) if resume else None
+    plan = prepare_local(config, will_fork=config.transport != "inprocess", agreement=agreement)
+    return run_plan(plan, out, resume, display)
 
 
 def _optimizer_text(optimizer: Plugin) -> str:
@@ -61,6 +70,8 @@ def run_plan(plan: Plan, out: Path, resume: bool, display: Callback) -> Path:
         claim(out, config, range(config.servers), resume, partial(check_same_job, plan)) as starts,
         stop_on_signals() as stop,
     ):
+        for start in starts.values():
+            write_agreement(start.folder, plan.data.agreement)
         attack = f"{config.attackers} attacking with {config.attack_name}" if config.attackers else "no attack"
         log.info(
             f"training {config.model.name} ({plan.learner.size:,} parameters) on {config.data.name}: "

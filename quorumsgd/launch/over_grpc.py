@@ -8,6 +8,7 @@ from quorumsgd.record.resume import Start
 from quorumsgd.transport.base import Transport
 from quorumsgd.transport.grpc.dialler import Dialler
 from quorumsgd.transport.grpc.hub import Hub
+from quorumsgd.transport.pieces import Limit
 from quorumsgd.transport.revocations import Revocations
 from quorumsgd.transport.server_tracker import ServerTracker
 
@@ -22,6 +23,14 @@ def diallers(endpoint: Endpoint) -> list[Dialler]:
 def connect_worker(plan: Plan, endpoint: Endpoint, tracker: ServerTracker) -> None:
     for dialler in diallers(endpoint):
         dialler.keep_answering(tracker, Limits(plan).of_a_request)
+
+
+def hub_for_survey(endpoint: Endpoint) -> Hub:
+    """No stream stays open at it, so it takes no replies."""
+    assert endpoint.port is not None
+    address, revocations = Address(*endpoint.port.getsockname()[:2]), Revocations(endpoint.keys_folder)
+    limits = {"worker": lambda request: Limit(0)}
+    return Hub(endpoint.credentials, address, endpoint.peers, limits, revocations, endpoint.deadline)
 
 
 def connect_server(plan: Plan, endpoint: Endpoint, start: Start, tracker: ServerTracker | None) -> dict[str, Transport]:

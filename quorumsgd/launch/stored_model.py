@@ -5,18 +5,21 @@ import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from quorumsgd.config.load import apply_override, load_config, read_mapping
 from quorumsgd.config.schema import Config
 from quorumsgd.data.fingerprint import FROZEN
-from quorumsgd.data.samples import ServersTest
+from quorumsgd.data.own_files import names_rank
+from quorumsgd.data.survey.agreement import Agreement
 from quorumsgd.errors import Diverged, InputError
 from quorumsgd.plan.chosen_plugin import choose
 from quorumsgd.plan.identity import contents
 from quorumsgd.plan.prepare import Plan, prepare
+from quorumsgd.plan.survey import on_this_host
+from quorumsgd.record.agreement import read_agreement
 from quorumsgd.record.best import BEST
 from quorumsgd.record.checkpoint import Checkpoint, sound_checkpoints
 from quorumsgd.record.layout import CARD, CONFIG, MODEL, SUMMARY, results_folder
@@ -59,7 +62,7 @@ class StoredModel:
         unfit = sorted(keys.keys() - set(SCORED_BY))
         if unfit:
             raise InputError(f"--set {unfit[0]} changes no score. Set one of: {', '.join(SCORED_BY)}.")
-        plan = self._on_other_data(stored, keys) if keys["data"] != stored["data"] else prepare(_config(keys))
+        plan = self._on_other_data(stored, keys) if keys["data"] != stored["data"] else self._prepare(keys)
         description = self._description()
         if keys["data"] == stored["data"] and description and _differ(description["notes"], plan.data.notes):
             raise InputError(
@@ -107,20 +110,25 @@ class StoredModel:
     def _description(self) -> dict[str, Any] | None:
         return self.checkpoint.state["data"] if self.checkpoint else None
 
+    def _prepare(self, keys: dict[str, Any]) -> Plan:
+        return prepare(_config(keys), conduct=partial(on_this_host, stored=read_agreement(self.folder)))
+
     def _on_other_data(self, stored: dict[str, Any], keys: dict[str, Any]) -> Plan:
         """One of the user's files is scored whole, with the scaling and the classes of the training."""
-        config, before = _config(keys | {"validation": 0}), _config(stored).data
-        chosen = choose(DATASETS, config.data, "data", ())
-        if "servers_test" not in chosen.entry.parameters:
-            return prepare(config)
-        place = "root" if "root" in chosen.entry.parameters else "path"
+        keys = keys | {"validation": 0}
+        config, before = _config(keys), _config(stored).data
+        entry = choose(DATASETS, config.data, "data", ()).entry
+        if not (entry.built_in and "private" in entry.parameters):
+            return self._prepare(keys)
+        place = "root" if "root" in entry.parameters else "path"
         is_new_test = config.data.options.get("test") not in (None, before.options.get("test"))
         scored = config.data.options["test" if is_new_test else place]
-        if not is_new_test and scored == before.options.get(place):
-            return prepare(config)
-        description = self._description() or prepare(_config(stored)).data.description()
-        data = {**config.data.options, "name": config.data.name, place: scored, "private": True, "test": None}
-        return prepare(_config(keys | {"validation": 0, "data": data}), told=ServersTest(0, **description))
+        if names_rank(scored) or not is_new_test and scored == before.options.get(place):
+            return self._prepare(keys)
+        trained = self._description() or self._prepare(stored).data.description()
+        terms = Agreement(**{key: value for key, value in trained.items() if key != "digest"})
+        data = {**config.data.options, "name": config.data.name, "private": True, "test": scored}
+        return prepare(_config(keys | {"data": data}), conduct=lambda survey: survey.sites.on_server(terms))
 
 
 def find_model(path: Path, best: bool, step: int | None) -> StoredModel:

@@ -1,5 +1,6 @@
 """Loads the data, holds some out for validation, and deals the rest to the workers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,7 +8,9 @@ import numpy as np
 
 from quorumsgd.aggregators.chain import Chain
 from quorumsgd.config.plugin import Plugin
-from quorumsgd.data.samples import Data, Indices, ServersTest
+from quorumsgd.data.samples import Data, Indices
+from quorumsgd.data.survey.functions import FunctionSites
+from quorumsgd.data.survey.sites import Sites
 from quorumsgd.data.target_moments import target_moments
 from quorumsgd.data.user import as_data
 from quorumsgd.errors import InputError
@@ -25,22 +28,29 @@ class DealOptions:
     seed: int
 
 
-def load_data(source: ChosenPlugin, seed: int, regression: bool, cache: DataCache, told: ServersTest | None) -> Data:
+def load_data(
+    source: ChosenPlugin, seed: int, regression: bool, cache: DataCache, survey: Callable[[Sites], Data], asked: object
+) -> Data:
+    """`asked` is all else that the result of a survey depends on."""
+
     def load(rank: int | None) -> Any:
         with user_stream(derive_seed(seed, "data")):
-            return source(rank=rank, regression=regression, servers_test=told)
+            return source(rank=rank, regression=regression)
 
     may_draw = not source.entry.built_in or source.entry.traits.get("draws")
-    key = repr((source.plugin, seed if may_draw else None, regression, told))
-    if key not in cache:
-        cache.clear()
-        data = as_data(load, source.entry.name, "rank" in source.entry.parameters, regression, told)
-        if told:
-            data = replace(data, test_digest=told.digest, target_moments=told.target_moments)
-        elif regression and data.classes is None:
-            data = replace(data, target_moments=target_moments(data.train or data.test))
-        cache[key] = data
-    return cache[key]
+    key = repr((source.plugin, seed if may_draw else None, regression))
+    private_key = repr((key, asked))
+    if key in cache or private_key in cache:
+        return cache.get(key) or cache[private_key]
+    cache.clear()
+    name = source.entry.name
+    loaded = FunctionSites(load, name, regression) if "rank" in source.entry.parameters else load(None)
+    if isinstance(loaded, Sites):
+        return cache.setdefault(private_key, survey(loaded))
+    data = loaded if isinstance(loaded, Data) else as_data(loaded, name, regression)
+    if regression and data.classes is None:
+        data = replace(data, target_moments=target_moments(data.train or data.test))
+    return cache.setdefault(key, data)
 
 
 def deal(config: DealOptions, data: Data, split: ChosenPlugin, shards: int) -> tuple[list[Indices], Indices]:

@@ -22,16 +22,17 @@ from quorumsgd.config.consistency import settle
 from quorumsgd.config.load import config_data
 from quorumsgd.config.plugin import Plugin
 from quorumsgd.config.schema import Config, Resolved
-from quorumsgd.data.samples import Data, Indices, Samples, ServersTest
+from quorumsgd.data.samples import Data, Indices, Samples
 from quorumsgd.data.shard import Shard
 from quorumsgd.data.stream import Stream, StreamShard
+from quorumsgd.data.survey.sites import Sites
 from quorumsgd.errors import Infeasible, InputError
 from quorumsgd.hardware.devices import choose_device, torch_threads
 from quorumsgd.hardware.gpus import counting_safely
 from quorumsgd.link.codecs.base import Codec
 from quorumsgd.link.plain import PlainLink
 from quorumsgd.messages import plain_op
-from quorumsgd.methods.base import Job, Method
+from quorumsgd.methods.base import Job, Method, PrivateMethod
 from quorumsgd.plan.attacks import (
     ChosenAttack,
     campaigns_of,
@@ -67,6 +68,7 @@ from quorumsgd.plan.rules import (
     model_facts,
     warn_if_no_worker_is_spare,
 )
+from quorumsgd.plan.survey import Conduct, Pending, Survey, as_far_as_here, on_this_host
 from quorumsgd.plan.target_scale import with_scaled_targets
 from quorumsgd.plan.transport import with_usable_transport
 from quorumsgd.plan.voting import (
@@ -188,12 +190,15 @@ class Plan:
 
 @counting_safely()
 def prepare(
-    given: Config, cache: DataCache | None = None, told: ServersTest | None = None, memo: Memo | None = None
+    given: Config, cache: DataCache | None = None, conduct: Conduct = on_this_host, memo: Memo | None = None
 ) -> Plan:
-    """Check a config. It starts no thread and does not touch CUDA, so that the process can still fork."""
+    """Check a config. It starts no thread and does not touch CUDA, so that the process can still fork.
+
+    `conduct` holds the survey, if the data is private.
+    """
     config = settle(with_defaults_of_its_format(with_usable_transport(given)))
     _check_machine(config)
-    planning = partial(_plan, given, config, {} if cache is None else cache, told, memo or Memo())
+    planning = partial(_plan, given, config, {} if cache is None else cache, conduct, memo or Memo())
     with _each_message_once():
         try:
             return planning(None)
@@ -219,7 +224,7 @@ def _each_message_once() -> Iterator[None]:
 
 
 def _plan(
-    given: Config, config: Resolved, cache: DataCache, told: ServersTest | None, memo: Memo, obstacle: str | None
+    given: Config, config: Resolved, cache: DataCache, conduct: Conduct, memo: Memo, obstacle: str | None
 ) -> Plan:
     """`obstacle` is what an earlier try has found to rule out pooled shards."""
     # Find the plug-ins, and see that they combine.
@@ -248,13 +253,20 @@ def _plan(
         server_attack, rules = chosen["server_attack"], vote_rules(job, goal)
         return Plan(job, merge, settled, campaigns, facts, validation, server_attack, goal, codec, defence, rules)
 
+    def surveyed(sites: Sites) -> Data:
+        """First refuse what private data rules out, since the sites may take long to answer."""
+        with_data = parts + data_parts(undecided.data.name, is_on_server=False, is_stream=False)
+        _defended(undecided, method, with_data, obstacle or why_not_pooled(undecided, method, with_data))
+        return conduct(Survey(sites, undecided, method.ranks_per_shard, isinstance(method, PrivateMethod)))
+
     with torch_threads(1):
         if method.is_joined:
             return completed(own_loop_job(config, chain, chosen["model"], method), goal_at_sites(config), np.arange(0))
 
         # Load the data, and deal it to the workers.
         loss = build_loss(chosen["loss"])
-        data = load_data(chosen["data"], config.seed, loss.task == "regression", cache, told)
+        asked = config.format, config.workers, config.f, config.servers, config.method.name
+        data = load_data(chosen["data"], config.seed, loss.task == "regression", cache, surveyed, asked)
         parts += data_parts(config.data.name, data.train is not None, data.is_stream)
         check_combination(parts + rule_parts(chain))
         if undecided.has_default_rule and data.train is None:  # which may rule out the audits, or the vote
@@ -265,7 +277,7 @@ def _plan(
         shares, validation = memo("shares", config, ["optimizer"], dealing)
         check_root_size(chain, data, validation)
         config = config.model_copy(update={"batch": batch_of(given, data)})
-        config = config.model_copy(update={"steps": steps_of(config, shares, method), "epochs": None})
+        config = config.model_copy(update={"steps": steps_of(config, data, shares, method), "epochs": None})
 
         # Build the model, and what trains and scores it.
         building = partial(build_learner, config, data, chosen["model"], loss, method)
@@ -295,6 +307,15 @@ def _defended(config: Resolved, method: Method, parts: list[Part], obstacle: str
     config_data(config)  # refuses options that config.yaml could not hold
     check_combination(parts + rule_parts(chain))
     return with_enough_workers(config, chain, method, obstacle), chain
+
+
+def check_for_cluster(given: Config) -> Config:
+    """Return the resolved config, or the given one if the sites' data is on other hosts."""
+    try:
+        return prepare(given, conduct=as_far_as_here).config
+    except Pending:
+        log.info("this host lacks the data of some sites, so the model is checked once they have answered the server.")
+        return given
 
 
 def check_names(config: Config, skip_own: bool = False) -> None:

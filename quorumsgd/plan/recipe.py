@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -12,6 +13,8 @@ from quorumsgd.compute.fine_tuning import chosen_optimizer
 from quorumsgd.compute.optimizer import OptimizerFactory, Schedule, resolve_optimizer, undecayed
 from quorumsgd.config.schema import Config, Resolved
 from quorumsgd.data.samples import Data, Indices
+from quorumsgd.data.survey.agreement import Agreement
+from quorumsgd.data.survey.claims import PLAUSIBLE, capped, minority
 from quorumsgd.errors import InputError
 from quorumsgd.methods.base import Method
 
@@ -33,12 +36,30 @@ def schedule_of(config: Config, is_for_workers: bool = False) -> Schedule:
     return schedule
 
 
-def steps_of(config: Config, shares: Sequence[Indices], method: Method) -> int:
+def steps_of(config: Config, data: Data, shares: Sequence[Indices], method: Method) -> int:
     """An epoch has as many steps as a plain loop's, whose batch is all that a step trains on."""
     if config.epochs is None:
         return config.steps
     in_a_step = method.batches_per_round(config.workers) * config.accumulate * config.batch
-    return math.ceil(round(config.epochs * math.ceil(sum(map(len, shares)) / in_a_step), 9))
+    samples = sum(map(len, shares)) if data.agreement is None else _claimed_samples(config, data.agreement, method)
+    return math.ceil(round(config.epochs * math.ceil(samples / in_a_step), 9))
+
+
+def _claimed_samples(config: Config, agreement: Agreement, method: Method) -> float:
+    """A site that was not there for the survey counts as one of the middle size."""
+    sizes = {rank: counts.samples for rank, counts in agreement.counts.items() if counts.samples}
+    if len(agreement.counts) - len(sizes) > config.f or not sizes:
+        why = "their data is a stream" if agreement.counts else "the server's test set takes the place of a survey"
+        raise InputError(f"epochs needs the sites' sample counts, and they tell none, since {why}. Set steps instead.")
+    believed = capped(list(sizes.values()), minority(config.f, len(sizes)), PLAUSIBLE)
+    for (rank, claimed), size in zip(sizes.items(), believed, strict=True):
+        if size < claimed:
+            log.warning(
+                f"worker {rank} claims {claimed:,} samples, over {PLAUSIBLE} times what the others have, so an epoch "
+                f"counts {size:,.0f} of them. If the claim is true, raise epochs or set steps."
+            )
+    absent = config.workers // method.ranks_per_shard - len(sizes)
+    return float(believed.sum() + absent * np.median(believed)) * (1 - config.validation)
 
 
 def batch_of(given: Config, data: Data) -> int:

@@ -68,7 +68,7 @@ SETTINGS = (
     Setting("loss", Plugin("model"), "cross_entropy", _lacks(Trait.MODELS_LOSS)),
     Setting("metrics", (), "f1", _needs(Trait.LABELS)),
     Setting("validation", 0, 0.1, _needs(Trait.NUMBERED)),
-    Setting("epochs", None, 1, _needs(Trait.SERVER_DATA)),
+    Setting("epochs", None, 1, _needs(Trait.NUMBERED)),
     Setting("split", Plugin("iid"), "dirichlet", _needs(Trait.SERVER_DATA)),
 )
 

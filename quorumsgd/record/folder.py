@@ -40,7 +40,7 @@ def claim(
     with ExitStack() as stack:
         for folder in folders.values():
             stack.enter_context(locked(folder, wait=2 if resume else 0))
-            _check_contents(folder, resume)
+            check_contents(folder, resume)
         saved = {rank: sound_checkpoints(folder / "checkpoint") for rank, folder in folders.items()}
         usable = usable_checkpoints(saved, config.copies_needed, config.f_servers)
         if resume:
@@ -82,7 +82,7 @@ def _has_passed_a_checkpoint(folder: Path) -> bool:
     return config.servers == 1 and 0 < config.checkpoint_every < last
 
 
-def _check_contents(folder: Path, resume: bool) -> None:
+def check_contents(folder: Path, resume: bool) -> None:
     taken = [name for name in RUN_FILES if (folder / name).exists()]
     if taken and not resume:
         raise InputError(f"{folder} already holds a run ({taken[0]}). Choose another --out, or add --resume.")

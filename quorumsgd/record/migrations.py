@@ -78,6 +78,11 @@ def with_defaults_of_its_format(config: Config) -> Config:
     return config.model_copy(update=changes)
 
 
+def goes_by_its_test_set(config: Config) -> bool:
+    """Format 1 took the classes and the scaling of private data from the server's test set."""
+    return config.format == 1
+
+
 def _with_secret(config: Config, secret: bool | str) -> Config:
     return config.model_copy(update={"method": Plugin(config.method.name, {**config.method.options, "secret": secret})})
 

@@ -1,7 +1,7 @@
 """Who a process is, how it proves that, and which job it belongs to."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -13,9 +13,12 @@ from quorumsgd.transport.frames import Refused, parse_object
 from quorumsgd.transport.keys import Keyring
 from quorumsgd.version import __version__
 
-PROTOCOL = 5
-WANTS_DESCRIPTION = {"wants": "the description of the test data"}  # the identity of a worker that has none yet
-MOST_DESCRIPTION_BYTES = 1 << 21
+PROTOCOL = 6
+WANTS_DESCRIPTION = {"wants": "the description of the data"}  # the identity of a worker that has none yet
+SURVEY = "survey"  # the key of a description that asks for the site's summary
+MOST_DESCRIPTION_BYTES = MOST_SUMMARY_BYTES = 1 << 21
+
+Offer = Callable[[dict[str, Any]], Mapping[str, Any]]  # a site's answer to a description that asks for its summary
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,8 @@ class Credentials:
     identity: Mapping[str, str]  # what must be equal on both sides: the model, the data and so on
     keys: Keyring | None = None  # for rpc
     certificate: Certificate | None = None  # for grpc
-    description: Mapping[str, Any] | None = None  # of the test data, which a server tells a worker that lacks it
+    description: Mapping[str, Any] | None = None  # of private data, which a server tells each site
+    take_summary: Callable[[Peer, dict[str, Any]], None] | None = None  # of a server whose survey is under way
 
     def key_for(self, peer: Peer) -> bytes | None:
         return None if self.keys is None else self.keys[peer.slug]

@@ -49,6 +49,10 @@ class ServerTracker:
             return f" It refused {self._last_refusal}."
         return f" It cannot reach {self._unreachable}." if self._unreachable else ""
 
+    def note_contact(self) -> None:
+        """A server has answered, and has hung up again."""
+        self._alone_since = self._clock.now()
+
     def note_presence(self, server: int, present: bool) -> None:
         self._alone_since = self._clock.now()
         (self._present.add if present else self._present.discard)(server)

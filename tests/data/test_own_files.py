@@ -81,10 +81,8 @@ def test_a_workers_own_csv_is_matched_by_heading_and_class_name(tmp_path):
     (tmp_path / "1.csv").write_text("width,height,label\n1,2,cat\n")
     data = from_csv(tmp_path, CSV, path=tmp_path / "{rank}.csv")
     inputs, labels = everything(data.private(0))
-    assert data.train is None and (inputs.tolist(), labels.tolist()) == ([[8, 7]], [1])
-    (tmp_path / "1.csv").write_text("width,height,label\n1,2,eel\n")
-    with pytest.raises(QuorumError, match="line 2 of .*1.csv has the label 'eel'"):
-        data.private(1)
+    assert data.train is None and (inputs.tolist(), labels.tolist()) == ([[7, 8]], [1])
+    assert everything(data.private(1)).inputs.tolist() == [[2, 1]]
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])

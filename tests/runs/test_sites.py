@@ -66,7 +66,7 @@ def test_a_worker_without_the_test_data_trains_the_same_model(commands, tmp_path
     workers = start_workers(commands, range(2), "--set", "data.test=absent")
     for command in (start_server(commands), *workers):
         command.succeeds()
-    assert "has no test data" in workers[0].output and summary(tmp_path / "out")["model_sha256"] == undisturbed(job)
+    assert "asks the server for the classes" in workers[0].output and summary(tmp_path / "out")["model_sha256"] == undisturbed(job)
 
 
 def test_a_site_with_its_own_batch_and_an_old_config_stays_in_a_run_that_has_grown(commands, tmp_path):
@@ -108,11 +108,12 @@ def test_a_site_is_told_of_its_own_slips(commands, tmp_path):
     commands.start("keys", "job.yaml").succeeds()
     (site,) = start_workers(commands, [0], prelude=say_why_at_once)
     until(lambda: f"cannot reach {master}: Connection refused" in site.output)
-    assert "worker 0 is the test set" in site.output and "has 12 samples, so a batch of 13" in site.output
     start_server(commands)
     (other,) = start_workers(commands, [1], "--set", "data.missing=drop")
     assert other.wait() == 2 and 'data.missing is "drop" on worker 1, but "refuse" on server 0.' in other.output
-    assert "is the test set" not in other.output
+    (other,) = start_workers(commands, [1])
+    until(lambda: all("has 12 samples, so a batch of 13" in each.output for each in (site, other)))
+    assert "worker 0 is the test set" in site.output and "is the test set" not in other.output
     (tmp_path / "keys/authority.pem").unlink()
     adding = commands.start("keys", "job.yaml", "--set", "workers=3")
     assert adding.wait() == 2 and "but not their authority.pem" in adding.output

@@ -51,7 +51,7 @@ def test_one_address_gives_the_model_of_one_process_also_to_workers_without_test
     servers = [start_server(commands, rank=rank) for rank in (3, 2, 1, 0)]
     for command in servers + workers:
         command.succeeds()
-    assert "has no test data" in workers[0].output
+    assert "asks the server for the classes" in workers[0].output
     models = {summary(tmp_path / "out" / name)["model_sha256"] for name in ("", "server-1", "server-2", "server-3")}
     assert models == {undisturbed(JOB, data=data)}
 

@@ -19,7 +19,7 @@ from quorumsgd.errors import cause, printable
 from quorumsgd.messages import error_reply
 from quorumsgd.transport.base import MASTER
 from quorumsgd.transport.certificates import Certificate, renewal
-from quorumsgd.transport.credentials import WANTS_DESCRIPTION, Credentials, own_release
+from quorumsgd.transport.credentials import SURVEY, WANTS_DESCRIPTION, Credentials, Offer, own_release
 from quorumsgd.transport.frames import Refused, parse_object
 from quorumsgd.transport.grpc.directory import HINTS, ServerDirectory
 from quorumsgd.transport.grpc.protocol import FOR_GOOD, HANDSHAKE_SECONDS, METHOD, SERVICE, WELCOME, options
@@ -52,14 +52,16 @@ class Dialler:
     def keep_answering(self, tracker: ServerTracker, limit: Limit) -> None:
         threading.Thread(target=self._keep_dialling, args=(tracker, limit), daemon=True).start()
 
-    def ask_for_description(self, tracker: ServerTracker) -> dict[str, Any] | None:
+    def ask_for_description(self, tracker: ServerTracker, offer: Offer) -> dict[str, Any] | None:
         if self.address is None:
             return None
-        with self._dialled(WANTS_DESCRIPTION, tracker, HANDSHAKE_SECONDS) as (call, _):
+        description = None
+        with self._dialled(WANTS_DESCRIPTION, tracker, HANDSHAKE_SECONDS) as (call, outbox):
             description = parse_object(next(call, b""))
+            if SURVEY in description:
+                outbox.put([json.dumps(offer(description)).encode()])
             self._take_hints(next(call, b""))
-            return description
-        return None
+        return description
 
     @property
     def _certificate(self) -> Certificate:

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
@@ -48,7 +49,7 @@ class Hub:
         self.transports = {role: GrpcTransport(limit) for role, limit in reply_limits.items()}
         self._lock = threading.Lock()
         self._dials: dict[Peer, tuple[float, int]] = {}  # when one was last let in, and how many came too soon after
-        self._awaiting_hello: dict[Peer, Any] = {}
+        self._awaited: dict[Peer, Any] = {}
         self._reported: dict[tuple[Peer, str], float] = {}
         self._server = self._serve(address, deadline)
         FloodGuard(address.port, len(peers)).watch(
@@ -86,6 +87,7 @@ class Hub:
             identity = self._hear_hello(peer, pieces, context, source)
             if identity == WANTS_DESCRIPTION:
                 yield json.dumps(self._credentials.description or {}).encode()
+                self._hear_summary(peer, pieces, context)
                 yield from self._hints()
             else:
                 stream = self._open(peer, holder, pieces, context, source)
@@ -115,27 +117,36 @@ class Hub:
         return peer
 
     def _hear_hello(self, peer: Peer, pieces: Iterator[bytes], context: Any, source: str) -> dict[str, Any]:
-        """Each rank can keep only one thread waiting here."""
-        if (earlier := self._awaiting_hello.get(peer)) is not None:
-            earlier.cancel()
-        self._awaiting_hello[peer] = context
+        first = self._next_piece(peer, pieces, context)
         try:
-            first = next(pieces)
             hello = parse_object(first if len(first) <= MOST_HELLO_BYTES else b"null")
             check_release(hello)
             if not isinstance(identity := hello.get("identity"), dict):
                 raise Refused("it does not speak this protocol")
             if identity != WANTS_DESCRIPTION and (difference := self._credentials.difference(peer, identity)):
                 raise Refused(difference)
-        except (StopIteration, grpc.RpcError):
-            raise Ending(FOR_NOW, "it has said nothing") from None
         except Refused as refusal:
             self._report(peer, "job", source, str(refusal))
             raise Ending(FOR_GOOD, f"{str(refusal)[:2000]}.\nStart it with the server's config and data.") from None
-        finally:
-            if self._awaiting_hello.get(peer) is context:
-                del self._awaiting_hello[peer]
         return identity
+
+    def _hear_summary(self, peer: Peer, pieces: Iterator[bytes], context: Any) -> None:
+        if self._credentials.take_summary is not None:
+            with suppress(Refused):
+                self._credentials.take_summary(peer, parse_object(self._next_piece(peer, pieces, context)))
+
+    def _next_piece(self, peer: Peer, pieces: Iterator[bytes], context: Any) -> bytes:
+        """Each rank can keep only one thread waiting here."""
+        if (earlier := self._awaited.get(peer)) is not None:
+            earlier.cancel()
+        self._awaited[peer] = context
+        try:
+            return next(pieces)
+        except (StopIteration, grpc.RpcError):
+            raise Ending(FOR_NOW, "it has said nothing") from None
+        finally:
+            if self._awaited.get(peer) is context:
+                del self._awaited[peer]
 
     def _open(self, peer: Peer, holder: Holder, pieces: Iterator[bytes], context: Any, source: str) -> Stream:
         """The newer stream wins, since behind a NAT the older may be dead without anyone's knowing."""

@@ -22,8 +22,11 @@ from quorumsgd.errors import shown
 from quorumsgd.system.clock import Clock
 from quorumsgd.transport.credentials import (
     MOST_DESCRIPTION_BYTES,
+    MOST_SUMMARY_BYTES,
+    SURVEY,
     WANTS_DESCRIPTION,
     Credentials,
+    Offer,
     check_release,
     own_release,
 )
@@ -58,17 +61,23 @@ class Handshake:
         theirs = self.hear("identity")
         if theirs == WANTS_DESCRIPTION:
             self.say("description", self._credentials.description)
-            raise ConnectionResetError("it has only asked for the description of the test data")
+            if self._credentials.take_summary is not None:
+                self._most_bytes = 2 * MOST_SUMMARY_BYTES  # base64 adds a third
+                self._credentials.take_summary(self.peer, self.hear("summary"))
+            raise ConnectionResetError("it has only asked for the description of the data")
         if difference := self._credentials.difference(self.peer, theirs):
             raise OtherJob(self.peer, difference)
 
-    def ask_for_description(self, expected: list[Peer]) -> dict[str, Any]:
+    def ask_for_description(self, expected: list[Peer], offer: Offer) -> dict[str, Any]:
         """A worker's side in place of `introduce`."""
         self._prove(expected)
         self.say("identity", WANTS_DESCRIPTION)
         self.hear("identity")
-        self._most_bytes = 2 * MOST_DESCRIPTION_BYTES  # base64 adds a third
-        return self.hear("description")
+        self._most_bytes = 2 * MOST_DESCRIPTION_BYTES
+        description = self.hear("description")
+        if SURVEY in description:
+            self.say("summary", offer(description))
+        return description
 
     def _prove(self, expected: list[Peer]) -> None:
         me, keyed = self._credentials.me, self._credentials.keys is not None

@@ -1,0 +1,1 @@
+"""How sites with private data agree on its columns, classes and scaling before the model is built."""
