@@ -66,7 +66,8 @@ def test_a_worker_without_the_test_data_trains_the_same_model(commands, tmp_path
     workers = start_workers(commands, range(2), "--set", "data.test=absent")
     for command in (start_server(commands), *workers):
         command.succeeds()
-    assert "asks the server for the classes" in workers[0].output and summary(tmp_path / "out")["model_sha256"] == undisturbed(job)
+    assert "asks the server for the classes" in workers[0].output
+    assert summary(tmp_path / "out")["model_sha256"] == undisturbed(job)
 
 
 def test_a_site_with_its_own_batch_and_an_old_config_stays_in_a_run_that_has_grown(commands, tmp_path):
