@@ -1,6 +1,4 @@
-import numpy as np
-
-from quorumsgd.aggregators.base import Aggregate, Bound, Context, Rule, mean_of
+from quorumsgd.aggregators.base import Aggregate, Bound, Context, Rule
 from quorumsgd.aggregators.rows import Rows
 from quorumsgd.registry import RULES
 
@@ -17,4 +15,5 @@ class Average(Rule):
     is_plain_mean = True
 
     def __call__(self, rows: Rows, f: int, context: Context) -> Aggregate:
-        return mean_of(rows, np.arange(len(rows)))
+        weights = context.shares(len(rows))
+        return Aggregate(rows.weighted_sum(weights), weights, is_by_size=context.sizes is not None)

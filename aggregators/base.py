@@ -44,6 +44,7 @@ class Context:
     ranks: Indices | None = None  # the worker behind each row; unset, it is the row's number
     slices: Slices | None = None  # who holds the rows' other columns
     step: int = 1
+    sizes: Floats | None = None  # by rank, where a mean is to weigh the rows by them
     # These are there only where a row is an update of one whole model.
     layers: Mapping[str, slice] | None = None  # the columns of each trained parameter
     shapes: Mapping[str, Shape] | None = None  # of those parameters, where they are known
@@ -55,6 +56,11 @@ class Context:
     def generator(self) -> torch.Generator:
         return torch.Generator().manual_seed(self.seed)
 
+    def shares(self, count: int) -> Floats:
+        """Return each row's share of a plain mean."""
+        sizes = np.ones(count) if self.sizes is None else self.sizes[self.ranks]
+        return np.asarray(sizes / sizes.sum())
+
 
 @dataclass(frozen=True)
 class Aggregate:
@@ -64,6 +70,7 @@ class Aggregate:
     state: Mapping[str, Tensor] = field(default_factory=dict)
     rows: Indices | None = None  # of the matrix, that were usable; a chain sets it
     flagged: Sequence[int] = ()  # workers that the rule leaves out for good, from this call on
+    is_by_size: bool = False  # whether the weights follow the workers' sizes, and so are no verdict on them
 
 
 class Stage:
@@ -126,7 +133,7 @@ def mean_of(rows: Rows, selected: Indices, scores: Floats | None = None) -> Aggr
     return Aggregate(rows.weighted_sum(weights), weights, scores)
 
 
-def clipping_factors(norms: Floats, radius: float) -> Floats:
+def clipping_factors(norms: Floats, radius: float | Floats) -> Floats:
     return np.divide(radius, norms, out=np.ones_like(norms), where=norms > radius)
 
 

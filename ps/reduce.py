@@ -14,6 +14,7 @@ from quorumsgd.compute.learner import Learner
 from quorumsgd.compute.model_facts import ModelFacts
 from quorumsgd.ps.momenta import Momenta
 from quorumsgd.ps.replies import Gathered
+from quorumsgd.ps.sizes import Sizes
 from quorumsgd.registry.plugin_state import check_state_size
 from quorumsgd.task import Counted
 
@@ -29,6 +30,7 @@ class SegmentReducers:
     model: ModelFacts | None
     most_state_bytes: int  # since it may have to travel
     resumed_at: int
+    sizes: Sizes | None = None  # where a plain mean weighs the workers
     _results: dict[str, Aggregate] = field(default_factory=dict)  # of the round under way
 
     def reduce(self, replies: Gathered, step: int, segment: str) -> Aggregate:
@@ -54,6 +56,8 @@ class SegmentReducers:
 
     def _context(self, reducer: Reducer, step: int, replies: Gathered) -> Context:
         context = replace(reducer.context(step), root=self.trusted_row(step), ranks=replies.owners)
+        if self.sizes is not None:
+            context = replace(context, sizes=self.sizes(replies))
         if self.model is None:
             return context
         return self.model.added_to(context, self.learner.snapshot, lambda: self._scratch)

@@ -24,7 +24,9 @@ def evidence(matrix: Tensor, ranks: Indices, result: Aggregate, slices: Slices |
     distances, against = np.sqrt(squares), dots < 0
     typical = statistics.median(distances.tolist())
     far = (distances.clip(typical, 2 * typical) / typical - 1) if typical else distances > 0
-    shunned = np.zeros(len(ranks)) if result.weights is None else _shunned(result.weights[ranks])
+    shunned = np.zeros(len(ranks))
+    if result.weights is not None and not result.is_by_size:
+        shunned = _shunned(result.weights[ranks])
     return dict(zip(ranks.tolist(), np.array([far, against, shunned]).T.tolist(), strict=True))
 
 

@@ -16,6 +16,7 @@ class Trait(Enum):
     EVERY_WORKER = "every worker in every round"
     LABELS = "a model that learns from labels"
     PLAIN_MEAN = "the plain mean"
+    WEIGHTS = "a mean that can weigh the workers by their sizes"
     SERVER_DATA = "samples that the server can read by number"
     NUMBERED = "samples that can be read by number"
     DRAWS_BY_CLASS = "batches that are drawn by class"

@@ -14,7 +14,7 @@ from quorumsgd.errors import Restartable, cause
 from quorumsgd.hardware.devices import all_finite, move
 from quorumsgd.hardware.gpus import first_line, is_fatal, use_device
 from quorumsgd.link.plain import PlainLink
-from quorumsgd.messages import EXPORT, FORGE, RESTORE, ROW, Answer, Message, are_equal, error_reply, section
+from quorumsgd.messages import EXPORT, FORGE, RESTORE, ROW, SAMPLES, Answer, Message, are_equal, error_reply, section
 from quorumsgd.task import Executor, Spec, State, Task
 from quorumsgd.worker.attacker import Attacker, AttackFailed
 from quorumsgd.worker.server_vote import NoMajority, ServerVote
@@ -74,6 +74,7 @@ class Worker:
     rounding: Rounding = Rounding()
     errands: Mapping[str, Callable[[Message], Message]] = field(default_factory=dict)  # by op; they keep no state
     on_fatal: Callable[[Restartable], None] = _raise  # called when this process can answer no more
+    samples: int | None = None  # that it trains on, if the server is to weigh it by them
     _memory: _Memory = field(default_factory=_Memory)
 
     @property
@@ -146,6 +147,8 @@ class Worker:
                 row, state = self.attacker.forge(row, state, context)
             tensors[ROW] = self.link.encode_row(row, self.reply_device)
         values |= {"seconds": time.perf_counter() - started, "has_state": bool(state), **self.rounding.values}
+        if self.samples is not None:
+            values[SAMPLES] = self.samples
         if self._memory.is_afresh and state:
             values["afresh"] = True
         reply = Message(task.op, task.step, tensors, values)

@@ -144,6 +144,10 @@ class Config(Section):
     balance_classes: Annotated[bool, SHARED] = Field(
         False, description="Workers draw [balanced batches](defences.md#balanced-classes) and adjust their logits."
     )
+    weigh_sites: Annotated[Literal["equal", "size"], Folded, SHARED] = Field(
+        "equal",
+        description="`size` has the plain mean [weigh workers](data.md#sites-of-unequal-size) by their samples.",
+    )
     validation: Annotated[Real, SHARED] = Field(
         0.0, ge=0, lt=1, description="The share of the training data that is not trained on, and is evaluated too."
     )

@@ -60,6 +60,7 @@ from quorumsgd.ps.roster import QuorumOptions, Roster
 from quorumsgd.ps.round import Annotation, Round
 from quorumsgd.ps.saving import Saver
 from quorumsgd.ps.server import Server, ServerOptions
+from quorumsgd.ps.sizes import Sizes, claimed_sizes
 from quorumsgd.ps.stalls import StallReporter
 from quorumsgd.ps.state import MethodState, ServerState
 from quorumsgd.ps.tallies import Tallies
@@ -264,7 +265,16 @@ class ServerSetup:
             plan.model_facts,
             Limits(plan).rule_state_bytes,
             self.start.step,
+            self._sizes(),
         )
+
+    def _sizes(self) -> Sizes | None:
+        if self.plan.config.weigh_sites == "equal":
+            return None
+        if not self.plan.config.pools_shards:
+            return claimed_sizes
+        known = np.repeat([float(len(share)) for share in self.plan.job.shares], self.plan.method.ranks_per_shard)
+        return lambda _: known
 
     def _trusted_row(self, learner: Learner, method_state: MethodState) -> Callable[[int], Tensor | None]:
         plan, config, train = self.plan, self.plan.config, self.plan.data.train

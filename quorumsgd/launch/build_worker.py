@@ -95,6 +95,7 @@ def build_worker(
         reply_device,
         rounding,
         errands,
+        samples=len(site.shard.indices) if config.weigh_sites == "size" else None,
     )
 
 

@@ -23,7 +23,11 @@ class DistributedReshuffling(Sgd):
     serves_vote = False
     traits = Sgd.traits.changed(
         needs={Trait.SERVER_DATA: "it cuts all shards to one length"},
-        lacks={Trait.DRAWS_BY_CLASS: "an epoch has each example once", Trait.ANY_SIZES: ""},
+        lacks={
+            Trait.DRAWS_BY_CLASS: "an epoch has each example once",
+            Trait.ANY_SIZES: "",
+            Trait.WEIGHTS: "it cuts all shards to one length",
+        },
     )
 
     def settle(self, job: Job) -> Self:

@@ -42,7 +42,10 @@ class DpFedAvg(LocalSgd, PrivateMethod):
             Trait.PLAIN_MEAN: "its epsilon holds only for a sum of clipped updates",
             Trait.ONE_SERVER: "each would add noise of its own, and the workers would see them all",
         },
-        lacks={Trait.ESTIMATES: "an estimate would carry updates into later rounds, which epsilon does not count"},
+        lacks={
+            Trait.ESTIMATES: "an estimate would carry updates into later rounds, which epsilon does not count",
+            Trait.WEIGHTS: "its epsilon holds only if every worker counts alike",
+        },
     )
 
     def settle(self, job: Job) -> Self:

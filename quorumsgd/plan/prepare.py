@@ -174,6 +174,8 @@ class Plan:
         indices, held_out = cut_held_out(self.job, samples, indices, number)
         shard = Shard(samples, indices, config.batch, config.seed, number, held_out=held_out)
         if isinstance(samples, Stream):
+            if config.weigh_sites == "size":
+                raise InputError(f"the data of worker {rank} is a stream, and has no size. Set weigh_sites to equal.")
             shard = StreamShard(samples, indices, config.batch, config.seed, number)
             shard.shards = config.workers // self.method.ranks_per_shard
             shard.kept = 2 * config.accumulate
@@ -268,7 +270,7 @@ def _plan(
         asked = config.format, config.workers, config.f, config.servers, config.method.name
         data = load_data(chosen["data"], config.seed, loss.task == "regression", cache, surveyed, asked)
         parts += data_parts(config.data.name, data.train is not None, data.is_stream)
-        check_combination(parts + rule_parts(chain))
+        check_combination(parts + rule_parts(chain, config.votes))
         if undecided.has_default_rule and data.train is None:  # which may rule out the audits, or the vote
             obstacle = obstacle or why_not_pooled(undecided, method, parts)
             config, chain = _defended(undecided, method, parts, obstacle)
@@ -305,7 +307,7 @@ def _plan(
 def _defended(config: Resolved, method: Method, parts: list[Part], obstacle: str | None) -> tuple[Resolved, Chain]:
     config, chain = with_defence(config, obstacle, why_no_vote(config, method, parts) is None)
     config_data(config)  # refuses options that config.yaml could not hold
-    check_combination(parts + rule_parts(chain))
+    check_combination(parts + rule_parts(chain, config.votes))
     return with_enough_workers(config, chain, method, obstacle), chain
 
 

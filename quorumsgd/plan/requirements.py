@@ -56,6 +56,7 @@ _AUDIT = _needs(Trait.REPEATABLE, Trait.SERVER_DATA)
 SETTINGS = (
     Setting("audit", None, 1, _AUDIT),
     Setting("balance_classes", False, True, _needs(Trait.LABELS, Trait.DRAWS_BY_CLASS)),
+    Setting("weigh_sites", "equal", "size", _needs(Trait.WEIGHTS)),
     Setting("batched", False, True, _BATCHED),
     Setting("servers", 1, 3, _lacks(Trait.ONE_SERVER)),
     Setting("transport", "inprocess", "grpc", _lacks(Trait.ONE_PROCESS)),
@@ -78,7 +79,7 @@ ADVICE = {
 }
 
 # A grid skips a cell that conflicts over one of these, as it skips one with too few workers for its rule.
-SKIPPED_IN_A_GRID = (Trait.PLAIN_MEAN, Trait.EVERY_WORKER)
+SKIPPED_IN_A_GRID = (Trait.PLAIN_MEAN, Trait.WEIGHTS, Trait.EVERY_WORKER)
 
 
 def setting_parts(config: Config) -> list[Part]:
@@ -106,7 +107,8 @@ def codec_parts(name: str, codec: "Codec | None") -> list[Part]:
     return [] if codec is None else [Part("compress", name, codec.traits, "remove compress")]
 
 
-def rule_parts(chain: "Chain") -> list[Part]:
+def rule_parts(chain: "Chain", has_vote: bool = False) -> list[Part]:
+    """A vote has a plain model beside that of the chain."""
     needs: dict[Trait, str] = {}
     if chain.root_size:
         needs |= {Trait.TRUSTED_UPDATE: "", Trait.SERVER_DATA: "the trusted update comes from them"}
@@ -119,6 +121,9 @@ def rule_parts(chain: "Chain") -> list[Part]:
     parts = [Part("rule", chain.name, Traits(needs=needs), "use another rule")]
     if chain.before or not chain.rule.is_plain_mean:
         parts.append(Part("rule", chain.name, _lacks(Trait.PLAIN_MEAN), "set rule to average"))
+        if not has_vote:
+            traits = _lacks(Trait.WEIGHTS, "it withstands liars by counting every worker once")
+            parts.append(Part("rule", chain.name, traits, "use a plain mean, as the default has where it can vote"))
     return parts
 
 
@@ -128,9 +133,8 @@ def attack_parts(name: str, attack: "Attack") -> list[Part]:
 
 def data_parts(name: str, is_on_server: bool, is_stream: bool) -> list[Part]:
     if is_stream:
-        traits = Traits(
-            lacks=dict.fromkeys((Trait.SERVER_DATA, Trait.NUMBERED, Trait.DRAWS_BY_CLASS), "it is a stream")
-        )
+        lacking = Trait.SERVER_DATA, Trait.NUMBERED, Trait.DRAWS_BY_CLASS, Trait.WEIGHTS
+        traits = Traits(lacks=dict.fromkeys(lacking, "it is a stream"))
         return [Part("data", name, traits, "give the data __len__ and __getitem__")]
     traits = _lacks(Trait.SERVER_DATA, "each worker has its own data")
     return [] if is_on_server else [Part("data", name, traits, "give the server the data")]

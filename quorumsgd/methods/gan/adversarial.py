@@ -49,6 +49,7 @@ class Adversarial(Method):
             Trait.TRUSTED_UPDATE: "the server trains no discriminator",
             Trait.WHOLE_MODEL: "a GAN is two networks",
             Trait.ANY_SIZES: "",
+            Trait.WEIGHTS: "a GAN has its own way to combine its workers",
         },
     )
     workers_optimize = True
