@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, Dataset
 
 CONTAINERS = (dict, OrderedDict, defaultdict, Counter, list, deque, set)
 MOST_ITEMS = 1000  # a larger container holds data, and is not searched
+MOST_COPIED_ITEMS = 100_000  # a larger one is shared too, since each round would copy it
 UNSET = object()
 
 
@@ -68,7 +69,7 @@ class Search:
             if is_kept and _storage_of(value) not in self._storages:  # a view of the weights must stay one
                 self._tensors.append(value)
             return ()
-        if type(value) in CONTAINERS:
+        if type(value) in CONTAINERS and len(value) <= MOST_COPIED_ITEMS:
             self._variables[id(value)] = Variable(_Contents(value).read, _Contents(value).write)
         if type(value) in CONTAINERS or isinstance(value, tuple):
             items = value.values() if isinstance(value, dict) else value
