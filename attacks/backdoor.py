@@ -3,7 +3,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from quorumsgd.attacks.base import Attack, Evaluate, Setting, View
+from quorumsgd.attacks.base import Attack, Evaluate, Setting, View, only_class
 from quorumsgd.attacks.trigger import Pattern, Trigger
 from quorumsgd.data.shard import Shard
 from quorumsgd.registry import ATTACKS
@@ -42,6 +42,9 @@ class Backdoor(Attack):
     def check(self, setting: Setting) -> str | None:
         self._trigger.check(setting, type(self).__name__.lower())
         return None if self.fraction else "fraction is 0, so no sample gets the trigger. Set attack.fraction above 0."
+
+    def claimed_counts(self, counts: list[int]) -> list[int]:
+        return only_class(self.target, counts)
 
     def poison(self, shard: Shard, setting: Setting) -> Shard:
         count = self._marked(shard)

@@ -28,6 +28,7 @@ Evaluate = Callable[[Iterator[Batch]], dict[str, float]]
 Foresight = Callable[[Learner, Mapping[str, Tensors], float], bool]
 
 NO_ROWS = torch.empty(0)
+EXAGGERATION = 100  # of a false count
 
 
 @dataclass(frozen=True)
@@ -187,6 +188,10 @@ class Attack:
 
 class InformedAttack(Attack):
     knows_honest = True
+    spare_state_bytes = 4096  # for the strengths that a search has found
+
+    def claimed_counts(self, counts: list[int]) -> list[int]:
+        return only_class(0, counts)
 
 
 class WireAttack(Attack):
@@ -197,3 +202,8 @@ class WireAttack(Attack):
 
     def misbehave(self, reply: Message, setting: Setting) -> Answer:
         raise NotImplementedError
+
+
+def only_class(chosen: int, counts: list[int]) -> list[int]:
+    """Claim far more samples, all of one class. That raises its prior, and makes the others seem to meet less."""
+    return [EXAGGERATION * sum(counts) if number == chosen else 0 for number in range(len(counts))]

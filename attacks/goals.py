@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from quorumsgd.attacks.base import Evaluate, InformedAttack, Setting, View
+from quorumsgd.attacks.base import Evaluate, InformedAttack, Setting, View, only_class
 from quorumsgd.attacks.trigger import Pattern, Trigger
 from quorumsgd.data.samples import Batch
 from quorumsgd.errors import InputError
@@ -38,6 +38,9 @@ class SteeringAttack(InformedAttack):
     @property
     def has_goal(self) -> bool:
         return self.goal in ("backdoor", "pixel_backdoor")
+
+    def claimed_counts(self, counts: list[int]) -> list[int]:
+        return only_class(self.target, counts)
 
     def measure(self, evaluate: Evaluate, setting: Setting) -> dict[str, float]:
         return self._trigger.success(evaluate, setting.data) if self.has_goal else {}

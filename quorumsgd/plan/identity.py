@@ -16,6 +16,8 @@ from quorumsgd.messages import Tensors
 from quorumsgd.plan.prepare import Plan
 from quorumsgd.registry.table import GIVEN
 
+CLASS_PRIOR = "the class prior, which follows from the keys rule, f and attack,"  # as errors name it
+
 
 def portable(value: Any) -> Any:
     """Drop what may differ between hosts from a config's value: where the data lies, which `contents` covers."""
@@ -78,10 +80,18 @@ def _outline_of(tensors: Tensors) -> str:
     return f"{len(tensors)} with the hash {blake3(repr(sums).encode()).hexdigest()[:12]}"
 
 
+def _class_prior(plan: Plan) -> str:
+    prior = plan.data.class_prior
+    if prior is None:
+        return "off"
+    rounded = [f"{number:.4g}" for number in (*prior.shares, prior.apart)]
+    return f"on with the hash {blake3(repr(rounded).encode()).hexdigest()[:12]}"
+
+
 def identity(plan: Plan) -> dict[str, str]:
     config = config_data(plan.config)
     keys = keys_that_are(SHARED) + ["optimizer", "clip_grad_norm"] * plan.method.workers_optimize
     if plan.has_free_sites:
         keys = [key for key in keys if key not in ("workers", "batch")]
     shared = {key: text_of(portable(config[key])) for key in keys}
-    return shared | {"audit": audit_kind(plan.config)} | contents(plan)
+    return shared | {"audit": audit_kind(plan.config), CLASS_PRIOR: _class_prior(plan)} | contents(plan)

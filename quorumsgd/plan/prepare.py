@@ -41,7 +41,7 @@ from quorumsgd.plan.attacks import (
     resolved_attack,
 )
 from quorumsgd.plan.auditing import Unrepeatable, check_enough_replies, check_repeatable
-from quorumsgd.plan.balancing import balanced, check_balancing
+from quorumsgd.plan.balancing import check_balancing, drawn_by_class, with_class_prior
 from quorumsgd.plan.callbacks import check_callback
 from quorumsgd.plan.chosen_plugin import ChosenPlugin, choose
 from quorumsgd.plan.data import DataCache, DealOptions, check_root_size, deal, load_data
@@ -179,7 +179,7 @@ class Plan:
             shard = StreamShard(samples, indices, config.batch, config.seed, number)
             shard.shards = config.workers // self.method.ranks_per_shard
             shard.kept = 2 * config.accumulate
-        return balanced(shard, config, self.data) if config.balance_classes else shard
+        return drawn_by_class(shard, self.job)
 
     def _own_samples(self, number: int) -> Samples:
         assert self.data.private is not None
@@ -250,8 +250,9 @@ def _plan(
         job, settled = _settled(job, method, chosen["method"])
         facts = model_facts(job, settled, validation)
         campaigns = campaigns_of(job, settled, attacks, facts)
+        job, note_on_prior = with_class_prior(job, settled, campaigns)
         warn_if_no_worker_is_spare(job.config, job.chain, settled)
-        defence = defence_text(job.config, job.chain, obstacle, why_no_vote(undecided, settled, parts))
+        defence = defence_text(job.config, job.chain, obstacle, why_no_vote(undecided, settled, parts)) + note_on_prior
         server_attack, rules = chosen["server_attack"], vote_rules(job, goal)
         return Plan(job, merge, settled, campaigns, facts, validation, server_attack, goal, codec, defence, rules)
 
