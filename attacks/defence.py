@@ -8,6 +8,8 @@ from torch import Tensor
 
 from quorumsgd.aggregators.api import as_matrix, as_ranks
 from quorumsgd.aggregators.base import Aggregate, Context
+from quorumsgd.aggregators.blocks import Block, blocks_of
+from quorumsgd.aggregators.guarded import Guarded
 from quorumsgd.aggregators.hidden_memory import ADVICE, differ, seeded_call
 from quorumsgd.attacks.base import View
 from quorumsgd.errors import InputError
@@ -27,7 +29,15 @@ class Defence:
             self.context = setting.model.added_to(
                 self.context, lambda: {**view.model, "parameters": view.parameters()}, lambda: site.learner
             )
+        self._d = len(view.mean)
         self._first_trial: tuple[Tensor, int, Context, Tensor] | None = None
+
+    @property
+    def blocks(self) -> list[Block]:
+        """The parts of a row whose results do not depend on each other."""
+        if self._chain.before or not isinstance(self._chain.rule, Guarded):
+            return [Block(slice(0, self._d))]
+        return blocks_of(self.context, self._d)
 
     def __call__(self, rows: Any, ranks: Any = None) -> Tensor:
         """Return the rule's result. Without `ranks`, the honest rows come last, and the attackers' before them."""

@@ -1,10 +1,12 @@
 from dataclasses import dataclass
 from typing import Annotated
 
+import torch
 from pydantic import Field
 from torch import Tensor
 
 from quorumsgd.attacks.base import View
+from quorumsgd.attacks.defence import Defence
 from quorumsgd.attacks.goals import SteeringAttack, unit
 from quorumsgd.attacks.search import strongest
 from quorumsgd.registry import ATTACKS
@@ -21,7 +23,8 @@ class Edge(SteeringAttack):
 
     Each coordinate of the push is multiplied by the honest rows' standard deviation, raised to `power`: 0 suits a
     filter that goes by plain distances, and 1 is made against `scaled_caf` and rules that trim each coordinate. The
-    strength is searched each round on a copy of the configured rule, for the furthest move toward the goal.
+    strength is searched each round on a copy of the configured rule, for the furthest move toward the goal. Against
+    `guarded`, each block gets its own strength.
 
     Source: this project.
     """
@@ -33,5 +36,6 @@ class Edge(SteeringAttack):
 
 
 def hardest_push(view: View, aim: Tensor, power: float = 1.0) -> Tensor:
-    push = unit(aim * unit(view.std) ** power) * view.std.norm()
+    direction, blocks = aim * unit(view.std) ** power, Defence(view).blocks
+    push = torch.cat([unit(direction[block.columns]) * view.std[block.columns].norm() for block in blocks])
     return strongest(view, lambda z, mean, push: mean + z * push, view.mean, push, along=aim)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from quorumsgd.aggregators.base import Aggregate, Context
+from quorumsgd.aggregators.blocks import Block
 from quorumsgd.aggregators.kernels.plain import Floats
 from quorumsgd.aggregators.rows import UnusableRows
 from quorumsgd.aggregators.span import NotFetched, Span
@@ -17,6 +18,9 @@ from quorumsgd.hardware.devices import all_finite
 
 COARSE_STRENGTHS = [2.0**exponent for exponent in range(-3, 7)]
 REFINING_RATIOS = [2 ** (0.5**halvings) for halvings in range(1, 6)]
+FOLLOWING_RATIOS = REFINING_RATIOS[1:4]
+FULL_SEARCH_EVERY = 25  # steps
+STRENGTHS = "strengths"  # in the attack's state: the last one for each block
 
 RowAt = Callable[..., Tensor]  # maps a strength and the parts to the attackers' row or rows, linearly in the parts
 
@@ -24,18 +28,29 @@ RowAt = Callable[..., Tensor]  # maps a strength and the parts to the attackers'
 def strongest(view: View, row_at: RowAt, *parts: Tensor, horizon: int = 1, along: Tensor | None = None) -> Tensor:
     """Try the strengths 1/8 to 64, then refine the best in five ever smaller steps. The earlier trial wins a tie.
 
-    The damage is how far the rule's result lies from the honest mean: in any direction, or `along` one.
+    The damage is how far the rule's result lies from the honest mean: in any direction, or `along` one. Against a rule
+    that goes by blocks, each block gets a strength of its own, which between two full searches moves in three steps.
     """
     chain = view.setting.chain
     f = chain.highest_f(view.attackers + len(view.honest), view.setting.f)
     if f is None:  # too few honest rows came for the rule to run at all
         return row_at(1, *parts)
-    trials = _Trials(view, row_at, parts, f, rounds=horizon if chain.keeps_state else 1, along=along)
-    best = trials.most_damaging(COARSE_STRENGTHS)
-    for ratio in REFINING_RATIOS:
-        best = trials.most_damaging([best, best / ratio, best * ratio])
-    trials.defence.check_unchanged()
-    return row_at(best, *parts)
+    blocks, rounds = Defence(view).blocks, horizon if chain.keeps_state else 1
+    if len(blocks) == 1:
+        return row_at(_Trials(view, row_at, parts, f, rounds, along).best_strength(), *parts)
+    is_fresh = STRENGTHS not in view.state or view.step % FULL_SEARCH_EVERY == 0
+    earlier = [None] * len(blocks) if is_fresh else view.state[STRENGTHS].tolist()
+    rows, strengths = [], []
+    for block, last in zip(blocks, earlier, strict=True):
+        at, strength = block.columns, 1.0
+        own_view, own_parts = replace(view, honest=view.honest[:, at]), [part[..., at] for part in parts]
+        if along is None or along[at].any():
+            trials = _Trials(own_view, row_at, own_parts, f, rounds, None if along is None else along[at], block)
+            strength = trials.best_strength(last)
+        rows.append(row_at(strength, *own_parts))
+        strengths.append(strength)
+    view.state[STRENGTHS] = torch.tensor(strengths)
+    return torch.cat(rows, dim=-1)
 
 
 @dataclass
@@ -48,16 +63,26 @@ class _Trials:
     f: int
     rounds: int
     along: Tensor | None
+    block: Block | None = None  # of the model, if the rows hold only that
 
     def __post_init__(self) -> None:
         view = self.view
         self.defence = Defence(view)
+        if self.block is not None:
+            self.defence.context = self.block.alone(self.defence.context)
         self.along = None if self.along is None else self.along.double()
         self._rows = torch.cat([view.honest.new_zeros(view.attackers, view.honest.shape[1]), view.honest])
         self._span = _span_of(view, self.parts) if view.honest.is_cuda and not view.setting.chain.own_stages else None
         self._damages: dict[float, float] = {}
 
-    def most_damaging(self, strengths: Sequence[float]) -> float:
+    def best_strength(self, near: float | None = None) -> float:
+        best = self._most_damaging(COARSE_STRENGTHS) if near is None else near
+        for ratio in REFINING_RATIOS if near is None else FOLLOWING_RATIOS:
+            best = self._most_damaging([best, best / ratio, best * ratio])
+        self.defence.check_unchanged()
+        return best
+
+    def _most_damaging(self, strengths: Sequence[float]) -> float:
         untried = [strength for strength in strengths if strength not in self._damages]
         damages: dict[float, Tensor] = {}
         while waiting := [strength for strength in untried if strength not in damages]:

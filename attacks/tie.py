@@ -4,7 +4,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from quorumsgd.attacks.base import InformedAttack, Setting, View
+from quorumsgd.attacks.base import InformedAttack, Setting, View, only_class
+from quorumsgd.attacks.defence import Defence
 from quorumsgd.attacks.edge import hardest_push
 from quorumsgd.errors import InputError
 from quorumsgd.registry import ATTACKS
@@ -18,7 +19,8 @@ class Tie(InformedAttack):
 
     The whole push goes to the output layer, and its strength is searched as in `edge`. Each of the `groups` lists
     classes to tie, as in `[[0, 2, 4, 6], [5, 7, 9]]` for Fashion-MNIST's tops and shoes. Without them, each class is
-    pulled toward the one whose weights are most like its own.
+    pulled toward the one whose weights are most like its own. Against `guarded`, which gives each block its own
+    allowance, it also shrinks the weights of all other blocks.
 
     Source: this project.
     """
@@ -35,13 +37,19 @@ class Tie(InformedAttack):
                 )
         return None
 
+    def claimed_counts(self, counts: list[int]) -> list[int]:
+        return only_class(self.groups[0][-1] if self.groups else 0, counts)
+
     def forge(self, view: View) -> Tensor:
         return hardest_push(view, self.aim(view))
 
     def aim(self, view: View) -> Tensor:
         place = _output_weights(view.setting)
         weights = view.parameters()[place].view(view.setting.classes("tie"), -1)
-        aim = torch.zeros_like(view.gradient)
+        aim = view.parameters().clone()
+        for block in Defence(view).blocks:
+            if block.columns.start <= place.start < block.columns.stop:
+                aim[block.columns] = 0
         aim[place] = (weights - self._tied(weights)).flatten()
         return aim
 
