@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -70,6 +70,7 @@ class Layout:
     decimal: str | None
     missing: Missing
     categories: dict[str, list[Label]]  # of the features that are one-hot encoded
+    _warned_of: set[tuple[object, str]] = field(default_factory=set, compare=False)  # a file may come in parts
 
     @property
     def sources(self) -> list[str]:
@@ -141,7 +142,9 @@ class Layout:
         self, sheet: Sheet, name: str, values: list[Label | None], places: NDArray[np.intp]
     ) -> tuple[Flags, Flags]:
         index: dict[Label | None, int] = {value: place for place, value in enumerate(self.categories[name])}
-        if unknown := [value for value in values if value is not None and value not in index]:
+        unknown = [value for value in values if value is not None and value not in index]
+        if unknown and (sheet.path, name) not in self._warned_of:
+            self._warned_of.add((sheet.path, name))
             log.warning(f"the column {shown(name)} of {sheet.path} has {shown(unknown)}, which count as no category.")
         codes = np.array([index.get(value, -1) for value in values])[places]
         return codes == np.arange(len(index))[:, None], np.array([value is None for value in values])[places]

@@ -200,11 +200,12 @@ def test_an_empty_cell_keeps_its_row(out, model, predict, caplog, monkeypatch):
     assert "reads its category None as missing" in caplog.text
 
 
-def test_an_unseen_category_counts_as_none_and_is_named(out, model, predict):
-    written, notes = predict(f"{HEADER}40,3,Peat,true\n"), summary(out)["preprocessing"]
+def test_an_unseen_category_counts_as_none_and_is_named(out, model, predict, monkeypatch):
+    monkeypatch.setattr(sheets, "BLOCK_BYTES", 100)
+    written, notes = predict(HEADER + "40,3,Peat,true\n" * 20), summary(out)["preprocessing"]
     inputs = torch.tensor((np.array([[40, 3, 0, 0, 0, 0, 1]]) - notes["mean"]) / notes["std"]).float()
     assert written.iloc[0, 1:].tolist() == pytest.approx(model(inputs).softmax(dim=1)[0].tolist())
-    assert "'soil'" in predict.said and "'peat'" in predict.said
+    assert "'soil'" in predict.said and predict.said.count("'peat'") == 1
 
 
 @pytest.mark.parametrize("data", [{}, {"standardise_targets": True}, {"missing": "median"}])
