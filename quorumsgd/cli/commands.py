@@ -50,10 +50,15 @@ def server_command(arguments: Namespace) -> None:
 def worker_command(arguments: Namespace) -> None:
     config = load_config(arguments.config, arguments.set)
     from quorumsgd.launch.cluster import start_worker
+    from quorumsgd.launch.site_copy import check_folder, keeping_in
     from quorumsgd.launch.survey_site import prepare_worker
     from quorumsgd.plan.transport import with_usable_transport
 
-    start_worker(prepare_worker(with_usable_transport(config), arguments.rank), arguments.rank)
+    if arguments.out is not None:
+        check_folder(arguments.out)
+    rank = arguments.rank
+    plan = prepare_worker(with_usable_transport(config), rank)
+    start_worker(plan, rank, None if arguments.no_copy else keeping_in(arguments.out, plan, rank))
 
 
 def keys_command(arguments: Namespace) -> None:

@@ -36,15 +36,17 @@ from quorumsgd.transport.credentials import Credentials
 from quorumsgd.transport.grpc.directory import ServerDirectory, beside_master
 from quorumsgd.transport.keys import read_keyring
 from quorumsgd.transport.tensorpipe.directory import Announcement, Directory
+from quorumsgd.worker.final_model import Keep
 
 log = logging.getLogger("quorumsgd")
 
 
-def start_worker(plan: Plan, rank: int) -> None:
+def start_worker(plan: Plan, rank: int, keep: Keep | None = None) -> None:
+    """`keep` gets the final model."""
     refuse_own_loop(plan.config, plan.method)
     credentials = credentials_for_job(plan, Peer("worker", rank))
     _warn_of_private_slips(plan, plan.shard(rank), rank)
-    serve_as_worker(plan, workers_endpoint(plan.config, credentials))
+    serve_as_worker(plan, workers_endpoint(plan.config, credentials), keep=keep)
 
 
 def workers_endpoint(config: Config, credentials: Credentials) -> Endpoint:
