@@ -1,5 +1,6 @@
 """All the scores of one model: on the test data, on the validation split, and those of an attack."""
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -8,11 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from quorumsgd.compute.ballots import clamped_mean
 from quorumsgd.compute.calling import predictions_of
 from quorumsgd.compute.evaluate import evaluate
 from quorumsgd.compute.learner import Learner
 from quorumsgd.compute.metrics import positive_of
 from quorumsgd.compute.scoring import Classes
+from quorumsgd.config.load import load_config
+from quorumsgd.data.held_out import HeldOut
 from quorumsgd.data.samples import Batch, all_targets, in_order, unaugmented
 from quorumsgd.errors import InputError, QuorumError, RunError, cause
 from quorumsgd.hardware.devices import choose_device, torch_threads
@@ -20,6 +24,7 @@ from quorumsgd.hardware.gpus import torch_settings
 from quorumsgd.launch.stored_model import StoredModel
 from quorumsgd.plan.prepare import Plan
 from quorumsgd.plan.trial import learner_on
+from quorumsgd.record.layout import CONFIG
 from quorumsgd.record.summary import on_validation
 from quorumsgd.streams import global_stream
 from quorumsgd.traits import Trait
@@ -34,6 +39,8 @@ def scores_of(plan: Plan, learner: Learner, step: int, folder: Path | None) -> d
         batches = in_order(unaugmented(data.train), plan.validation, size)
         held_out = plan.method.evaluate(plan.job, learner, batches, step, None)
         scores |= {on_validation(name): score for name, score in held_out.items()}
+    if data.agreement is not None and not data.has_test:  # its samples are made up
+        return scores
     return scores | plan.campaigns.measure(partial(_evaluate_in_parts, learner, size))
 
 
@@ -81,12 +88,14 @@ def stored_scores(stored: StoredModel, overrides: Sequence[str]) -> dict[str, An
             f"the sites of {stored.folder} have the data and the loss, and summary.json has their scores.\n"
             "To score it on other data, load it with quorumsgd.load, and call your own evaluate on its network."
         )
-    if not plan.data.has_test and not config.validation:
+    has_validation = len(plan.validation) > 0
+    if not (plan.data.has_test or plan.data.own_test or has_validation):
         raise InputError(f"the data of {stored.folder} has no test set. Name other data with --set data=...")
     with torch_settings(config.deterministic, config.allows_tf32), torch_threads(config.threads):
         learner = learner_on(plan, choose_device(config.device))
         try:
             scores = {"step": stored.step, "accuracy": None, **scores_of(plan, learner, stored.step or 0, None)}
+            scores |= _mean_of_the_sites(plan, learner, stored)
         except QuorumError:
             raise
         except Exception as error:
@@ -95,6 +104,28 @@ def stored_scores(stored: StoredModel, overrides: Sequence[str]) -> dict[str, An
             ) from error
     positive = positive_class(plan)
     return scores if positive is None else scores | {"positive_class": positive}
+
+
+def _mean_of_the_sites(plan: Plan, learner: Learner, stored: StoredModel) -> dict[str, float]:
+    """Score each site's own test samples, and take the mean that a summary has."""
+    if plan.data.own_test is None:
+        return {}
+    run, by_site = load_config(stored.folder / CONFIG), []
+    for rank in range(run.workers):
+        try:
+            samples = plan.data.own_test(rank)
+        except InputError as error:
+            raise InputError(
+                f"{error}\nThe sites test on their own samples, and summary.json has their scores. "
+                "To score one file, name it with --set data.test=FILE."
+            ) from error
+        batches = HeldOut(samples, np.arange(len(samples))).batches(plan.config.eval_batch or plan.config.batch)
+        by_site.append(plan.method.evaluate(plan.job, learner, batches, stored.step or 0, None))
+    means = {}
+    for name in by_site[0]:
+        known = [scores[name] for scores in by_site if math.isfinite(scores.get(name, math.nan))]
+        means[name] = clamped_mean(known, run.f) if known else math.nan
+    return means
 
 
 def _evaluate_in_parts(learner: Learner, size: int, images: Iterator[Batch]) -> dict[str, float]:
