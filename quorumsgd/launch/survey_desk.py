@@ -65,14 +65,14 @@ def prepare_server(config: Config, rank: int, out: Path, resume: bool) -> Plan:
     collected = in_child(partial(_collect, survey.config, credentials), "collects the sites' summaries")
     summaries = {survey.shard_of(int(site)): Summary.model_validate_json(text) for site, text in collected.items()}
     try:
-        return _first_plan(config, survey, summaries)
+        return plan_of_summaries(config, survey, summaries)
     except Disagreement as error:
         refusing = replace(credentials, description={**Question.of(survey).model_dump(), REFUSED: str(error)})
         in_child(partial(_tell, survey.config, refusing, set(map(int, collected))), "tells the sites")
         raise
 
 
-def _first_plan(config: Config, survey: Survey, summaries: Summaries) -> Plan:
+def plan_of_summaries(config: Config, survey: Survey, summaries: Summaries) -> Plan:
     """One made-up class or category would be enough to make a model of a fixed size, or a two-class loss, unfit."""
 
     def plan_with(claims: Summaries) -> Plan:

@@ -25,6 +25,7 @@ class Scale(NamedTuple):
     mean: float
     std: float
     far: list[int]  # the ranks that it leaves out
+    std_of_all: float  # with those
 
 
 def minority(f: int, sites: int) -> int:
@@ -68,7 +69,7 @@ def pooled_scale(spreads: Mapping[int, Spread], sizes: Mapping[int, int], f: int
     leave the usual ones' values as they are.
     """
     if not spreads:
-        return Scale(0.0, 0.0, [])
+        return Scale(0.0, 0.0, [], 0.0)
     ranks, f = np.array(list(spreads)), minority(f, len(spreads))
     means, stds = np.array([(spread.mean, spread.std) for spread in spreads.values()]).T
     centre = np.median(means)
@@ -87,7 +88,8 @@ def pooled_scale(spreads: Mapping[int, Spread], sizes: Mapping[int, int], f: int
     limit = WIDEST * deviations[last]
     while last + 1 < len(ranks) and deviations[last + 1] <= limit:
         last += 1
-    return Scale(float(centre + shifts[last]), float(deviations[last]), sorted(ranks[order][last + 1 :].tolist()))
+    far = sorted(ranks[order][last + 1 :].tolist())
+    return Scale(float(centre + shifts[last]), float(deviations[last]), far, float(deviations[-1]))
 
 
 def pooled_median(spreads: Mapping[int, Spread], sizes: Mapping[int, int], f: int, scale: Scale) -> float:

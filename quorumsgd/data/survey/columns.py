@@ -92,7 +92,9 @@ def _is_categorical(name: str, claims: Claims, f: int) -> bool:
             "Mend it, or add it to data.categorical."
         )
 
-    return bool(kinds) and common_claim(kinds, f, conflict) == "words"
+    if not kinds:  # it is empty everywhere
+        return sum(isinstance(claim, list) for claim in claims.values()) > f
+    return common_claim(kinds, f, conflict) == "words"
 
 
 def _categories(claims: Claims, f: int) -> list[Name]:
@@ -106,9 +108,11 @@ def _categories(claims: Claims, f: int) -> list[Name]:
 def _numeric(claims: Claims, sizes: Mapping[int, int], f: int, missing: Missing) -> Input:
     spreads = {rank: claim for rank, claim in claims.items() if isinstance(claim, Spread)}
     scale = pooled_scale(spreads, sizes, f)
+    if missing not in ("mean", "median"):
+        return Input(0.0, scale.mean, scale.std or 1.0, tuple(scale.far))
     fill = pooled_median(spreads, sizes, f, scale) if missing == "median" else scale.mean
-    shares = [claim.known if isinstance(claim, Spread) else 0 for claim in claims.values()]
-    known = float(np.average(shares, weights=capped([sizes[rank] for rank in claims], f)))
+    shares = {rank: claim.known if claim else 0 for rank, claim in claims.items() if not isinstance(claim, list)}
+    known = float(np.average(list(shares.values()), weights=capped([sizes[rank] for rank in shares], f)))
     # The scaling is that of the column with its gaps filled.
     mean = scale.mean + (1 - known) * (fill - scale.mean)
     std = math.sqrt(known * scale.std**2 + known * (1 - known) * (fill - scale.mean) ** 2)

@@ -20,6 +20,7 @@ from quorumsgd.system.files import strict_json
 log = logging.getLogger("quorumsgd")
 
 Summaries = Mapping[int, Summary]  # by rank
+TARGETS_REACH = 100  # times the usual sites' deviation
 
 
 class Sites(ABC):
@@ -173,7 +174,9 @@ def target_scales(summaries: Summaries, f: int) -> list[Scale]:
                 f"the targets of {workers_named(scale.far)} lie far from the other sites', so they do not set the "
                 "targets' scale. Check their units, or set scale_targets to the mean and the std of all."
             )
-        scales.append(scale._replace(std=WIDEST * scale.std) if scale.far else scale)
+        # Targets cannot be compressed. So meet the far sites part of the way, where one scale can serve both.
+        is_within_reach = bool(scale.far) and scale.std_of_all <= TARGETS_REACH * scale.std
+        scales.append(scale._replace(std=WIDEST * scale.std) if is_within_reach else scale)
     return scales
 
 
