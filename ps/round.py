@@ -98,6 +98,10 @@ class Round:
                 self.tallies.judge(step, replies, segment, result)
             return self.momentum.smoothed(segment, result.vector)
 
+    def sizes(self, replies: Replies) -> Floats | None:
+        assert isinstance(replies, Gathered)
+        return None if self.reducers.sizes is None else self.reducers.sizes(replies)[replies.ranks]
+
     def update(self, vector: Tensor, step: int) -> None:
         with self._timed("update"):
             self.optimizer.apply(vector, step, self.job.config.seed)

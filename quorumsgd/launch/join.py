@@ -5,10 +5,10 @@ gRPC does not survive a DataLoader's fork. This process only runs the user's fun
 """
 
 import inspect
-import operator
 import socket
 from collections.abc import Callable
 from contextlib import suppress
+from numbers import Integral
 from typing import Any
 
 from torch import nn
@@ -31,6 +31,7 @@ def join(
     model: nn.Module,
     train: Callable[..., Any],
     evaluate: Callable[[Any], Any] | None = None,
+    samples: int | None = None,
 ) -> None:
     """Take part in a job with `method: own_loop`, and return when it has ended, with the final model in `model`.
 
@@ -44,6 +45,7 @@ def join(
         train: trains the model that it is given for one round, in place, and may return its loss. If it has a
             parameter `round`, that gets the round's number, from 1.
         evaluate: returns the model's loss on the site's held-out data, or a dict of scores. A vote needs it.
+        samples: how many the site trains on. It is needed, and sent, only under `weigh_sites: size`.
     """
     if is_importing():
         raise InputError(
@@ -52,16 +54,24 @@ def join(
         )
     _check_arguments(rank, model, train, evaluate)
     job, learner = load_config(config), bare_learner(model, "passed to join")
+    if job.weigh_sites == "size" and not (_is_whole(samples) and (samples or 0) > 0):
+        raise InputError(
+            f"weigh_sites is size, and samples is {shown(samples)}. Pass join how many samples this site trains on."
+        )
     ours, theirs = socket.socketpair()
-    arguments = operator.index(rank), layout_of(learner)
+    arguments = int(rank), layout_of(learner), int(samples or 0) if job.weigh_sites == "size" else None
     with ours, theirs, interpreter("quorumsgd.launch.joined_worker", theirs.fileno(), job, *arguments) as worker:
         theirs.close()
         if not answer_calls(Channel(ours), lambda terms: OwnLoop(learner, train, evaluate, terms)):
             raise RunError(f"the process of worker {rank} {how_it_ended(worker.wait())}. Join again.")
 
 
+def _is_whole(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
 def _check_arguments(rank: Any, model: Any, train: Any, evaluate: Any) -> None:
-    if isinstance(rank, bool) or not hasattr(rank, "__index__"):
+    if not _is_whole(rank):
         raise InputError(f"rank is {shown(rank)}. Pass this site's number, as an int.")
     if not isinstance(model, nn.Module):
         raise InputError(f"model is {shown(model)}. Pass the torch.nn.Module that train trains, already built.")

@@ -42,14 +42,14 @@ def main() -> None:
     hide_unused_gpus("cpu")
     sys.path.append(os.getcwd())  # for `module:attribute`, as the command line does
     try:
-        config, (rank, layout) = unpack()
-        _serve(_plan_of(config), rank, layout, loop)
+        config, (rank, layout, samples) = unpack()
+        _serve(_plan_of(config), rank, layout, samples, loop)
     except Exception as error:
         loop.fail(error)
     threading.Event().wait()  # the user's process may be in a round yet, and ends this one once it has heard
 
 
-def joined_workers(plan: Plan, rank: int, loop: LoopCaller) -> list[Worker]:
+def joined_workers(plan: Plan, rank: int, samples: int | None, loop: LoopCaller) -> list[Worker]:
     """Return one for each of the plan's models."""
     shard = Shard(plan.data.test, np.arange(0), plan.config.batch, plan.config.seed, rank)
     workers = []
@@ -57,7 +57,7 @@ def joined_workers(plan: Plan, rank: int, loop: LoopCaller) -> list[Worker]:
         worker = build_worker(each, Site(each.job, rank, plan.learner, shard), Clock())
         errands = dict(worker.errands)
         errands[SCORE] = examiner_of(each, rank, loop.marks_of)
-        workers.append(replace(worker, executor=loop, errands=errands))
+        workers.append(replace(worker, executor=loop, errands=errands, samples=samples))
     return workers
 
 
@@ -75,13 +75,13 @@ def _plan_of(config: Config) -> Plan:
     return prepare(config.model_copy(update={"device": "cpu"}))
 
 
-def _serve(plan: Plan, rank: int, layout: Layout, loop: LoopCaller) -> None:
+def _serve(plan: Plan, rank: int, layout: Layout, samples: int | None, loop: LoopCaller) -> None:
     torch.set_num_threads(plan.config.threads)
     check_layout(layout, layout_of(plan.learner), plan.config.model.name)
     credentials = credentials_for_job(plan, Peer("worker", rank))
     loop.begin(terms_of(plan))
     endpoint, delivered = workers_endpoint(plan.config, credentials), list[Delivered]()
-    lack = answer_servers(plan, endpoint, joined_workers(plan, rank, loop), keep=delivered.append)
+    lack = answer_servers(plan, endpoint, joined_workers(plan, rank, samples, loop), keep=delivered.append)
     if lack is not None:
         raise RunError(
             f"the run has ended, and worker {rank} does not have the final model: {lack}\n"

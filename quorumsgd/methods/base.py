@@ -103,6 +103,9 @@ class RoundContext(Protocol):
     def aggregate(self, replies: Replies, step: int, segment: str = ROW, weights: Floats | None = None) -> Tensor:
         """Apply the configured rule to a segment, with the f that holds for it, or else take this weighted mean."""
 
+    def sizes(self, replies: Replies) -> Floats | None:
+        """Return what each of `ranks` weighs in a plain mean, unless all weigh the same."""
+
     def update(self, vector: Tensor, step: int) -> None:
         """Step the optimizer with the vector as the gradient."""
 

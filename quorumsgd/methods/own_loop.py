@@ -31,8 +31,17 @@ class OwnLoops(LocalSgd):
         raise RunError("only a site's own loop can answer")
 
     def _merge_buffers(self, context: RoundContext, replies: Replies) -> None:
-        """Their mean, as in FedAvg, without the f highest and the f lowest values."""
-        count = len(replies.ranks)
-        trimmed = min(context.job.config.rule_f, (count - 1) // 2)
-        for name in context.learner.buffer_lengths:
-            context.learner.load({name: replies.rows(name).rank_mean(trimmed, count - trimmed)})
+        """Their mean, as in FedAvg. With f above 0, it leaves out the f highest and the f lowest values."""
+        if not context.learner.buffer_names:
+            return
+        rows, sizes = replies.rows("buffers"), context.sizes(replies)
+        trimmed = min(context.job.config.rule_f, (len(rows) - 1) // 2)
+        if sizes is None or trimmed:
+            mean = rows.rank_mean(trimmed, len(rows) - trimmed)
+        else:
+            mean = rows.weighted_sum(sizes / sizes.sum())
+        counts = [buffer.numel() for buffer in context.learner.buffer_tensors()]
+        for part, buffer in zip(mean.split(counts), context.learner.buffer_tensors(), strict=True):
+            if not buffer.is_floating_point():  # or a count of 8 could become 7.9999, and then 7
+                part.round_()
+        context.learner.load({"buffers": mean})

@@ -83,11 +83,11 @@ class _Direct:
 
 
 def run_sites(sites, out, resume=False, **keys):
-    """Return the summary and the final model."""
+    """Return the summary and the final model. The sites claim 10, 20, 30 samples and so on."""
     plan, services = prepare(load_config(JOB | {"workers": len(sites), "transport": "inprocess"} | keys)), {}
     for rank, site in enumerate(sites):
         loop = OwnLoop(bare_learner(site.net, "net"), site.train, site.evaluate, terms_of(plan))
-        services[rank] = as_service(plan, *joined_workers(plan, rank, _Direct(loop)))
+        services[rank] = as_service(plan, *joined_workers(plan, rank, 10 * (rank + 1), _Direct(loop)))
     with claim(out, plan.config, [0], resume, partial(check_same_job, plan)) as starts:
         transport = InProcessTransport(0, services)
         ServerSetup(plan, 0, starts[0], torch.device("cpu"), StopRequest(), Callback(), transport).run()

@@ -26,6 +26,14 @@ def test_without_attackers_it_is_fedavg_with_the_buffers_also_across_a_resume(tm
     assert summary["test_loss"] < summary["initial"]["test_loss"]
 
 
+def test_sites_can_weigh_by_their_sizes(tmp_path):
+    def weighted(stacked):
+        mean = (stacked[0] + 2 * stacked[1] + 3 * stacked[2]) / 6
+        return mean if mean.ndim else mean.round()
+
+    assert_same(run_sites(sites(), tmp_path, weigh_sites="size")[1], fedavg(sites(), 4, weighted))
+
+
 def test_a_named_rule_takes_the_changes(tmp_path):
     summary, model = run_sites(sites(), tmp_path, f=1, rule="median")
     assert summary["defence"] == "rule"

@@ -167,6 +167,7 @@ def test_a_wrapped_model_fits():
         ({"model": build}, "Pass the torch.nn.Module"),
         ({"train": 0.5}, "train is 0.5. Pass the function itself"),
         ({"evaluate": lambda model, loader: 0}, r"join calls evaluate\(model\), .* 'loader'"),
+        ({"config": JOB | {"weigh_sites": "size"}}, "weigh_sites is size, and samples is None"),
         ({"config": "absent.yaml"}, "cannot read the config absent.yaml"),
     ],
 )
