@@ -1,4 +1,5 @@
 import json
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,6 +18,7 @@ from quorumsgd.data.survey.made_up import MADE_UP, made_up_targets
 from quorumsgd.data.survey.site_files import SiteFiles, Trained
 from quorumsgd.data.survey.sites import Sites, Summaries
 from quorumsgd.data.survey.summary import Name, Summary, tallied
+from quorumsgd.data.survey.tables import agreed_spellings
 from quorumsgd.errors import InputError, cause, needs_extra, shown, suggest
 from quorumsgd.registry import DATASETS
 from quorumsgd.registry.options import HubName
@@ -95,7 +97,8 @@ def text(
         training, testing = map(training.some, hold_out(len(training), test_fraction, path))
     else:
         testing = reader.samples(reader.read(test), names)
-    return Data(training, testing, len(names or reader.coder), notes=reader.notes(names), is_causal=not names)
+    notes = reader.notes(names, _spellings(first.labels))
+    return Data(training, testing, len(names or reader.coder), notes=notes, is_causal=not names)
 
 
 class Corpus(NamedTuple):
@@ -135,8 +138,9 @@ class TextReader:
             corpus = self.read(corpus.path, is_continued=True)
         return Blocks(corpus.tokens, None)
 
-    def notes(self, names: list[Label]) -> dict[str, Any]:
+    def notes(self, names: list[Label], spellings: dict[str, str]) -> dict[str, Any]:
         notes = {"tokenizer": self.tokenizer, "vocabulary": len(self.coder), "length": self.length}
+        notes |= {"spellings": spellings} if spellings else {}
         return notes | ({"classes": names, "pad_token_id": self.padding} if names else {})
 
 
@@ -152,7 +156,7 @@ class TextSites(SiteFiles[Corpus]):
         kind = "labelled texts" if names else "a text to continue"
         form = f"{kind} in a vocabulary of {len(self.reader.coder)} tokens"
         labels = tallied(names, _targets(content.labels, names, content.path)[rows]) if names else None
-        return Summary(samples=len(rows), labels=labels, form=form)
+        return Summary(samples=len(rows), labels=labels, spellings=_spellings(content.labels), form=form)
 
     def _labels(self, content: Corpus) -> Collection[Name]:
         return _class_names(content.labels)
@@ -160,7 +164,7 @@ class TextSites(SiteFiles[Corpus]):
     def _terms(self, summaries: Summaries, f: int, names: list[Name] | None) -> dict[str, Any]:
         """Each host finds the tokenizer in a place of its own."""
         labels = [name for name in names or () if not isinstance(name, float)]
-        notes = self.reader.notes(labels)
+        notes = self.reader.notes(labels, agreed_spellings(summaries, names or []))
         del notes["tokenizer"]
         return {"classes": len(labels or self.reader.coder), "notes": notes}
 
@@ -239,6 +243,13 @@ def _name_of(label: Label) -> Label:
 
 def _class_names(labels: list[Label]) -> list[Label]:
     return sorted(set(map(_name_of, labels)), key=lambda name: (isinstance(name, str), name))
+
+
+def _spellings(labels: list[Label]) -> dict[str, str]:
+    """Predictions name a class as most lines do."""
+    words = Counter(label.strip() for label in labels if isinstance(label, str) and isinstance(_name_of(label), str))
+    commonest = {word.casefold(): word for word, _ in reversed(words.most_common())}
+    return {name: word for name, word in sorted(commonest.items()) if name != word}
 
 
 def _targets(labels: list[Label], names: list[Label], path: Path) -> NDArray[np.int64]:

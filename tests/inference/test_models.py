@@ -166,14 +166,14 @@ def test_a_folder_that_cannot_serve_says_why(tmp_path):
 @pytest.mark.parametrize("lora", [None, 2])
 def test_a_text_classifier_needs_neither_the_hub_nor_its_data(lora, small, tmp_path):
     hub = shutil.copytree(small, tmp_path / "hub")
-    records = [{"text": text[: 9 + 3 * at], "label": ("blame", "praise")[at % 2]} for at, text in enumerate(SENTENCES)]
+    records = [{"text": text[: 9 + 3 * at], "label": ("blame", "Praise")[at % 2]} for at, text in enumerate(SENTENCES)]
     (hub / "texts.jsonl").write_text("\n".join(map(json.dumps, records)))
     test_loss = quorumsgd.run(job_on(str(hub), "texts.jsonl", lora=lora), tmp_path / "run")["test_loss"]
     file = (hub / "texts.jsonl").rename(tmp_path / "texts.jsonl")
     hub.rename(tmp_path / "away")
     written = predicted(tmp_path / "run", file, tmp_path, "--keep", "label")
-    chances = written[["probability_blame", "probability_praise"]].to_numpy()
-    assert loss_of(chances, (written.label == "praise").astype(int)) == pytest.approx(test_loss, rel=1e-5)
+    chances = written[["probability_blame", "probability_Praise"]].to_numpy()
+    assert loss_of(chances, (written.label == "Praise").astype(int)) == pytest.approx(test_loss, rel=1e-5)
     if lora:  # an adapter is loaded onto its base
         (tmp_path / "away").rename(hub)
     assert main(["export", str(tmp_path / "run"), "--out", str(tmp_path / "export")]) == 0

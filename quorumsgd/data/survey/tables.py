@@ -93,7 +93,7 @@ class TableSites(SiteFiles[Sheet]):
                 f"data: the loss takes numbers, and the sites have the labels {shown(names)}. Mend them."
             )
         names = names if self.reader.classes is None else list(range(self.reader.classes))
-        spellings = _spellings(summaries, names)
+        spellings = agreed_spellings(summaries, names)
         notes |= {"classes": names} | ({"spellings": spellings} if spellings else {})
         return {"classes": len(names), "notes": notes}
 
@@ -132,13 +132,13 @@ class TableSites(SiteFiles[Sheet]):
         return ArraySamples(inputs, made_up_targets((MADE_UP,), agreement, agreement.classes is not None))
 
 
-def _spellings(summaries: Summaries, names: list[Name]) -> dict[str, str]:
+def agreed_spellings(summaries: Summaries, names: list[Name]) -> dict[str, str]:
     """Spell a class as most of the sites that have it do."""
     votes = {name: Counter[str]() for name in names if isinstance(name, str)}
     for summary in summaries.values():
         for name in {name for name, _ in summary.labels or () if isinstance(name, str) and name in votes}:
             spelling = summary.spellings.get(name, name)
-            if folded(spelling) == name and spelling.isprintable():
+            if folded(spelling) == folded(name) and spelling.isprintable():
                 votes[name][spelling] += 1
     commonest = {name: counts.most_common(1)[0][0] for name, counts in votes.items() if counts}
     return {name: spelling for name, spelling in commonest.items() if spelling != name}
