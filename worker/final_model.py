@@ -35,7 +35,7 @@ class FinalModel:
         self._changed = threading.Condition()
         self._sent: dict[int, bytes] = {}  # a digest from each server, so that none can fill the memory or vote twice
         self._kept: bytes | None = None
-        self._problem = "no server has sent it, as after a divergence, a ban or an eviction."
+        self._problem = "no server has sent it. The run has diverged, or this site was away or shut out."
 
     def presence(self, server: int, present: bool) -> None:
         self._service.presence(server, present)

@@ -160,5 +160,6 @@ def test_a_job_under_grpc_leaves_no_certificate_behind(commands, deploy, tmp_pat
     job = {"workers": 3, "f": 1, "steps": 5}
     commands.config(**job, transport="grpc")
     assert "worker 2 dials 10.77.0.1:29500" in deploy("ssh").succeeds(200).output
-    assert summary(tmp_path / "out")["model_sha256"] == undisturbed(job)
+    copy = summary(remote_folder(tmp_path) / "worker-2/model")
+    assert summary(tmp_path / "out")["model_sha256"] == copy["model_sha256"] == undisturbed(job)
     assert not list(remote_folder(tmp_path).glob("*/keys/*"))
