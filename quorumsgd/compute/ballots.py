@@ -20,6 +20,7 @@ LEAST_SHORTFALL = 0.05  # of a score that goes up to 1, so that a near-perfect o
 LEAST_CLASS_LOSS = 0.1  # likewise
 FALSE_ALARMS = 0.25  # the chance that noise alone takes any site past its margin, if the truth lies right on it
 MOST_FALSE_ALARMS_OF_A_SITE = 0.05
+OVERALL_DEVIATIONS = 1.5  # standard errors of the mean over the sites
 MOST_SCORES, LARGEST_SCORE = 64, 1e100
 
 Number = Annotated[float, Field(ge=-LARGEST_SCORE, le=LARGEST_SCORE)]
@@ -133,15 +134,18 @@ class VoteRules:
         return float(stdtrit(comparison.folds - 1, 1 - chance)) * comparison.noise
 
     def _is_worse_overall(self, criterion: Criterion, reports: Mapping[int, Report]) -> bool:
-        """Liars who want the plain model would claim a huge gain or a huge shortfall, so those are clamped."""
+        """Liars who want the plain model would claim a huge gain, shortfall or noise, so those are clamped."""
         given = (report.comparisons.get(criterion.name) for report in reports.values())
         comparisons = [each for each in given if each is not None and each.plain is not None]
         if len(comparisons) <= self.f + 1:
             return False
         harms = np.sort([criterion.harm(each) for each in comparisons])
         shortfalls = np.sort([criterion.shortfall(each) for each in comparisons])
-        harms, shortfalls = harms.clip(min=harms[self.f]), shortfalls.clip(max=shortfalls[-self.f - 1])
-        return bool(harms.mean() > self.veto_margin * shortfalls.mean() + _standard_error(harms.tolist()))
+        noises = np.sort([each.noise for each in comparisons])
+        harms = harms.clip(min=harms[self.f])
+        shortfalls, noises = (each.clip(max=each[-self.f - 1]) for each in (shortfalls, noises))
+        noise = max(_standard_error(harms.tolist()), math.hypot(*noises) / len(noises))
+        return bool(harms.mean() > self.veto_margin * shortfalls.mean() + OVERALL_DEVIATIONS * noise)
 
 
 def is_usable(score: float | None) -> bool:

@@ -71,6 +71,12 @@ def test_sites_with_one_sample_each_veto_together_whatever_a_liar_claims():
     assert (outcome.ranks_with("veto"), outcome.ranks_with("gain"), outcome.chosen) == ([], [0], "guarded")
 
 
+def test_sites_that_agree_by_chance_do_not_veto_together():
+    """The mean harm is 0.2, and its noise is 0.2 * 2 / 4. So the limit is 0.1 + 1.5 * 0.1."""
+    assert not RULES.count({rank: report(plain=1.2, noise=0.2, folds=16) for rank in range(4)}).is_vetoed
+    assert RULES.count({rank: report(plain=1.26, noise=0.2, folds=16) for rank in range(4)}).is_worse_overall
+
+
 NUMBERS = st.floats(-1e100, 1e100)
 
 
