@@ -4,8 +4,6 @@ cluster: {master: "127.0.0.1:29500"} # the server's name or address, as the site
 keys: keys
 workers: 3
 f: 1
-min_f: 1
-rule: median
-data: {name: csv, path: "site-{rank}.csv", label: diagnosis, test: test.csv}
+data: {name: csv, path: "site-{rank}.csv", label: crop}
 steps: 300
 patience: 3600 # the sites need not start at once

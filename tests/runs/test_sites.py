@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import yaml
@@ -120,22 +121,27 @@ def test_a_site_is_told_of_its_own_slips(commands, tmp_path):
     assert adding.wait() == 2 and "but not their authority.pem" in adding.output
 
 
-def test_the_page_on_three_sites_leads_to_a_trained_model(commands, tmp_path):
+def test_the_page_on_three_sites_leads_to_predictions_of_the_rare_class(commands, tmp_path):
     root = Path(__file__).parents[2]
     page, example = (root / "docs/three-sites.md").read_text(), root / "examples/three_sites"
     job = yaml.safe_load(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
     assert job == yaml.safe_load((example / "job.yaml").read_text())
     commands.config(**job | {"cluster": {"master": commands.addresses(1)[0]}})
     subprocess.run([sys.executable, example / "make_tables.py"], cwd=tmp_path, check=True)
-    keys, *parties = (line.split() for line in re.findall(r"^quorumsgd ([^#\n]+)", page, re.MULTILINE))
+    keys, *parties, predict = (line.split() for line in re.findall(r"^quorumsgd ([^#\n]+)", page, re.MULTILINE))
     commands.start(*keys).succeeds()
-    folders = [("server-0", "test"), *((f"worker-{rank}", f"site-{rank}") for rank in range(3))]
+    folders = {"server-0": [], **{f"worker-{rank}": [f"site-{rank}.csv", "new.csv"] for rank in range(3)}}
     started = []
-    for (name, table), arguments in zip(folders, parties, strict=True):
+    for (name, tables), arguments in zip(folders.items(), parties, strict=True):
         (tmp_path / name / "keys").mkdir(parents=True)
-        for file in ("job.yaml", f"{table}.csv", f"keys/{name}.pem"):
+        for file in ("job.yaml", *tables, f"keys/{name}.pem"):
             shutil.copy(tmp_path / file, tmp_path / name / file)
         started.append(commands.start(*arguments, prelude=partial(os.chdir, name)))
     for command in started:
         command.succeeds()
-    assert summary(tmp_path / "server-0/run")["accuracy"] > 0.9  # 63% of the tumours are benign
+    result = summary(tmp_path / "server-0/run")
+    assert (result["chosen"], result["gained_by"]) == ("plain", [2]) and result["chosen_since"] in page
+    commands.start(*predict, prelude=partial(os.chdir, "worker-0")).succeeds()
+    fields, predicted = (pd.read_csv(tmp_path / "worker-0" / name) for name in ("new.csv", "predictions.csv"))
+    is_wet = fields["rainfall"] > 1050  # nearer to rice's 1,300 mm than to any other crop's
+    assert is_wet.sum() == 2 and (predicted["prediction"] == "rice").equals(is_wet)

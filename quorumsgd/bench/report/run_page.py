@@ -139,6 +139,8 @@ def _faults(folder: Path) -> Part:
     """One row for each worker and kind of event. Joining counts only after a fault, or after the start."""
     events: dict[tuple[int | None, str], list[dict[str, Any]]] = {}
     for event in read_lines(folder / EVENTS):
+        if event["kind"] == "voted":
+            continue
         if event["kind"] != "joined" or event["step"] > 1 or (event["worker"], "lost") in events:
             events.setdefault((event["worker"], event["kind"]), []).append(event)
     if not events:
