@@ -50,7 +50,7 @@ class Cluster:
         (self.folder / "job.yaml").write_text(yaml.safe_dump(job | {"keys": "keys", "cluster": cluster}))
         self.metrics, self.events = (Tail(self.folder / f"out/{name}.jsonl") for name in ("metrics", "events"))
         self.start("keys").join()
-        self.workers = [self.start("worker", "--rank", str(rank)) for rank in range(WORKERS)]
+        self.workers = [self.start("worker", "--rank", str(rank), "--no-copy") for rank in range(WORKERS)]
         self.server = self.start("server", "--out", "out")
 
     def start(self, name: str, *arguments: str) -> multiprocessing.Process:
@@ -90,7 +90,7 @@ def with_faults(cluster: Cluster, seed: int, last_step: int) -> tuple[list[tuple
                 returning[rank] = cluster.joins(rank)
                 cluster.workers[rank].kill()
                 cluster.workers[rank].join()
-                cluster.workers[rank] = cluster.start("worker", "--rank", str(rank))
+                cluster.workers[rank] = cluster.start("worker", "--rank", str(rank), "--no-copy")
         if step >= next_fault and len(faults) + len(returning) < F:
             rank = chance.choice([rank for rank in range(WORKERS) if rank not in faults | returning])
             faults[rank] = (

@@ -149,6 +149,7 @@ def test_a_pod_is_healthy_while_it_listens_and_rests_once_its_job_has_finished(c
         "worker",
         tmp_path / "job.yaml",
         "--rank=0",
+        f"--out={tmp_path}/model",
         f"--set=keys={tmp_path}/keys/worker-0.key",
     ]
     command, folder = [sys.executable, "-m", pod.__name__, "run", tmp_path / "pod", *worker], tmp_path / "pod"
@@ -161,6 +162,7 @@ def test_a_pod_is_healthy_while_it_listens_and_rests_once_its_job_has_finished(c
                     assert not pod.is_healthy(folder, port + 1)
                     start_server(commands).succeeds()
                     assert "listens" in container.stdout.readline()
+                    assert f"has the model in {tmp_path}/model" in container.stdout.readline()
                 assert "rests" in container.stdout.readline() and container.poll() is None
                 assert supervisor.read_state(folder)["state"] == "finished" and pod.is_healthy(folder, port)
             finally:

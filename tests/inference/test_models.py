@@ -9,6 +9,7 @@ import numpy as np
 import pandas
 import pytest
 import torch
+import yaml
 from PIL import Image
 from torch import nn
 
@@ -68,6 +69,14 @@ def test_digits_of_the_first_release_as_arrays_and_as_a_file(tmp_path):
     assert model.predict_proba(tmp_path / "digit.png") == pytest.approx(model.predict_proba(16 * black_and_white))
     with pytest.raises(InputError, match="whole numbers from 0 to 16"):
         model.predict(images / 16)
+
+
+def test_a_run_of_the_first_release_says_which_data_it_needs(tmp_path):
+    config = shutil.copytree(STORED / "format-1", tmp_path / "old") / "config.yaml"
+    keys = yaml.safe_load(config.read_text()) | {"data": {"name": "npz", "path": str(tmp_path / "gone.npz")}}
+    config.write_text(yaml.safe_dump(keys))
+    with pytest.raises(InputError, match="has no model.json.*cannot read .*gone.npz"):
+        quorumsgd.load(tmp_path / "old")
 
 
 def test_arrays_with_several_labels(tmp_path):
