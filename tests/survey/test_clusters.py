@@ -46,8 +46,10 @@ def test_a_server_without_samples_gets_the_model_of_one_host(commands, tmp_path,
     frames = [frames[0][frames[0].label != "cracked"], frames[1][frames[1].label != "fine"], frames[2]]
     job = configure(commands, frames, transport, addresses, f=1, epochs=2, weigh_sites="size", quorum=3)
     sites = [start_site(commands, rank) for rank in range(3)]
-    for command in (start_server(commands, prelude=partial(at, "server")), *sites):
+    server = start_server(commands, prelude=partial(at, "server"))
+    for command in (server, *sites):
         command.succeeds()
+    assert "The class prior is on" in server.output
     ours, local = summary(tmp_path / "server/out"), run(job)
     assert all(ours[key] == local[key] for key in ("model_sha256", "steps", "preprocessing", "accuracy"))
 
