@@ -18,7 +18,7 @@ def test_no_test_module_imports_another():
     assert [(path.name, name) for path in files for name in imported_by(path) if ".test_" in name] == []
 
 
-@pytest.mark.parametrize("name", ["round", "collect"])
+@pytest.mark.parametrize("name", ["round", "collect", "quorum", "pool"])
 def test_the_round_knows_nothing_of_audits_codecs_attacks_or_the_config(name):
     imported = imported_by(ROOT / f"ps/{name}.py")
     assert "quorumsgd.task" in imported

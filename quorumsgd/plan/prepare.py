@@ -73,6 +73,7 @@ from quorumsgd.plan.target_scale import with_scaled_targets
 from quorumsgd.plan.transport import with_usable_transport
 from quorumsgd.plan.voting import (
     PLAIN_CHAIN,
+    check_validation,
     cut_held_out,
     foresight,
     may_score_at_sites,
@@ -275,6 +276,7 @@ def _plan(
         if undecided.has_default_rule and data.train is None:  # which may rule out the audits, or the vote
             obstacle = obstacle or why_not_pooled(undecided, method, parts)
             config, chain = _defended(undecided, method, parts, obstacle)
+        check_validation(config, data, method)
         shards = config.workers // method.ranks_per_shard
         dealing = partial(deal, config.options(DealOptions), data, chosen["split"], shards)
         shares, validation = memo("shares", config, ["optimizer"], dealing)

@@ -17,6 +17,7 @@ from quorumsgd.config.schema import Config
 from quorumsgd.data.held_out import MOST_FOR_A_VOTE, SHARE_FOR_A_VOTE, TEST, VALIDATION, HeldOut, split_off
 from quorumsgd.data.samples import Data, Indices, Samples
 from quorumsgd.data.shard import Shard
+from quorumsgd.errors import InputError
 from quorumsgd.messages import Tensors
 from quorumsgd.methods.base import Job, Method, PrivateMethod
 from quorumsgd.plan.requirements import Part
@@ -54,6 +55,14 @@ def vote_rules(job: Job, goal: Goal | None) -> VoteRules | None:
 def may_score_at_sites(method: Method) -> bool:
     """A score would reveal what a private method's noise hides, and a GAN's needs the server's samples."""
     return method.traits.offers(Trait.LABELS) and not isinstance(method, PrivateMethod)
+
+
+def check_validation(config: Config, data: Data, method: Method) -> None:
+    if part_cut_from_shards(config, data) == VALIDATION and not may_score_at_sites(method):
+        raise InputError(
+            f"validation is set, but the data is private, and under method {config.method.name} no site scores a "
+            "model. Remove validation, or use another method."
+        )
 
 
 def has_test_at_sites(config: Config, data: Data) -> bool:

@@ -157,3 +157,10 @@ def test_several_servers_over_rpc(commands, tmp_path):
     commands.start("run", commands.config(**job | {"transport": "rpc"}), "--out", "out").succeeds()
     result = summary(tmp_path / "out")
     assert not rejected(result) and result["model_sha256"] == run(job)["model_sha256"]
+
+
+@pytest.mark.parametrize(
+    "keys", [{}, {"batched": True}, {"compress": "int8", "metrics": "f1", "keep_best": "f1"}], ids=str
+)
+def test_a_vote(check_training, keys):
+    check_training(JOB | {"audit": False, "attack": "sway", "eval_every": 1} | keys)

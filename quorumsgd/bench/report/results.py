@@ -129,7 +129,7 @@ class Results:
         """Every cell, for `results.csv`."""
         extras = ["frechet", SUCCESS, "validation_accuracy", "validation_loss", "validation_frechet"]
         extras += [SUCCESS_AT_STOP.name, SUCCESS_LATER.name] * any(run.cell.stops for run in self.runs)
-        extras += ["epsilon", "steps_over_f"]
+        extras += ["epsilon", "steps_over_f", "chosen"]
         names = ["test_loss", *(name for name in extras if any(name in run.outcome.summary for run in self.runs))]
         if any(run.outcome.summary.get("defence") == VERIFIED for run in self.runs):
             names += ["defence", "audits", "undone_steps"]
