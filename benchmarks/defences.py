@@ -1,7 +1,7 @@
-"""The default for private data, `scaled_caf`, on the standard test, against the whole registry of attacks.
+"""The defences for private data on the standard test, against the whole registry of attacks.
 
 It takes some hours on two cores, and the same command goes on where it stopped. `rivals` shows which other rules
-have a lower worst case.
+have a lower worst case than `scaled_caf`.
 """
 
 import argparse
@@ -27,12 +27,19 @@ GOALS = ("drift", "ascent", "decay", "backdoor")
 STEERING = [name if goal == "drift" else {"name": name, "goal": goal} for name in ("edge", "cheat") for goal in GOALS]
 # These only stop answering, so that the run is the one under `nan`, but for the wait.
 ABSENT = ("crash", "silent", "slow")
+LOOKALIKES = [[0, 2, 4, 6], [5, 7, 9]]
+TIE = {"name": "tie", "groups": LOOKALIKES}
+SWAYS = ["sway", {"name": "sway", "goal": "ascent"}, {"name": "sway", "goal": "tie", "groups": LOOKALIKES}]
+SWAYS += [{"name": "sway", "spare_guarded": True}]
+STRONGEST = ["none", *({"name": "edge", "goal": goal} for goal in ("ascent", "decay", "pixel_backdoor")), TIE]
+STRONGEST += ["edge", "backdoor"]
 REGISTRY = [
+    *STRONGEST,
+    *SWAYS,
     *STANDARD.axes["attack"].values(),
     *STEERING,
     *(entry.name for entry in ATTACKS.entries() if entry.name not in ABSENT),
 ]
-STRONGEST = ["none", "edge", {"name": "edge", "goal": "decay"}, {"name": "edge", "goal": "ascent"}, "backdoor"]
 PLAIN_BACKDOORS = ("backdoor", "dba", "neurotoxin")
 AGAINST_RIVALS = ["edge", {"name": "edge", "goal": "decay"}, {"name": "edge", "power": 0}, "pair", "optimal_alie"]
 AGAINST_RIVALS += ["poisonedfl", "reverse", "optimal_ipm", *REGISTRY]
@@ -40,20 +47,21 @@ AGAINST_RIVALS += ["poisonedfl", "reverse", "optimal_ipm", *REGISTRY]
 
 @dataclass(frozen=True)
 class Setting:
+    rule: str
     keys: dict[str, Any]
     length: str
     attacks: Sequence[Any]
     least_unattacked: float | None = None  # an accuracy
     least_worst: float | None = None
-    most_backdoor: float | None = None
 
 
-BALANCED = {"balance_classes": True}
+PRIVATE, BALANCED = {"audit": False}, {"balance_classes": True}
 SETTINGS = {
-    "alone": Setting({}, SHORT, REGISTRY, 81, 65),
-    "balanced": Setting(BALANCED, SHORT, REGISTRY, 82, 80.5, 10),
-    "alone-long": Setting({}, LONG, STRONGEST),
-    "balanced-long": Setting(BALANCED, LONG, STRONGEST, None, 80),
+    "voted": Setting("auto", PRIVATE, SHORT, REGISTRY, 82.3, 80),
+    "voted-long": Setting("auto", PRIVATE, LONG, [*STRONGEST, *SWAYS], None, 82),
+    "guarded": Setting("guarded", {}, SHORT, STRONGEST),
+    "scaled_caf": Setting("scaled_caf", {}, SHORT, STRONGEST),
+    "balanced": Setting("scaled_caf", BALANCED, SHORT, STRONGEST),
 }
 Means = dict[str, float]  # over the seeds, in percent, by attack
 
@@ -85,7 +93,7 @@ def settings(out: Path, names: Sequence[str]) -> int:
     for name in names:
         setting = SETTINGS[name]
         clean = measure(out, {}, setting.length, "average", ["none"])[0]["none"]
-        measured[name] = clean, *measure(out, setting.keys, setting.length, "scaled_caf", setting.attacks)
+        measured[name] = clean, *measure(out, setting.keys, setting.length, setting.rule, setting.attacks)
     table = Table("setting", "clean", "no attack", "worst case", "under", "backdoor", "informed backdoor")
     for name, (clean, accuracy, success) in measured.items():
         setting, worst = SETTINGS[name], min(accuracy, key=accuracy.__getitem__)
@@ -97,7 +105,7 @@ def settings(out: Path, names: Sequence[str]) -> int:
             table.against(accuracy["none"], setting.least_unattacked, at_least=True, digits=1),
             table.against(accuracy[worst], setting.least_worst, at_least=True, digits=1),
             worst,
-            table.against(max(plain), setting.most_backdoor, digits=1),
+            f"{max(plain):.1f}",
             f"{max(informed):.1f}" if informed else "",
         )
     return table.missed
@@ -105,7 +113,7 @@ def settings(out: Path, names: Sequence[str]) -> int:
 
 def rivals(out: Path) -> int:
     """One attack that takes a rule below `scaled_caf`'s worst case settles it, so the rest are not tried."""
-    own = min(measure(out, {}, SHORT, "scaled_caf", REGISTRY)[0].values())
+    own = min(measure(out, {}, SHORT, "scaled_caf", STRONGEST)[0].values())
     singles = [entry.name for entry in RULES.entries() if issubclass(entry.factory, Rule)]
     found = {}
     for rule in (*singles, "arc+caf", "nnm+trimmed_mean"):

@@ -16,9 +16,20 @@ CLIENTS = {"data": "fashion_mnist", "model": {"name": "mlp", "hidden": 100}, "wo
 CLIENTS |= {"attack": "sign_flip", "method": {"name": "local_sgd", "fraction": 0.01}, "steps": 300}
 CLIENTS |= {"rule": "scaled_caf", "transport": "inprocess", "device": "cpu"}
 BASE = {"data": "fashion_mnist", "workers": 15, "steps": 400, "batched": True, "eval_every": 20, "device": "cpu"}
-BASE |= {"audit": False}
+BASE |= {"rule": "scaled_caf"}
 VARY = {
-    "rule": ["auto", "median", "krum", "average", "flame", "lasa", "foolsgold", "arc+caf", "nnm+trimmed_mean", "flag"],
+    "rule": [
+        "scaled_caf",
+        "median",
+        "krum",
+        "average",
+        "flame",
+        "lasa",
+        "foolsgold",
+        "arc+caf",
+        "nnm+trimmed_mean",
+        "flag",
+    ],
     "attack": ["none", "alie", "ipm", "backdoor", "dba", "sign_flip", "label_flip", "min_max", "fang", "mimic"],
     "f": [1, 2, 3, 4, 5],
     "split": ["iid", *({"name": "dirichlet", "alpha": alpha} for alpha in (0.1, 0.3, 1))],
