@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from quorumsgd.aggregators.rows import Rows
-from quorumsgd.plan.prepare import Plan
+from quorumsgd.plan.plan import Plan
 
 
 @torch.no_grad()

@@ -17,7 +17,8 @@ from benchmarks.local_run import ENDLESS, LocalRun, example
 from benchmarks.table import Table
 from quorumsgd import ddp_hook
 from quorumsgd.config.load import load_config
-from quorumsgd.plan.prepare import Plan, prepare
+from quorumsgd.plan.plan import Plan
+from quorumsgd.plan.prepare import prepare
 from tests.ddp.ranks import gloo_ranks
 
 RANKS, FAULTY, TURNS, STEPS_IN_A_TURN, TRAINING_STEPS = 5, 3, 6, 3, 20

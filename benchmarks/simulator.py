@@ -20,7 +20,8 @@ from benchmarks.table import Table
 from quorumsgd import run
 from quorumsgd.config.load import load_config
 from quorumsgd.data.idx import fashion_mnist
-from quorumsgd.plan.prepare import Plan, prepare
+from quorumsgd.plan.plan import Plan
+from quorumsgd.plan.prepare import prepare
 from quorumsgd.record.json_lines import METRICS, read_lines
 
 SEEDS, MORE_SEEDS = (1, 2, 3), range(1, 8)

@@ -12,7 +12,7 @@ from quorumsgd.bench.sources import changed_source, fail_for
 from quorumsgd.config.load import load_config
 from quorumsgd.errors import Interrupted, cause
 from quorumsgd.launch.local import prepare_local, run_plan
-from quorumsgd.plan.prepare import Plan
+from quorumsgd.plan.plan import Plan
 from quorumsgd.record.callbacks import Callback
 from quorumsgd.system.processes import Child, how_it_ended, ignore_signals
 

@@ -19,7 +19,8 @@ from quorumsgd.hardware.devices import usable_cores
 from quorumsgd.hardware.gpus import gpu_count
 from quorumsgd.launch.environment import hide_unused_gpus
 from quorumsgd.plan.data import DataCache
-from quorumsgd.plan.prepare import Plan, prepare
+from quorumsgd.plan.plan import Plan
+from quorumsgd.plan.prepare import prepare
 from quorumsgd.registry.table import forget_user_files
 from quorumsgd.system.processes import Child, end
 from quorumsgd.transport.base import StopRequest

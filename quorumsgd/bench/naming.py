@@ -20,7 +20,7 @@ from quorumsgd.config.schema import Config
 from quorumsgd.errors import InputError
 from quorumsgd.plan.defence import defence_name
 from quorumsgd.plan.identity import contents
-from quorumsgd.plan.prepare import Plan
+from quorumsgd.plan.plan import Plan
 from quorumsgd.record import migrations
 from quorumsgd.record.migrations import OptionNames
 

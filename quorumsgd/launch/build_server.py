@@ -34,7 +34,7 @@ from quorumsgd.methods.base import PrivateMethod, Site
 from quorumsgd.plan.callbacks import build_callback
 from quorumsgd.plan.defence import defence_name, differences_are_suspect
 from quorumsgd.plan.model_card import write_card
-from quorumsgd.plan.prepare import Plan
+from quorumsgd.plan.plan import Plan
 from quorumsgd.plan.same_job import provenance
 from quorumsgd.plan.trial import learner_on
 from quorumsgd.ps.collect import Collector, StallCheck

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from quorumsgd.aggregators.reducer import Reducer
 from quorumsgd.compute.optimizer import FlatOptimizer
-from quorumsgd.plan.prepare import Plan
+from quorumsgd.plan.plan import Plan
 from quorumsgd.ps.collect import Collector
 from quorumsgd.ps.panel import Panel, SitePanel
 from quorumsgd.ps.plain_model import FollowingCollector, PlainModel

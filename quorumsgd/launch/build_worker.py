@@ -17,7 +17,7 @@ from quorumsgd.hardware.devices import choose_device, usable_cores
 from quorumsgd.link.ef21 import Ef21Service
 from quorumsgd.messages import SCORE
 from quorumsgd.methods.base import Site
-from quorumsgd.plan.prepare import Plan
+from quorumsgd.plan.plan import Plan
 from quorumsgd.plan.voting import scorer_of
 from quorumsgd.system.clock import Clock
 from quorumsgd.transport.base import Service

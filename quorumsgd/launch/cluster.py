@@ -23,7 +23,7 @@ from quorumsgd.launch.survey_messages import Told
 from quorumsgd.plan.auditing import random_hardware
 from quorumsgd.plan.identity import identity
 from quorumsgd.plan.own_loop import refuse_own_loop
-from quorumsgd.plan.prepare import Plan
+from quorumsgd.plan.plan import Plan
 from quorumsgd.plan.same_job import check_same_job
 from quorumsgd.record.agreement import write_agreement
 from quorumsgd.record.callbacks import Callback

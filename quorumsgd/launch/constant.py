@@ -10,7 +10,7 @@ from quorumsgd.compute.learner import Learner
 from quorumsgd.compute.scoring import Binary, Classes
 from quorumsgd.data.samples import all_targets
 from quorumsgd.plan.loss import value_of
-from quorumsgd.plan.prepare import Plan
+from quorumsgd.plan.plan import Plan
 from quorumsgd.traits import Trait
 
 QUANTILES = np.arange(1, 10) / 10  # the best constant under an absolute or a pinball loss is one of the targets'

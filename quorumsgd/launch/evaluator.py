@@ -10,7 +10,7 @@ from quorumsgd.compute.learner import Learner
 from quorumsgd.hardware.gpus import use_device
 from quorumsgd.launch.constant import constant_scores
 from quorumsgd.launch.scores import never_predicted, positive_class, scores_of
-from quorumsgd.plan.prepare import Plan
+from quorumsgd.plan.plan import Plan
 from quorumsgd.record.evaluation import Recorder, Snapshot
 
 

@@ -19,7 +19,7 @@ from quorumsgd.launch.over_rpc import new_fork_server
 from quorumsgd.launch.process import serve_as_server, serve_as_worker
 from quorumsgd.launch.restarts import MOST_RESTARTS, LocalLauncher
 from quorumsgd.plan.identity import identity
-from quorumsgd.plan.prepare import Plan
+from quorumsgd.plan.plan import Plan
 from quorumsgd.record.callbacks import Callback
 from quorumsgd.record.folder import PROCESSES
 from quorumsgd.record.resume import Start

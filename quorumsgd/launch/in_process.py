@@ -17,7 +17,7 @@ from quorumsgd.launch.build_server import ServerSetup, new_published_states
 from quorumsgd.launch.build_worker import as_service, build_worker, momentum_of, open_shard
 from quorumsgd.messages import Message, is_plain_op
 from quorumsgd.methods.base import Site
-from quorumsgd.plan.prepare import Plan
+from quorumsgd.plan.plan import Plan
 from quorumsgd.plan.trial import has_own_model_or_loss, learner_on
 from quorumsgd.record.callbacks import Callback
 from quorumsgd.record.resume import Start

@@ -24,7 +24,8 @@ from quorumsgd.launch.process import answer_servers
 from quorumsgd.messages import SCORE
 from quorumsgd.methods.base import Site
 from quorumsgd.plan.own_loop import Layout, check_layout, layout_of
-from quorumsgd.plan.prepare import Plan, prepare
+from quorumsgd.plan.plan import Plan
+from quorumsgd.plan.prepare import prepare
 from quorumsgd.registry import METHODS
 from quorumsgd.system.clock import Clock
 from quorumsgd.transport.gateways.channel import Channel

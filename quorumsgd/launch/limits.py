@@ -3,7 +3,7 @@
 from functools import cached_property
 
 from quorumsgd.messages import EXPORT, FORGE, Message
-from quorumsgd.plan.prepare import Plan
+from quorumsgd.plan.plan import Plan
 from quorumsgd.ps.replicas.published_states import MODEL, STATE
 from quorumsgd.transport.pieces import NO_TENSORS, Limit
 

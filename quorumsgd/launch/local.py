@@ -17,7 +17,8 @@ from quorumsgd.plan.data import DataCache
 from quorumsgd.plan.identity import own_contents
 from quorumsgd.plan.memo import Memo
 from quorumsgd.plan.own_loop import refuse_own_loop
-from quorumsgd.plan.prepare import Plan, prepare
+from quorumsgd.plan.plan import Plan
+from quorumsgd.plan.prepare import prepare
 from quorumsgd.plan.same_job import check_same_job
 from quorumsgd.plan.survey import on_this_host
 from quorumsgd.plan.trial import try_job

@@ -5,7 +5,7 @@ from functools import partial
 from quorumsgd.errors import InputError
 from quorumsgd.launch.endpoint import Endpoint
 from quorumsgd.launch.limits import Limits
-from quorumsgd.plan.prepare import Plan
+from quorumsgd.plan.plan import Plan
 from quorumsgd.record.resume import Start
 from quorumsgd.transport import sockets
 from quorumsgd.transport.base import Transport

@@ -19,7 +19,7 @@ from quorumsgd.launch.build_worker import as_service, build_worker, open_shard
 from quorumsgd.launch.endpoint import Endpoint
 from quorumsgd.launch.environment import hide_unused_gpus
 from quorumsgd.methods.base import Site
-from quorumsgd.plan.prepare import Plan
+from quorumsgd.plan.plan import Plan
 from quorumsgd.plan.trial import learner_on, warm_up
 from quorumsgd.ps.launcher import Launcher
 from quorumsgd.record.callbacks import Callback

@@ -22,7 +22,7 @@ from quorumsgd.errors import InputError, QuorumError, RunError, cause
 from quorumsgd.hardware.devices import choose_device, torch_threads
 from quorumsgd.hardware.gpus import torch_settings
 from quorumsgd.launch.stored_model import StoredModel
-from quorumsgd.plan.prepare import Plan
+from quorumsgd.plan.plan import Plan
 from quorumsgd.plan.trial import learner_on
 from quorumsgd.record.layout import CONFIG
 from quorumsgd.record.summary import on_validation

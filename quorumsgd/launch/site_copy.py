@@ -11,7 +11,7 @@ from pathlib import Path
 
 from quorumsgd.errors import InputError
 from quorumsgd.plan.model_card import write_card
-from quorumsgd.plan.prepare import Plan
+from quorumsgd.plan.plan import Plan
 from quorumsgd.record.best import BEST
 from quorumsgd.record.layout import CARD, CARD_FILES, MODEL, SUMMARY
 from quorumsgd.record.model_card import read_card

@@ -17,7 +17,8 @@ from quorumsgd.data.survey.agreement import Agreement
 from quorumsgd.errors import Diverged, InputError
 from quorumsgd.plan.chosen_plugin import choose
 from quorumsgd.plan.identity import contents
-from quorumsgd.plan.prepare import Plan, prepare
+from quorumsgd.plan.plan import Plan
+from quorumsgd.plan.prepare import prepare
 from quorumsgd.plan.survey import on_this_host
 from quorumsgd.record.agreement import read_agreement
 from quorumsgd.record.best import BEST

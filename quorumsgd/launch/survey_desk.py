@@ -28,7 +28,8 @@ from quorumsgd.launch.cluster import credentials_of, keys_folder, meet, open_por
 from quorumsgd.launch.endpoint import Endpoint
 from quorumsgd.launch.open_files import allow_open_files
 from quorumsgd.launch.survey_messages import REFUSED, Question
-from quorumsgd.plan.prepare import Plan, prepare
+from quorumsgd.plan.plan import Plan
+from quorumsgd.plan.prepare import prepare
 from quorumsgd.plan.survey import Pending, Survey, flaw_in, on_server
 from quorumsgd.record.agreement import read_agreement
 from quorumsgd.record.folder import check_contents

@@ -10,7 +10,7 @@ from quorumsgd.data.class_prior import ClassPrior
 from quorumsgd.data.survey.agreement import Agreement
 from quorumsgd.errors import InputError
 from quorumsgd.plan.identity import portable, text_of
-from quorumsgd.plan.prepare import Plan
+from quorumsgd.plan.plan import Plan
 from quorumsgd.plan.survey import Survey, flaw_in
 from quorumsgd.transport.base import MASTER
 from quorumsgd.transport.credentials import Credentials

@@ -17,7 +17,8 @@ from quorumsgd.errors import InputError, printable
 from quorumsgd.launch.cluster import credentials_of, meet, open_port
 from quorumsgd.launch.endpoint import peers_of
 from quorumsgd.launch.survey_messages import REFUSED, Question, Told
-from quorumsgd.plan.prepare import Plan, prepare
+from quorumsgd.plan.plan import Plan
+from quorumsgd.plan.prepare import prepare
 from quorumsgd.plan.survey import Pending, Survey, postponed
 from quorumsgd.system.processes import in_child
 from quorumsgd.transport.base import MASTER

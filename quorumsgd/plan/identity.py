@@ -13,7 +13,7 @@ from quorumsgd.data.fingerprint import FROZEN, UNSAVED, digest_of
 from quorumsgd.hardware.devices import torch_threads
 from quorumsgd.hardware.gpus import counting_safely
 from quorumsgd.messages import Tensors
-from quorumsgd.plan.prepare import Plan
+from quorumsgd.plan.plan import Plan
 from quorumsgd.registry.table import GIVEN
 
 CLASS_PRIOR = "the class prior, which follows from the keys rule, f and attack,"  # as errors name it

@@ -10,7 +10,7 @@ from quorumsgd.data.samples import Labelled
 from quorumsgd.data.text import load_tokenizer
 from quorumsgd.models.gan import Gan
 from quorumsgd.models.hugging_face import save_outline
-from quorumsgd.plan.prepare import Plan
+from quorumsgd.plan.plan import Plan
 from quorumsgd.record.layout import CARD_FILES
 from quorumsgd.record.model_card import CODE, OUTLINE, TOKENIZER, ModelCard, Output
 from quorumsgd.record.model_code import code_root, copy_code

@@ -11,7 +11,7 @@ from quorumsgd.errors import InputError
 from quorumsgd.hardware.devices import choose_device
 from quorumsgd.plan.chosen_plugin import choose
 from quorumsgd.plan.identity import audit_kind, contents, portable, text_of
-from quorumsgd.plan.prepare import Plan
+from quorumsgd.plan.plan import Plan
 from quorumsgd.plan.recipe import schedule_of
 from quorumsgd.record import migrations
 from quorumsgd.record.checkpoint import Checkpoint

@@ -11,7 +11,7 @@ from quorumsgd.hardware.devices import choose_device, torch_threads
 from quorumsgd.hardware.gpus import first_line, start_device, torch_settings
 from quorumsgd.plan.auditing import check_one_kind_of_gpu
 from quorumsgd.plan.batching import check_batched
-from quorumsgd.plan.prepare import Plan
+from quorumsgd.plan.plan import Plan
 from quorumsgd.system.processes import in_child
 
 
