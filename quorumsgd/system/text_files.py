@@ -1,32 +1,48 @@
 """A text file as editors and spreadsheets save it."""
 
-import codecs
-import io
+import logging
 import re
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from quorumsgd.errors import InputError
+from quorumsgd.errors import InputError, shown
+
+log = logging.getLogger("quorumsgd")
+
+Encoding = str | list[str] | None  # its name, or those that it may be, or None for any
+TELLING_LINES = 2000
 
 
-def read_text(path: Path, key: str) -> str:
-    """Read UTF-8, UTF-16 or Windows-1252, with any kind of line end. `key` is what has named the file."""
-    return "".join(text_blocks(path, key, -1))
+def read_text(path: Path, key: str, encoding: Encoding = None) -> str:
+    """`key` is what has named the file. Lines end in a line feed."""
+    return "".join(text_blocks(path, key, -1, encoding))
 
 
-def text_blocks(path: Path, key: str, size: int) -> Iterator[str]:
-    """Yield the text in whole lines, about `size` bytes at a time, or with -1 all at once."""
+def text_lines(path: Path, key: str, encoding: Encoding = None) -> Iterator[str]:
+    for block in text_blocks(path, key, 1 << 20, encoding):
+        yield from block.removesuffix("\n").split("\n")
+
+
+def text_blocks(path: Path, key: str, size: int, encoding: Encoding = None) -> Iterator[str]:
+    """Yield the text in whole lines, about `size` characters at a time, or with -1 all at once."""
+    name, lines_before = "", 0
     try:
-        with path.open("rb") as file:
-            is_wide = size > 0 and file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            source: IO[Any] = io.TextIOWrapper(file, "utf-16") if is_wide else file
-            while block := source.read(size) + source.readline():
-                yield _decoded(block)
+        name = encoding if isinstance(encoding, str) else _detected(path, key, encoding)
+        with path.open(encoding=name, errors="surrogateescape") as file:
+            while block := file.read(size) + file.readline():
+                if flaw := (not block.isascii() or "\0" in block) and re.search("[\0\udc80-\udcff]", block):
+                    line = lines_before + block.count("\n", 0, flaw.start()) + 1
+                    raise InputError(f"{key}: line {line} of {path} is no text in {name}. {_advice(key)}")
+                lines_before += block.count("\n")
+                yield block.replace("\ufeff", "")
     except OSError as error:
         raise InputError(f"{key}: cannot read {path}: {error.strerror}. Mend the path.") from None
     except UnicodeError:
-        raise InputError(f"{key}: {path} is not a text file. Save it as plain text in UTF-8.") from None
+        raise InputError(f"{key}: {path} is no text in {name}. {_advice(key)}") from None
+    except LookupError:
+        raise InputError(f"{key}: there is no encoding {shown(encoding)}. Name one such as utf-8 or cp1251.") from None
 
 
 def for_spreadsheet(entry: Any) -> Any:
@@ -37,10 +53,26 @@ def for_spreadsheet(entry: Any) -> Any:
     return f"'{entry}" if entry.lstrip().startswith(("=", "+", "-", "@")) else entry
 
 
-def _decoded(content: bytes | str) -> str:
-    from bs4 import UnicodeDammit
+def _detected(path: Path, key: str, candidates: list[str] | None) -> str:
+    if not path.is_file():  # a pipe can be read only once
+        return "utf-8"
+    with path.open("rb") as file:
+        sample = b"".join(islice((line for line in file if not line.isascii()), TELLING_LINES))
+    sound = sample.decode(errors="ignore")
+    if len(sample) - len(sound.encode()) <= len(sound) - len(sound.encode("ascii", "ignore")):
+        return "utf-8"  # and if a few bytes are broken, a detector would garble all the rest
+    import chardet
 
-    decoded = UnicodeDammit(content, user_encodings=["utf-8", "cp1252"])  # type: ignore[arg-type]  # it keeps a str
-    if decoded.contains_replacement_characters or "\0" in (text := decoded.unicode_markup or ""):
-        raise UnicodeError
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "")
+    name = chardet.detect(sample, encoding_era=chardet.EncodingEra.MODERN_WEB, include_encodings=candidates)["encoding"]
+    if name is None:
+        raise InputError(f"{key}: {path} is not a text file. Save it as plain text in UTF-8.")
+    if not name.lower().startswith("utf"):
+        example = re.search(r"\w{0,20}[^\0-\x7f]\w{0,20}", sample.decode(name, "replace"))
+        log.warning(
+            f"{path} is not in UTF-8, and is read as {name}, as in {shown(example and example[0])}. {_advice(key)}"
+        )
+    return name
+
+
+def _advice(key: str) -> str:
+    return "If that is wrong, " + ("set data.encoding, or " * (key == "data")) + "save it as plain text in UTF-8."
