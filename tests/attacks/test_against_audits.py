@@ -87,7 +87,7 @@ def test_tie_aims_at_the_output_weights_of_similar_classes(groups, aim):
     facts = ModelFacts({"hidden": (2, 1), "out": (3, 2), "bias": (3,)}, float, None, np.arange(0), 1, 0)
     known = replace(setting(), model=facts, data=replace(setting().data, classes=3))
     parameters = torch.cat([torch.ones(2), weights.flatten(), torch.ones(3)])
-    view = View(known, 0, 1, torch.zeros(11), model={"parameters": parameters})
+    view = View(known, 0, 1, torch.zeros(11), torch.zeros(3, 11), model={"parameters": parameters})
     assert attack("tie", groups=groups).aim(view).tolist() == [0, 0, *sum(aim, []), 0, 0, 0]
 
 

@@ -182,7 +182,7 @@ def private(rank):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"data": private}, "each worker has its own data.\n.* balance_classes"),
+        ({"data": private}, "each worker has its own data.\n.* by a vote"),
         ({"data": unseeded}, "gives other samples each time"),
         ({"model": {"name": Noisy, "source": "calls"}}, "model .* does not follow from the weights"),
         ({"model": {"name": Noisy, "source": "python"}}, "model .* does not follow from the weights"),
