@@ -32,7 +32,7 @@ class Reputation(Rule):
     step, and in `quorumsgd.aggregate`, the rule is `arc+caf`. With f = 0 it is the mean.
 
     It has no proof of robustness. Its output is never longer than the longest honest row, but an attacker that knows
-    these tests can pass them: see `pair` in [the results](results.md#attacks-on-the-default).
+    these tests can pass them: see `pair` in [the results](results.md#attacks-on-scaled_caf).
 
     Cost: that of `arc+caf`, and 2,048 columns of state for each worker.
     Source: this project.
