@@ -229,7 +229,7 @@ def test_a_codec_that_cannot_measure_a_gap_is_refused_only_under_an_audit():
         prepare(load_config(job | {"audit": 1}))
 
 
-def test_with_such_a_codec_the_default_rule_filters_and_says_why(caplog):
+def test_with_such_a_codec_the_default_is_a_vote_and_says_why(caplog):
     caplog.set_level(logging.INFO, "quorumsgd")
     result = run({"compress": Halves, "workers": 5, "f": 1, "steps": 1, "transport": "inprocess"})
-    assert result["defence"] == "rule" and "without `shortest_change`" in caplog.text
+    assert result["defence"] == "voted" and "without `shortest_change`" in caplog.text

@@ -24,7 +24,8 @@ vary:
      optimal_alie, mimic, min_max, min_sum, fang, label_flip, backdoor, {name: backdoor, trigger: checker},
      {name: backdoor, trigger: blend}, shift, optimal_shift, slow_flip, pair, spread, edge,
      {name: edge, goal: decay}, {name: edge, goal: backdoor}, cheat, dba, neurotoxin, poisonedfl,
-     pixel_backdoor, {name: tie, groups: [[0, 2, 4, 6], [5, 7, 9]]}, {name: within_tolerance, goal: pixel_backdoor},
-     {name: rare_lies, goal: backdoor}, {name: rare_lies, goal: backdoor, period: 1, start: 285, stop: 289},
+     sway, pixel_backdoor, {name: tie, groups: [[0, 2, 4, 6], [5, 7, 9]]},
+     {name: within_tolerance, goal: pixel_backdoor}, {name: rare_lies, goal: backdoor},
+     {name: rare_lies, goal: backdoor, period: 1, start: 285, stop: 289},
      {name: rare_lies, goal: backdoor, period: 1, final_steps: 15, spared_steps: 10}]
   seed: [1, 2, 3]
