@@ -13,7 +13,7 @@ from typing import Any
 from blake3 import blake3
 
 from quorumsgd.bench.imports import imported_files
-from quorumsgd.bench.record import VERIFIED
+from quorumsgd.bench.record import VERIFIED, VOTED
 from quorumsgd.bench.sources import stamp_of
 from quorumsgd.config.load import config_data, load_config
 from quorumsgd.config.schema import Config
@@ -50,8 +50,9 @@ def cell_folder(plan: Plan, out: Path) -> str:
 
 
 def rule_name(plan: Plan) -> str:
-    """The verified mean must not pass for the average, which is its rule."""
-    return VERIFIED if defence_name(plan.config, plan.chain) == VERIFIED else plan.chain.name
+    """The verified mean must not pass for the average, which is its rule, nor the vote for the guarded model."""
+    defence = defence_name(plan.config, plan.chain)
+    return defence if defence in (VERIFIED, VOTED) else plan.chain.name
 
 
 def source_stamps(config: Config) -> dict[str, int]:

@@ -14,7 +14,7 @@ from quorumsgd.system.files import strict_json, write_text
 
 FORMAT = 1
 MANIFEST, FAILURE = "grid.json", "failure.txt"
-VERIFIED = "verified"  # a summary's `defence`
+VERIFIED, VOTED = "verified", "voted"  # a summary's `defence`
 STATUSES = ("finished", "diverged", "failed", "infeasible", "missing")
 
 

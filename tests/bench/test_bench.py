@@ -267,15 +267,15 @@ def test_the_ready_made_grids_name_only_what_exists(name):
         assert gradient | {"label_flip"} <= {label.partition("(")[0] for label in grid.axes["attack"]}
 
 
-def test_the_verified_mean_passes_neither_for_the_average_nor_for_the_rule_without_audits(commands, tmp_path):
-    cases = {"default": {}, "private": {"audit": False}, "plain": {"rule": "average"}}
+def test_the_default_defences_do_not_pass_for_the_rules_in_them(commands, tmp_path):
+    cases = {"default": {}, "private": {"audit": False}, "plain": {"rule": "average"}, "named": {"rule": "guarded"}}
     bench(commands, base=BASE, cases=cases, vary={"attack": ["none", "reverse"]}).succeeds()
-    rows = results(tmp_path / "out")
-    names = [row["folder"].removeprefix("cells/").partition("-")[0] for row in rows]
-    assert names == ["verified"] * 2 + ["scaled_caf"] * 2 + ["average"] * 2
-    assert [row["defence"] for row in rows] == ["verified"] * 2 + ["rule"] * 4
+    rows, names = results(tmp_path / "out"), ["verified", "voted", "average", "guarded"]
+    assert [row["folder"].removeprefix("cells/").partition("-")[0] for row in rows[::2]] == names
+    assert [row["defence"] for row in rows] == ["verified"] * 2 + ["voted"] * 2 + ["rule"] * 4
+    assert [row["chosen_model"] for row in rows[::2]] == ["", "guarded", "", ""]  # since no site gains
     assert rows[0]["model_sha256"] == rows[1]["model_sha256"]
-    assert Results(Manifest.read(tmp_path / "out"), tmp_path / "out").rules == ["verified", "scaled_caf", "average"]
+    assert Results(Manifest.read(tmp_path / "out"), tmp_path / "out").rules == names
 
 
 def test_an_audited_cell_of_the_first_release_keeps_its_name(tmp_path):

@@ -147,7 +147,8 @@ class Results:
             ]
             for run in self.runs
         ]
-        return Table([*self.manifest.axes, "accuracy", "status", *["chosen"] * tuned, *names, "folder", "detail"], rows)
+        names = ["chosen"] * tuned + ["chosen_model" if name == "chosen" else name for name in names]
+        return Table([*self.manifest.axes, "accuracy", "status", *names, "folder", "detail"], rows)
 
     def _run(self, cell: Cell, folder: Path) -> Run:
         tuning = {key: cell.point[key] for key in self.manifest.tuned}
