@@ -126,8 +126,8 @@ def test_bad_input_is_one_message_and_exit_status_2(commands, tmp_path, argument
 
 
 def test_check_and_list_print_what_a_program_can_read(commands):
-    checked = commands.start("check", "--set", "f=1", "--set", "audit=false").succeeds()
-    assert yaml.safe_load(checked.output)["rule"]["name"] == "scaled_caf"
+    voted = yaml.safe_load(commands.start("check", "--set", "f=1", "--set", "audit=false").succeeds().output)
+    assert (voted["rule"], voted["audit"]) == ("auto", False)
     verified = yaml.safe_load(commands.start("check", "--set", "f=1").succeeds().output)
     assert (verified["rule"], verified["audit"]["replies"]) == ("auto", 1)
     for kind, name in (
