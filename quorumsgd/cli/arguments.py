@@ -95,6 +95,7 @@ def _add_predict(predict: argparse.ArgumentParser) -> None:
     add("--keep", action="append", default=[], metavar="COLUMN", help="copy a column, such as an id; may be repeated")
     add("--missing", choices=["refuse", "skip", "mean"], help="for a row with an empty cell (default: as in training)")
     add("--decimal", choices=[".", ","], metavar="MARK", help="'.' or ',', where the table's cells leave that open")
+    add("--encoding", metavar="NAME", help="the file's, such as cp1251 (default: UTF-8, the training's, or detected)")
     add("--model", metavar="FILE.py:NAME", help="builds the network, in place of the run's own code")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="default: a GPU if there is one")
 

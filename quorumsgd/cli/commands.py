@@ -119,7 +119,7 @@ def predict_command(arguments: Namespace) -> None:
 
     check_out(arguments.out, arguments.samples)
     model = load(arguments.folder, best=arguments.best, model=arguments.model).to(choose_device(arguments.device))
-    reading = Reading(arguments.missing, arguments.decimal, arguments.keep)
+    reading = Reading(arguments.missing, arguments.decimal, arguments.keep, arguments.encoding)
     count = write_predictions(model, arguments.samples, reading, arguments.out)
     if arguments.out is not None:
         logging.getLogger("quorumsgd").info(f"wrote {count:,} prediction{'s' * (count > 1)} to {arguments.out}.")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from quorumsgd.data.table_values import Flags
+from quorumsgd.system.text_files import Encoding
 
 MissingCells = Literal["refuse", "skip", "mean"]
 
@@ -18,6 +19,12 @@ class Reading:
     missing: MissingCells | None = None
     decimal: str | None = None
     keep: Sequence[str] = ()  # columns to copy to the output
+    encoding: str | None = None
+
+    def encoding_after(self, training: Mapping[str, Any]) -> Encoding:
+        """The training's encoding is only one to try, since a new file may well be in UTF-8."""
+        known: Encoding = training.get("encoding")
+        return self.encoding or ([known] if isinstance(known, str) else known)
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,7 @@ class Part:
     size: int
     beside: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # columns that identify the samples
     is_skipped: Flags | None = None
+    word_places: Sequence[Sequence[int]] = ()  # of each word's first token, in texts to be tagged
 
 
 def as_path(source: Any) -> Path | None:

@@ -1,8 +1,10 @@
 """A text file as editors and spreadsheets save it."""
 
+import codecs
 import logging
 import re
 from collections.abc import Iterator
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,8 +13,11 @@ from quorumsgd.errors import InputError, shown
 
 log = logging.getLogger("quorumsgd")
 
-Encoding = str | list[str] | None  # its name, or those that it may be, or None for any
+Encoding = str | list[str] | None  # its name, or those to try after Unicode's, or None to detect it
+UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-32")
 TELLING_LINES = 2000
+
+_warn_once = cache(log.warning)  # a file may be read in several passes
 
 
 def read_text(path: Path, key: str, encoding: Encoding = None) -> str:
@@ -29,18 +34,20 @@ def text_blocks(path: Path, key: str, size: int, encoding: Encoding = None) -> I
     """Yield the text in whole lines, about `size` characters at a time, or with -1 all at once."""
     name, lines_before = "", 0
     try:
-        name = encoding if isinstance(encoding, str) else _detected(path, key, encoding)
+        name = encoding if isinstance(encoding, str) else _detected(path, key, encoding or [])
         with path.open(encoding=name, errors="surrogateescape") as file:
             while block := file.read(size) + file.readline():
                 if flaw := (not block.isascii() or "\0" in block) and re.search("[\0\udc80-\udcff]", block):
                     line = lines_before + block.count("\n", 0, flaw.start()) + 1
-                    raise InputError(f"{key}: line {line} of {path} is no text in {name}. {_advice(key)}")
+                    raise InputError(
+                        f"{key}: line {line} of {path} is no text in {name}. Mend that line. Or {_advice(key)}"
+                    )
                 lines_before += block.count("\n")
                 yield block.replace("\ufeff", "")
     except OSError as error:
         raise InputError(f"{key}: cannot read {path}: {error.strerror}. Mend the path.") from None
     except UnicodeError:
-        raise InputError(f"{key}: {path} is no text in {name}. {_advice(key)}") from None
+        raise InputError(f"{key}: {path} is no text in {name}. Export it again. Or {_advice(key)}") from None
     except LookupError:
         raise InputError(f"{key}: there is no encoding {shown(encoding)}. Name one such as utf-8 or cp1251.") from None
 
@@ -53,26 +60,31 @@ def for_spreadsheet(entry: Any) -> Any:
     return f"'{entry}" if entry.lstrip().startswith(("=", "+", "-", "@")) else entry
 
 
-def _detected(path: Path, key: str, candidates: list[str] | None) -> str:
+def _detected(path: Path, key: str, candidates: list[str]) -> str:
     if not path.is_file():  # a pipe can be read only once
         return "utf-8"
     with path.open("rb") as file:
-        sample = b"".join(islice((line for line in file if not line.isascii()), TELLING_LINES))
-    sound = sample.decode(errors="ignore")
-    if len(sample) - len(sound.encode()) <= len(sound) - len(sound.encode("ascii", "ignore")):
-        return "utf-8"  # and if a few bytes are broken, a detector would garble all the rest
+        sample = b"".join(islice((line for line in file if not line.isascii() or 0 in line), TELLING_LINES))
+    text = sample.decode(errors="replace")
+    broken, foreign = text.count("\ufffd"), len(text) - len(text.encode("ascii", "ignore"))
+    if "\0" not in text and broken <= (0 if candidates else foreign / 2):
+        return "utf-8"  # and a broken line is refused, where any other encoding would garble all the rest
     import chardet
 
-    name = chardet.detect(sample, encoding_era=chardet.EncodingEra.MODERN_WEB, include_encodings=candidates)["encoding"]
+    sample = sample[: len(sample) // 4 * 4] if 0 in sample else sample  # whole characters of UTF-32
+    allowed = [*UNICODE, *(codecs.lookup(name).name for name in candidates)] if candidates else None
+    name = chardet.detect(sample, encoding_era=chardet.EncodingEra.MODERN_WEB, include_encodings=allowed)["encoding"]
     if name is None:
         raise InputError(f"{key}: {path} is not a text file. Save it as plain text in UTF-8.")
     if not name.lower().startswith("utf"):
         example = re.search(r"\w{0,20}[^\0-\x7f]\w{0,20}", sample.decode(name, "replace"))
-        log.warning(
-            f"{path} is not in UTF-8, and is read as {name}, as in {shown(example and example[0])}. {_advice(key)}"
+        _warn_once(
+            f"{path} is not in UTF-8, and is read as {name}, as in {shown(example and example[0])}. "
+            f"If that is wrong, {_advice(key)}"
         )
     return name
 
 
 def _advice(key: str) -> str:
-    return "If that is wrong, " + ("set data.encoding, or " * (key == "data")) + "save it as plain text in UTF-8."
+    option = "set data.encoding (in predict, --encoding) to the file's, or " if key == "data" else ""
+    return f"{option}save the file in UTF-8."
