@@ -15,9 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quorumsgd.data.cells import Column, folded, is_number, number
+from quorumsgd.data.table_blanks import BLANKS, TABS, with_single_tabs
+from quorumsgd.data.table_json import JSON, frame_of_json
 from quorumsgd.data.table_start import TableStart, position_of, table_start
 from quorumsgd.errors import InputError, cause, needs_extra, shown, suggest
-from quorumsgd.system.text_files import read_text
+from quorumsgd.system.text_files import Encoding, read_text
 
 PARQUET = (".parquet", ".pq")
 
@@ -32,7 +34,7 @@ class Typing(NamedTuple):
 @dataclass(frozen=True)
 class Sheet:
     path: Path | str
-    delimiter: str  # empty for Parquet and for a DataFrame
+    delimiter: str  # empty for Parquet, JSON and a DataFrame
     header: list[str]
     columns: list[Column]
     lines: NDArray[np.intp]  # of the rows
@@ -83,8 +85,13 @@ class Sheet:
         return indices
 
 
-def read_sheet(path: Path, label: str, has_header: bool | None) -> Sheet:
-    sheet = _parquet(path) if path.suffix.lower() in PARQUET else _delimited(path, label, has_header)
+def read_sheet(path: Path, label: str, has_header: bool | None, encoding: Encoding, named_index: bool) -> Sheet:
+    if path.suffix.lower() in PARQUET:
+        sheet = _parquet(path, named_index)
+    elif path.suffix.lower() in JSON:
+        sheet = sheet_of_frame(frame_of_json(path, encoding), path)
+    else:
+        sheet = _delimited(path, label, has_header, encoding)
     if not len(sheet.lines):
         raise InputError(f"data: {path} has a header and no rows. Add some.")
     return sheet
@@ -111,8 +118,16 @@ def sheet_of_frame(frame: Any, source: Path | str, first: int = 1) -> Sheet:
     return Sheet(source, "", list(map(str, frame.columns)), _columns(frame), first + np.arange(len(frame)))
 
 
-def _delimited(path: Path, label: str, has_header: bool | None) -> Sheet:
-    lines = lines_of(read_text(path, "data"))
+def with_named_index(frame: Any) -> Any:
+    """Make a column of each level of the index that has a name, as `to_csv` does, unless there is such a column."""
+    headings = {folded(str(name)) for name in frame.columns}
+    names = [None if name is None else folded(str(name)) for name in frame.index.names]
+    levels = [level for level, name in enumerate(names) if name and name not in headings]
+    return frame.reset_index(levels, allow_duplicates=True) if levels else frame
+
+
+def _delimited(path: Path, label: str, has_header: bool | None, encoding: Encoding) -> Sheet:
+    lines = lines_of(read_text(path, "data", encoding))
     start = table_start(lines, path, label, has_header)
     sheet = sheet_of_lines(lines[start.line - 1 :], start.line, start, path)
     if start.has_header and has_header is None:
@@ -134,6 +149,8 @@ def _cells(
     import pandas
 
     delimiter, width = start.delimiter, len(start.header)
+    if delimiter in (BLANKS, TABS):
+        lines, delimiter = with_single_tabs(lines, first, delimiter, start.header, path), "\t"
     body = [line.rstrip(delimiter + " ") for line in lines]
     options: dict[str, Any] = {"dtype": object, "na_filter": False}
     if typing is not None:
@@ -187,12 +204,20 @@ def _unclosed(path: Path, line: int) -> InputError:
 def _check_is_header(sheet: Sheet, label: str, line: int) -> None:
     """A row of numbers that holds the label's name may be a sample of the class with that name."""
     index = sheet.index(label)
-    others = [heading for place, heading in enumerate(sheet.header) if place != index]
-    if not is_number(label) and any(map(is_number, others)) and sheet.header[index] in sheet.columns[index]:
+    others = {place: heading for place, heading in enumerate(sheet.header) if place != index}
+    if is_number(label) or not any(map(is_number, others.values())) or sheet.header[index] not in sheet.columns[index]:
+        return
+    counts_columns = list(others.values()) == list(map(str, range(len(others))))
+    if not counts_columns and all(_form(others[place]) in map(_form, sheet.columns[place]) for place in others):
         raise InputError(
             f"data: line {line} of {sheet.path} looks like a sample, not a header, since {shown(label)} is also a "
             f"value of its column.\nSet data.header to false and data.label to {index}, or data.header to true."
         )
+
+
+def _form(cell: str) -> str:
+    """Tell words from numbers, and a heading such as 2019 from values such as 7 or 1250.5."""
+    return re.sub(r"\d", "9", re.sub(r"[.,]\d*", ".", cell.strip())) if is_number(cell) else "word"
 
 
 @contextmanager
@@ -206,9 +231,9 @@ def reading_parquet(path: Path) -> Iterator[None]:
         raise InputError(f"data: cannot read {path}: {problem}. Name a Parquet file.") from None
 
 
-def _parquet(path: Path) -> Sheet:
+def _parquet(path: Path, named_index: bool) -> Sheet:
     import pandas
 
     with reading_parquet(path):
         frame = pandas.read_parquet(path, use_threads=False)
-    return sheet_of_frame(frame, path)
+    return sheet_of_frame(with_named_index(frame) if named_index else frame, path)

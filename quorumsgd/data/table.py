@@ -9,6 +9,7 @@ from quorumsgd.data.table_reader import TableReader, samples_of
 from quorumsgd.data.table_values import Missing
 from quorumsgd.registry import DATASETS
 from quorumsgd.registry.options import Count
+from quorumsgd.system.text_files import Encoding
 
 Names = list[str] | str | None
 
@@ -30,6 +31,8 @@ def table(
     categorical: Names = None,
     standardise_targets: bool = False,
     keep_index: bool = False,
+    named_index: bool = True,
+    encoding: Encoding = None,
 ) -> Data | Sites:
     """Your table, with the targets in the column `label`. Every other column is a feature, unless in `ignore`."""
     reader = TableReader(
@@ -44,6 +47,8 @@ def table(
         standardise_targets=standardise_targets,
         classes=classes,
         regression=regression,
+        encoding=encoding,
+        named_index=named_index,
     )
     if is_private(path, private, test):
         return TableSites(path, test, test_fraction, regression, reader)

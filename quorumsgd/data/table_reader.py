@@ -11,6 +11,7 @@ from quorumsgd.data.samples import ArraySamples, Indices
 from quorumsgd.data.sheet import Sheet, read_sheet
 from quorumsgd.data.table_values import Label, Layout, Missing, Table, scaled
 from quorumsgd.errors import InputError
+from quorumsgd.system.text_files import Encoding
 
 PANDAS_INDEX = "unnamed: 0"  # what pandas calls its own row numbers once it has read them back
 
@@ -28,9 +29,11 @@ class TableReader:
     standardise_targets: bool
     classes: int | None
     regression: bool
+    encoding: Encoding
+    named_index: bool
 
     def sheet(self, path: Path) -> Sheet:
-        return read_sheet(path, self.label, self.header)
+        return read_sheet(path, self.label, self.header, self.encoding, self.named_index)
 
     def own_layout(self, sheet: Sheet) -> Layout:
         features = _features(sheet, [self.label, *self.ignore], self.keep_index)

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from quorumsgd.data.cells import MISSING, folded, is_number
+from quorumsgd.data.table_blanks import BLANKS, TABS, cells_between, kind_of_blanks
 from quorumsgd.errors import InputError, shown, suggest
 
-DELIMITERS = "\t;|,"  # a tie goes to the first, since a comma may be a decimal mark
+DELIMITERS = ";|,"  # a tie goes to blanks and then to the first, since a comma may be a decimal mark
 MOST_TITLE_ROWS = 50
 
 
@@ -19,6 +20,7 @@ class Row(NamedTuple):
     line: int
     delimiter: str
     cells: list[str]
+    is_title: bool = False  # as far as its number of words tells, in a table between blanks
 
     @property
     def width(self) -> int:
@@ -46,9 +48,12 @@ def table_start(lines: list[str], path: Path, label: str, has_header: bool | Non
     tops = _tops(lines, path)
     named = [row for top in tops for row in top if row.holds(label)]
     if named and has_header is not False and not is_number(label):
-        header = max(named, key=lambda row: (sum(map(bool, row.cells)), -row.line, row.delimiter))
+        header = max(named, key=_likeness_to_header)
         return TableStart(header.line, header.delimiter, header.cells, True)
     first, *rest = rows = _widest_table(tops)
+    titles = [row for row in tops[0] if row.is_title]
+    if has_header and first.delimiter == BLANKS and titles and any(map(is_number, first.cells)):
+        first = titles[-1]  # a header of another width is refused, and no sample takes its place
     width = max(row.width for row in rows)
     is_position = position_of(label, width) is not None
     if has_header is None:
@@ -69,7 +74,10 @@ def start_at_names(lines: list[str], path: Path, names: list[str]) -> TableStart
     def held(row: Row) -> int:
         return len(wanted.intersection(map(folded, row.cells)))
 
-    header = max((row for top in tops for row in top), key=lambda row: (held(row), -row.line))
+    header = max(
+        (row for top in tops for row in top),
+        key=lambda row: (held(row), row.delimiter != BLANKS, not row.is_title, -row.line),
+    )
     header = header if held(header) else _widest_table(tops)[0]
     return TableStart(header.line, header.delimiter, header.cells, True)
 
@@ -90,10 +98,18 @@ def start_of_numbered(lines: list[str], path: Path, label: str, has_header: bool
 
 
 def _tops(lines: list[str], path: Path) -> list[list[Row]]:
-    tops = [_top(lines, delimiter) for delimiter in DELIMITERS]
+    blanks = kind_of_blanks(lines)
+    tops = [_top_between(lines, blanks) if blanks in (BLANKS, TABS) else _top(lines, blanks)]
+    tops += [_top(lines, delimiter) for delimiter in DELIMITERS]
     if not any(tops):
         raise InputError(f"data: {path} is empty. Export it again.")
     return tops
+
+
+def _likeness_to_header(row: Row) -> tuple[bool, bool, int, int, str]:
+    """Any sentence has blanks, so they count least. The first cell does not count, since an index has no heading."""
+    is_delimited = row.delimiter != BLANKS and row.width > 1
+    return is_delimited, not row.is_title, sum(map(bool, row.cells[1:])), -row.line, row.delimiter
 
 
 def _counts_columns(row: Row) -> bool:
@@ -114,6 +130,32 @@ def _top(lines: list[str], delimiter: str) -> list[Row]:
     return rows
 
 
+def _top_between(lines: list[str], blanks: str) -> list[Row]:
+    every = (Row(number, blanks, cells_between(line, blanks)) for number, line in enumerate(lines, 1))
+    rows = list(islice((row for row in every if any(row.cells)), MOST_TITLE_ROWS))
+    samples = [row for row in rows if not row.cells[0].startswith("#")]
+    if not samples:
+        return []
+    width = Counter(len(row.cells) for row in reversed(samples)).most_common(1)[0][0]
+    start = next(row for row in samples if len(row.cells) == width or all(map(is_number, row.cells)))
+    titles, table = rows[: rows.index(start)], rows[rows.index(start) :]
+    names = _names_above(titles[-1], table) if titles and any(map(is_number, start.cells)) else None
+    if names:
+        table.insert(0, titles.pop()._replace(cells=names))
+    return [row._replace(is_title=True) for row in titles] + table
+
+
+def _names_above(row: Row, table: list[Row]) -> list[str] | None:
+    """NumPy writes its header as a comment, and R and pandas write no heading above their row numbers."""
+    width, firsts = len(table[0].cells), [each.cells[0] for each in table]
+    if row.cells[0].startswith("#"):
+        names = row.cells[1:] if row.cells[0] == "#" and len(row.cells) > width else row.cells
+    else:
+        are_numbered = all(map(str.isdecimal, firsts)) and len(set(firsts)) == len(firsts)
+        names = ["", *row.cells] if are_numbered else []
+    return names if len(names) == width else None
+
+
 def _widest_table(tops: list[list[Row]]) -> list[Row]:
     """Return the rows from the first that is no title, under the delimiter that gives most rows one width."""
 
@@ -121,7 +163,10 @@ def _widest_table(tops: list[list[Row]]) -> list[Row]:
         widths = Counter(len(row.cells) for row in top if row.width > 1)
         return max(((count, width) for width, count in widths.items()), default=(0, 1))
 
-    top = max(tops, key=lambda top: (fit(top)[0], len(top)))
+    tables = ([row for row in top if not row.is_title] for top in tops)
+    top = max(tables, key=lambda top: (fit(top)[0], len(top)))
+    if top and top[0].delimiter == BLANKS:  # its titles are gone
+        return top
     return top[next((at for at, row in enumerate(top) if row.width > 1 and len(row.cells) >= fit(top)[1]), 0) :]
 
 

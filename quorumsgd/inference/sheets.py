@@ -9,11 +9,21 @@ import numpy as np
 from torch import Tensor
 
 from quorumsgd.data.cells import folded
-from quorumsgd.data.sheet import PARQUET, Sheet, Typing, lines_of, reading_parquet, sheet_of_frame, sheet_of_lines
+from quorumsgd.data.sheet import (
+    PARQUET,
+    Sheet,
+    Typing,
+    lines_of,
+    reading_parquet,
+    sheet_of_frame,
+    sheet_of_lines,
+    with_named_index,
+)
+from quorumsgd.data.table_json import JSON, frame_of_json
 from quorumsgd.data.table_start import TableStart, position_of, start_at_names, start_of_numbered
 from quorumsgd.errors import InputError, cause, shown
 from quorumsgd.inference.parts import as_path
-from quorumsgd.system.text_files import text_blocks
+from quorumsgd.system.text_files import Encoding, text_blocks
 
 BLOCK_BYTES, FRAME_ROWS = 1 << 21, 1 << 15
 GIVEN_ROWS = "the given rows"
@@ -28,11 +38,12 @@ class Sheets:
     words: Sequence[str]  # the columns that must stay text
     training: Mapping[str, Any]  # the options with which the training's file was read
     mark: str | None = None  # the decimal mark, once it is known
+    encoding: Encoding = None
 
     def read(self, source: Any) -> Iterator[tuple[Sheet, str]]:
         """Yield each sheet with its decimal mark."""
         path, rows = as_path(source), 0
-        is_text = path is not None and path.suffix.lower() not in PARQUET
+        is_text = path is not None and path.suffix.lower() not in (*PARQUET, *JSON)
         for sheet in self._of_text(path) if path and is_text else self._of_frames(path, source):
             self._check_columns(sheet)
             rows += len(sheet.lines)
@@ -42,7 +53,7 @@ class Sheets:
 
     def _of_text(self, path: Path) -> Iterator[Sheet]:
         start, first = None, 1
-        for text in _whole_rows(text_blocks(path, "data", BLOCK_BYTES)):
+        for text in _whole_rows(text_blocks(path, "data", BLOCK_BYTES, self.encoding)):
             lines = lines_of(text.removesuffix("\n"))
             if start is None:
                 start = self._start(lines, path)
@@ -82,9 +93,15 @@ class Sheets:
         return Typing(self.mark or ".", [at for at, name in enumerate(start.header) if folded(name) in words])
 
     def _of_frames(self, path: Path | None, source: Any) -> Iterator[Sheet]:
+        if path is None:
+            frames = _slices(_as_frame(source))
+        elif path.suffix.lower() in JSON:
+            frames = _slices(frame_of_json(path, self.encoding))
+        else:
+            frames = _parquet_frames(path)
         first = 1
-        for frame in _parquet_frames(path) if path else _slices(_as_frame(source)):
-            sheet = sheet_of_frame(frame, path or GIVEN_ROWS, first)
+        for frame in frames:
+            sheet = sheet_of_frame(with_named_index(frame), path or GIVEN_ROWS, first)
             if _has_no_names(source):
                 sheet = replace(sheet, header=self._positions(len(sheet.header), GIVEN_ROWS))
             yield sheet
@@ -129,8 +146,17 @@ def _parquet_frames(path: Path) -> Iterator[Any]:
     with reading_parquet(path):
         from pyarrow.parquet import ParquetFile
 
-        for batch in ParquetFile(path).iter_batches(FRAME_ROWS):
-            yield batch.to_pandas()
+        file, done = ParquetFile(path), 0
+        indices = (file.schema_arrow.pandas_metadata or {}).get("index_columns", [])
+        # Of evenly spaced numbers the file keeps only the ends and the step, so no batch has them.
+        ranges = [index for index in indices if isinstance(index, dict) and index["name"]]
+        for batch in file.iter_batches(FRAME_ROWS):
+            frame = batch.to_pandas()
+            for index in ranges:
+                if index["name"] not in frame:
+                    frame[index["name"]] = index["start"] + index["step"] * np.arange(done, done + len(frame))
+            done += len(frame)
+            yield frame
 
 
 def _has_no_names(source: Any) -> bool:

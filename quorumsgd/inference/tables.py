@@ -26,7 +26,8 @@ def table_parts(card: ModelCard, source: Any, reading: Reading) -> Iterator[Part
     missing = reading.missing or AS_IN_TRAINING[card.reading.get("missing", "refuse")]
     notes = _with_fill(card) if missing == "mean" else card.preprocessing
     layout = Layout(notes["features"], "", None, "refuse", notes.get("categories", {}))
-    sheets = Sheets(layout.features, [*layout.categories, *reading.keep], card.reading, reading.decimal)
+    words = [*layout.categories, *reading.keep]
+    sheets = Sheets(layout.features, words, card.reading, reading.decimal, reading.encoding_after(card.reading))
     size = max(1, min(MOST_ROWS, MOST_NUMBERS // len(notes["mean"])))
     skipped, first_gap, filled = 0, "", set[str]()
     for whole, mark in sheets.read(source):
