@@ -22,7 +22,8 @@ def tiny_imagenet(root: Path | None = None, download: bool | None = None, augmen
     names = sorted(class_list.read_text(errors="replace").split())
     if missing := sorted(set(names) - set(subfolders(train))):
         raise InputError(f"data: the class folder {train / missing[0]} is missing. Unpack the data set again.")
-    samples = (ImageFiles(listing, SHAPE) for listing in (list_images(train, names), _validation(annotations, names)))
+    training = list_images(train, names, warn=False)  # each class has a text file of boxes
+    samples = (ImageFiles(listing, SHAPE) for listing in (training, _validation(annotations, names)))
     pixels = Pixels((0.4802, 0.4481, 0.3975), (0.2764, 0.2689, 0.2816), pad=8, flip=True)
     return Data(next(samples), next(samples), len(names), notes={"classes": names}).as_images(pixels, augment)
 

@@ -8,8 +8,9 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from quorumsgd.data.image_files import SUFFIXES, images_below, pixels_of, read_image
+from quorumsgd.data.image_files import images_below, pixels_of, read_image
 from quorumsgd.data.samples import Pixels
+from quorumsgd.data.wide_pixels import Shading
 from quorumsgd.errors import InputError
 from quorumsgd.inference.arrays import ARRAY_FILES, as_array, batches, wrong_shape
 from quorumsgd.inference.parts import Part, as_path
@@ -19,16 +20,17 @@ from quorumsgd.record.model_card import ModelCard
 def image_parts(card: ModelCard, source: Any) -> Iterator[Part]:
     notes, shape = card.preprocessing, card.sizes.input_shape or ()
     pixels = Pixels(tuple(notes["mean"]), tuple(notes["std"]), notes["divide_by"])
-    pictures = _pictures(source)
+    pictures, shading = _pictures(source), Shading(notes.get("pixel_range"))
     if pictures is None:
         array = _shaped(as_array(source), shape, source)
         for rows in batches(len(array), card):
-            stored = _as_stored(array[rows], pixels.full)
+            is_wide = shading.range is not None and array.dtype != np.uint8
+            stored = shading.shades(array[rows], "that was given") if is_wide else _as_stored(array[rows], pixels.full)
             yield Part(pixels.normalise(torch.tensor(stored)), len(stored))
         return
     for rows in batches(len(pictures), card):
         some = pictures[rows]
-        images = torch.from_numpy(np.stack([_read(picture, shape) for picture in some]))
+        images = torch.from_numpy(np.stack([_read(picture, shape, shading) for picture in some]))
         shades = images * (pixels.full / 255)  # those of the digits run to 16
         yield Part(pixels.normalise(shades), len(some), {"file": [str(as_path(each) or "") for each in some]})
 
@@ -44,14 +46,14 @@ def _pictures(source: Any) -> Sequence[Any] | None:
         return None if path.suffix.lower() in ARRAY_FILES else [path]
     files = images_below(path)
     if not files:
-        raise InputError(f"{path} holds no images. Name a folder with files that end in {', '.join(SUFFIXES)}.")
+        raise InputError(f"{path} holds no images. Name a folder with files that Pillow reads, such as .png or .jpg.")
     return files
 
 
-def _read(picture: Any, shape: tuple[int, ...]) -> NDArray[np.uint8]:
+def _read(picture: Any, shape: tuple[int, ...], shading: Shading) -> NDArray[np.uint8]:
     if isinstance(picture, Image.Image):
-        return pixels_of(picture, "that was given", shape)
-    return read_image(str(as_path(picture)), shape)
+        return pixels_of(picture, "that was given", shape, shading)
+    return read_image(str(as_path(picture)), shape, shading)
 
 
 def _shaped(array: NDArray[Any], shape: tuple[int, ...], source: Any) -> NDArray[Any]:

@@ -92,6 +92,16 @@ def pooled_scale(spreads: Mapping[int, Spread], sizes: Mapping[int, int], f: int
     return Scale(float(centre + shifts[last]), float(deviations[last]), far, float(deviations[-1]))
 
 
+def pooled_extremes(claims: Sequence[Sequence[float]], f: int) -> list[float] | None:
+    """Return the least and the greatest value of all sites, as far as those are within reach of all but f sites'."""
+    if not claims:
+        return None
+    lows, highs = sorted(map(min, claims)), sorted(map(max, claims), reverse=True)
+    low, high = lows[minority(f, len(claims))], highs[minority(f, len(claims))]
+    reach = (WIDEST - 1) * (high - low or abs(high) or 1)
+    return [max(lows[0], low - reach), min(highs[0], high + reach)]
+
+
 def pooled_median(spreads: Mapping[int, Spread], sizes: Mapping[int, int], f: int, scale: Scale) -> float:
     """Estimate it from the sites' quantiles. A true median lies within one deviation of the mean."""
     told = {rank: spread for rank, spread in spreads.items() if spread.quantiles and rank not in scale.far}

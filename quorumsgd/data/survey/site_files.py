@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from quorumsgd.data.own_files import hold_out, names_rank, path_of
-from quorumsgd.data.samples import Indices, Labelled, Samples
+from quorumsgd.data.samples import Divisible, Indices, Samples
 from quorumsgd.data.survey.agreement import Agreement
 from quorumsgd.data.survey.sites import Sites
 from quorumsgd.data.survey.summary import Name, Summary
@@ -41,7 +41,7 @@ class SiteFiles(Sites, Generic[Content]):
     def _labels(self, content: Content) -> Collection[Name]: ...
 
     @abstractmethod
-    def _samples(self, content: Content, agreement: Agreement) -> Labelled: ...
+    def _samples(self, content: Content, agreement: Agreement) -> Divisible: ...
 
     def _tests_inside(self, path: Path) -> Content | None:
         """Some kinds of file can hold test samples beside those for training."""

@@ -42,6 +42,7 @@ class Summary(Strict):
     ignored: list[Word] = []  # the columns of `data.ignore` that it has
     form: Annotated[str, Field(max_length=10_000)] = ""  # of a sample, as far as all sites must share it
     shape: Annotated[list[Annotated[int, Field(ge=0, le=1 << 31)]], Field(max_length=256)] = []  # and as it may differ
+    extremes: Annotated[list[Number], Field(min_length=2, max_length=2)] | None = None  # of pixels of over 8 bits
     has_tests: bool = False
 
 
