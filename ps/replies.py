@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quorumsgd.aggregators.kernels.plain import Indices
+from quorumsgd.aggregators.kernels.plain import Floats, Indices
 from quorumsgd.aggregators.rows import Rows
 from quorumsgd.hardware.devices import copy_into
 from quorumsgd.messages import ROW, Failure, Scalar
@@ -70,6 +70,9 @@ class Gathered:
         given = (values.get(name) for values in self.values.values())
         numbers = [number for number in given if isinstance(number, int | float)]
         return float(statistics.median(numbers)) if numbers else math.nan
+
+    def numbers(self, name: str) -> Floats:
+        return np.array([self.values[rank][name] for rank in sorted(self.values)], np.float64)
 
     def median_tensors(self) -> dict[str, Tensor]:
         return {name: self.rows(name).median() for name in self.form.beside}

@@ -19,6 +19,7 @@ POLL = "poll"
 SOONEST_BUSY = 0.05  # seconds after a request. No sound worker says it sooner, so none can keep a server polling
 ROW = "row"  # the tensor of a reply that rules and attacks work on, and the usual name of its one segment
 SHARD = "shard"  # a value of a request for another shard than the worker's own
+LABELS = "labels"  # a value of a reply: how many labels its gradient is the mean over, and so what it weighs
 SAMPLES = "samples"  # a value of a reply under `weigh_sites: size`: how many its worker trains on
 CUT_SHORT = "cut_short"  # a value of a reply whose worker has run out of time: how many local steps it made
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from quorumsgd.link.base import Gap, Link
-from quorumsgd.messages import ROW
+from quorumsgd.messages import LABELS, ROW
 from quorumsgd.ps.replies import Gathered
 from quorumsgd.task import Result, Task
 
@@ -51,6 +51,8 @@ class Claims:
                     norms = rows.norms()
                 else:
                     norms = np.sqrt(rows.distances_and_dots(before.to(matrix))[0])
+                if name == ROW and LABELS in gathered.form.numbers:  # it moves the model by its length times its weight
+                    norms = norms * gathered.numbers(LABELS)
                 for shard, norm in zip(ranks, norms.tolist(), strict=True):
                     lengths[shard][name] = norm
         return lengths

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
+
+from quorumsgd.data.samples import IGNORED
 
 
 class Sizes(NamedTuple):
@@ -21,15 +24,18 @@ class Sizes(NamedTuple):
 class Calling:
     spreads: bool = True  # whether a list or mapping of inputs is the model's arguments, and not its one argument
     targets_as: str | None = None  # the name under which a model that computes its own loss takes the targets
-    shifts_itself: bool = False  # a causal model of Hugging Face takes its inputs as its labels
+    shifts_itself: bool = False  # a causal model of Hugging Face takes each label at the place of its own token
+    has_cache: bool = False  # whether it takes `use_cache`, which serves only to generate text
     whole_outputs: bool = False  # whether the loss gets all that the model returns, and not just the logits
     real_targets: bool = False  # whether the loss takes them in the outputs' dtype
     column_targets: bool = False  # and a single one as a column, since it would otherwise broadcast
     flattens: bool = False  # whether outputs have their classes last, and the loss wants them on axis 1
 
     def outputs(self, model: Callable[..., Any], inputs: Any, targets: Any) -> Any:
-        labels = inputs if self.shifts_itself else targets
-        named = {self.targets_as: labels} if self.targets_as else {}
+        named: dict[str, Any] = {"use_cache": False} if self.has_cache else {}
+        if self.targets_as:
+            labels = functional.pad(targets[:, :-1], (1, 0), value=IGNORED) if self.shifts_itself else targets
+            named[self.targets_as] = labels
         if isinstance(inputs, Mapping):
             outputs = model(**inputs, **named) if self.spreads else model({**inputs, **named})
         elif self.spreads and isinstance(inputs, list | tuple) and not isinstance(inputs, PackedSequence):

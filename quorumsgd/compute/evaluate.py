@@ -97,6 +97,6 @@ def _judged(learner: Learner, batches: Iterable[Batch]) -> Iterator[tuple[Tensor
             aligned = scoring.aligned(predictions_of(outputs), targets)
             right, counted = (scoring.is_right(aligned) & aligned.counted).sum(), aligned.counted.sum()
             if isinstance(scoring, Classes):  # its loss is a mean over the labels, and NaN if there is none
-                weight = scoring.total_weight(aligned)
+                weight = scoring.total_weight(targets)
                 loss = loss.where(weight > 0, 0)
         yield torch.stack([loss * weight, weight, right, counted]), Judged(outputs, targets, aligned)

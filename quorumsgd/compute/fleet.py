@@ -10,7 +10,7 @@ from torch import Tensor
 from quorumsgd.compute.batched import as_matrix, stacked_buffers
 from quorumsgd.compute.learner import Gradient, Learner, flat
 from quorumsgd.compute.optimizer import FlatOptimizer
-from quorumsgd.compute.shard_gradients import ShardGradients
+from quorumsgd.compute.shard_gradients import Computed, ShardGradients
 from quorumsgd.data.shard import Shard
 from quorumsgd.hardware.devices import move
 from quorumsgd.messages import Tensors
@@ -74,8 +74,8 @@ class Fleet:
         """Also for absent workers, since the number of rows could change the rounding."""
         shards = [shard.at(self.step) for shard in self._shards]
         buffers = stacked_buffers(self.learner, len(shards))
-        rows, losses, finite = self._gradients(shards, number, self._parameters(model), buffers)
-        return self._block(model, range(len(shards)), rows, losses, buffers, finite)
+        computed = self._gradients(shards, number, self._parameters(model), buffers)
+        return self._block(model, range(len(shards)), computed, buffers)
 
     def _all_changes(
         self, task: Task, numbers: range, proximal: float, new_optimizer: Callable[[Learner], FlatOptimizer]
@@ -88,30 +88,25 @@ class Fleet:
             stack.data = torch.stack([own] * len(ranks))
         start, optimizer, losses = flat(starts, learner.dtype), new_optimizer(self._stacked), [0.0] * len(ranks)
         for number in numbers:
-            rows, latest, _ = self._gradients(shards, number, parameters, buffers)
+            rows, latest, *_ = self._gradients(shards, number, parameters, buffers)
             if proximal:
                 rows.add_(as_matrix(parameters, learner.dtype).sub_(start), alpha=proximal)
             optimizer.apply_parts(rows.split(sizes, dim=1), self.step)
             losses = [total + loss / len(numbers) for total, loss in zip(losses, latest, strict=True)]
         changes = as_matrix(parameters, learner.dtype).neg_().add_(start)
-        return self._block(model, ranks, changes, losses, buffers, changes.sum(dim=1).isfinite().tolist())
+        return self._block(model, ranks, Computed(changes, losses, changes.sum(dim=1).isfinite().tolist()), buffers)
 
     def _parameters(self, model: Tensors) -> list[Tensor]:
         own = self.learner.parameters
         parts = move(model["parameters"], self.learner.device).split_with_sizes([each.numel() for each in own])
         return [part.view_as(each).type_as(each) for part, each in zip(parts, own, strict=True)]
 
-    def _block(
-        self,
-        model: Tensors,
-        ranks: Sequence[int],
-        matrix: Tensor,
-        losses: Sequence[float],
-        buffers: Sequence[Tensor],
-        finite: Sequence[bool],
-    ) -> Block:
+    def _block(self, model: Tensors, ranks: Sequence[int], computed: Computed, buffers: Sequence[Tensor]) -> Block:
+        matrix, finite = computed.rows, [is_finite or None for is_finite in computed.finite]
         beside = [{"buffers": row} for row in as_matrix(buffers, matrix.dtype)] if buffers else [{}] * len(ranks)
-        results = map(Gradient, matrix.unbind(), losses, beside, [is_finite or None for is_finite in finite])
+        results = map(
+            Gradient, matrix.unbind(), computed.losses, beside, finite, computed.labels or [None] * len(ranks)
+        )
         return Block(model["parameters"], matrix, dict(zip(ranks, results, strict=True)), matrix._version)
 
     @cached_property

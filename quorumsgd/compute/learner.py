@@ -31,6 +31,7 @@ class Gradient(NamedTuple):
     loss: float
     buffers: Tensors
     finite: bool | None = None  # whether the row is, if that is known without another look
+    labels: float | None = None  # that the loss is the mean over, if their number may differ between batches
 
     def result(self, buffers: bool = True) -> Result:
         tensors = {ROW: self.row, **(self.buffers if buffers else {})}
@@ -50,6 +51,7 @@ class Learner:
     calling: Calling = Calling()
     sizes: Sizes = Sizes()
     scoring: Scoring | None = None
+    counts_labels: bool = False  # whether its loss is a mean over labels, whose number may differ between batches
     draws_in_evaluation: bool = False
     rebuild: Callable[[], nn.Module] | None = None  # without it, a copy is a deep one
     _checked: dict[str, tuple[int, int]] = field(default_factory=dict, init=False)  # each constant's id and version
@@ -122,7 +124,7 @@ class Learner:
         self.load({"parameters": flat(self.parameters, self.dtype).sub_(change)})
 
     def gradient(self, batches: Sequence[Batch], seed: int, log_prior: Tensor | None = None) -> tuple[Tensor, float]:
-        """Return the gradient of the mean loss over equal batches, and that loss. Dropout depends on the seed alone."""
+        """Return the gradient of the loss that the batches have as one, and that loss. Dropout depends on the seed."""
         if self.precision != "float16":
             return self._gradient(batches, seed, log_prior, 1.0)
         buffers = self.buffers()
@@ -148,6 +150,19 @@ class Learner:
         """Then the mean loss is 0 / 0, and there is nothing to learn."""
         return isinstance(self.scoring, Classes) and self.scoring.has_no_label(targets)
 
+    def labels_in(self, targets: Any) -> float | None:
+        """Return their number, or under class weights their weight, if batches may differ in that."""
+        if self.counts_labels and isinstance(self.scoring, Classes):
+            return float(self.scoring.total_weight(targets))
+        return None
+
+    def _relative_weights(self, batches: Sequence[Batch]) -> list[float]:
+        """Their mean is 1."""
+        counts = [self.labels_in(batch.targets) or 0.0 for batch in batches] if len(batches) > 1 else []
+        if len(set(counts)) < 2:
+            return [1.0] * len(batches)
+        return [count * len(counts) / sum(counts) for count in counts]
+
     def _gradient(
         self, batches: Sequence[Batch], seed: int, log_prior: Tensor | None, scale: float
     ) -> tuple[Tensor, float]:
@@ -155,14 +170,16 @@ class Learner:
         total, mean_loss = None, 0.0
         narrow = self.precision != "float32"
         with global_stream(seed, self.device), torch.enable_grad():
-            for batch in batches:
+            for batch, weight in zip(batches, self._relative_weights(batches), strict=True):
                 with torch.autocast(self.device.type, getattr(torch, self.precision) if narrow else None, narrow):
                     loss = self.loss_of(*self.forward(batch, self._training_model), log_prior)
                 gradient, value = self._backward(loss * scale if scale != 1 else loss), loss.item()
                 if math.isnan(value) and self.has_no_label(batch.targets):
                     gradient, value = gradient.zero_(), 0.0
+                if weight != 1:
+                    gradient.mul_(weight)
                 total = gradient if total is None else total.add_(gradient)
-                mean_loss += value / len(batches)
+                mean_loss += weight * value / len(batches)
         assert total is not None
         self._check_constants()
         return total if scale * len(batches) == 1 else total.div_(scale * len(batches)), mean_loss

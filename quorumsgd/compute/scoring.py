@@ -23,12 +23,18 @@ class Classes:
     count: int | None = None
     weights: tuple[float, ...] = ()  # of the classes in the loss, if they differ
     are_probabilities: bool = False  # whether the model ends in a softmax
+    are_one_hot: bool = False  # whether a target has a share for each class; the largest is then its label
+    is_mean: bool = False  # whether the loss is known to divide by `total_weight`
 
     def aligned(self, outputs: Tensor, targets: Tensor) -> Aligned:
         scores = outputs if self.are_last else outputs.movedim(1, -1)
-        if self.shifted:
-            scores, targets = scores[:, :-1], targets[:, 1:]
-        return Aligned(scores, targets, self.counted(targets))
+        labels = self.labels(targets)
+        return Aligned(scores[:, :-1] if self.shifted else scores, labels, self.counted(labels))
+
+    def labels(self, targets: Tensor) -> Tensor:
+        if self.are_one_hot:
+            return targets.argmax(dim=-1 if self.are_last else 1)
+        return targets[:, 1:] if self.shifted else targets
 
     def counted(self, targets: Tensor) -> Tensor:
         counted = targets >= 0 if self.count is None else (targets >= 0) & (targets < self.count)
@@ -36,15 +42,17 @@ class Classes:
             counted = counted & (targets != label)
         return counted
 
-    def total_weight(self, aligned: Aligned) -> Tensor:
-        """Return what the loss has divided its sum by."""
+    def total_weight(self, targets: Tensor) -> Tensor:
+        """Return what the loss divides its sum by."""
+        labels = self.labels(targets)
+        counted = self.counted(labels)
         if not self.weights:
-            return aligned.counted.sum().double()
-        weights = torch.tensor(self.weights, dtype=torch.float64, device=aligned.labels.device)
-        return (weights[aligned.labels.where(aligned.counted, 0)] * aligned.counted).sum()
+            return counted.sum().double()
+        weights = torch.tensor(self.weights, dtype=torch.float64, device=labels.device)
+        return (weights[labels.where(counted, 0)] * counted).sum()
 
     def has_no_label(self, targets: Tensor) -> bool:
-        return not self.counted(targets[:, 1:] if self.shifted else targets).any()
+        return not self.counted(self.labels(targets)).any()
 
     def predicted(self, aligned: Aligned) -> Tensor:
         return aligned.scores.argmax(dim=-1)

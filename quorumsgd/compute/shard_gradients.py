@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +24,15 @@ from quorumsgd.streams import global_stream
 MOST_BYTES_ON_GPU = 1 << 30
 
 
+class Computed(NamedTuple):
+    """Each part has an entry for each shard, as in a `Gradient`."""
+
+    rows: Tensor
+    losses: Sequence[float]
+    finite: Sequence[bool]
+    labels: Sequence[float | None] | None = None
+
+
 @dataclass
 class ShardGradients:
     learner: Learner
@@ -35,8 +45,8 @@ class ShardGradients:
 
     def __call__(
         self, shards: Sequence[Shard], number: int, parameters: Sequence[Tensor], buffers: Sequence[Tensor]
-    ) -> tuple[Tensor, list[float], list[bool]]:
-        """Return the rows of the draw with this number, the losses, and which rows are plainly finite."""
+    ) -> Computed:
+        """Of the draw with this number."""
         learner, batches = self.learner, self._batches(shards, number - 1)
         priors = [shard.log_prior for shard in shards if shard.log_prior is not None]
         stacks = Stacks(parameters, buffers, batches, (), move(torch.stack(priors), learner.device) if priors else None)
@@ -46,7 +56,8 @@ class ShardGradients:
         for place, loss in enumerate(numbers):
             if math.isnan(loss) and learner.has_no_label(batches.targets[place]):
                 rows[place], numbers[place] = 0, 0.0
-        return rows, numbers, [math.isfinite(total) for total in sums]
+        labels = list(map(learner.labels_in, batches.targets.cpu())) if learner.counts_labels else None
+        return Computed(rows, numbers, [math.isfinite(total) for total in sums], labels)
 
     def _gradients(self, stacks: Stacks, shards: Sequence[Shard], number: int) -> Sequence[Tensor]:
         """Return the losses, and then each parameter's gradients."""

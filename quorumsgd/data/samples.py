@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from quorumsgd.data.class_prior import ClassPrior
 from quorumsgd.data.fingerprint import fingerprint, in_chunks
+from quorumsgd.data.pretrained import Pretrained
 from quorumsgd.data.survey.agreement import AGREEMENT, Agreement
 from quorumsgd.errors import InputError
 from quorumsgd.hardware.devices import move, torch_threads
@@ -93,7 +94,15 @@ class Pixels:
         return torch.tensor(self.mean).view(-1, 1, 1), torch.tensor(self.std).view(-1, 1, 1)
 
 
-class Labelled(Samples):
+class Divisible(Samples):
+    def some(self, rows: Indices) -> Self:
+        """Return these samples as a set of their own. Each subclass narrows what it holds."""
+        chosen = copy.copy(self)
+        vars(chosen).pop("_digest", None)
+        return chosen
+
+
+class Labelled(Divisible):
     """Samples whose targets are all at hand."""
 
     def __init__(self, targets: NDArray[Any]) -> None:
@@ -107,9 +116,7 @@ class Labelled(Samples):
         """Return a copy of the inputs, before any augmentation and normalisation."""
 
     def some(self, rows: Indices) -> Self:
-        """Return these samples as a set of their own. A subclass narrows its inputs too."""
-        chosen = copy.copy(self)
-        vars(chosen).pop("_digest", None)
+        chosen = super().some(rows)
         chosen.targets = self.targets[rows]
         return chosen
 
@@ -222,6 +229,7 @@ class Data:
     own_test: Callable[[int], Samples] | None = None  # loads a site's own test samples, by rank
     class_prior: ClassPrior | None = None  # toward which the guarded model's workers draw their batches
     agreement: Agreement | None = None  # of the sites, where the data is private
+    pretrained: Pretrained | None = None  # the facts of the model that it was read for
 
     def trial_batch(self, size: int) -> Batch:
         return self.test.batch(np.arange(size) % len(self.test))

@@ -77,6 +77,9 @@ class Replies(Protocol):
     def median(self, name: str) -> float:
         """Combine a number that each worker reported."""
 
+    def numbers(self, name: str) -> Floats:
+        """Return one of the form's numbers, in the order of `ranks`."""
+
     def median_tensors(self) -> dict[str, Tensor]:
         """Combine, coordinate by coordinate, each tensor that came beside the row."""
 
@@ -138,7 +141,8 @@ class Site:
         batches = [self.shard.batch((number - 1) * accumulate + part) for part in range(accumulate)]
         self.learner.load(model)
         row, loss = self.learner.gradient(batches, self.shard.dropout_seed(number), self.shard.log_prior)
-        return Gradient(row, loss, self.learner.buffers())
+        counts = [self.learner.labels_in(batch.targets) or 0.0 for batch in batches]
+        return Gradient(row, loss, self.learner.buffers(), labels=sum(counts) if self.learner.counts_labels else None)
 
     def local_change(self, task: Task, numbers: range, proximal: float) -> Gradient:
         """Step a new optimizer on these draws, from the task's model. The row is that model less the last one.
