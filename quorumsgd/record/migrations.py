@@ -31,12 +31,20 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("quorumsgd")
 
+_TEXT_OF_FORMAT_1: dict[str, Any] = {"check_labels": False, "special_tokens": False, "is_table": False, "length": 128}
+_TEXT_OF_FORMAT_1 |= {"completion": None, "encoding": ["utf-8", "utf-16", "cp1252"]}
 # By config key and plug-in, the options whose default format 2 has changed or added, as format 1 had them.
 _OPTIONS_OF_FORMAT_1: dict[str, dict[str, dict[str, Any]]] = {
     "rule": {"robust_lr": {"threshold": None}},
     "method": {"diloco": {"inner": "adamw", "cut_short": True, "keep_inner_state": True}},
-    "data": {"text": {"check_labels": False}} | {name: {"keep_index": True} for name in ("csv", "table", "parquet")},
+    "data": {"text": _TEXT_OF_FORMAT_1} | {name: {"keep_index": True} for name in ("csv", "table", "parquet")},
     "metrics": {name: {"average": "macro"} for name in ("f1", "precision", "recall", "average_precision")},
+}
+for _name in ("csv", "table", "parquet"):
+    _OPTIONS_OF_FORMAT_1["data"][_name] |= {"named_index": False, "encoding": ["cp1252"]}
+_OPTIONS_OF_FORMAT_1["data"]["image_folder"] = {
+    "suffixes": [".jpg", ".jpeg", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp"],
+    "pixel_range": None,
 }
 # Until checkpoint format 2, these rules and attacks differed from their authors' code.
 _CORRECTED = frozenset({"lasa", "signguard", "zeno", "foolsgold", "fldetector", "neurotoxin", "poisonedfl"})
@@ -80,6 +88,16 @@ def with_defaults_of_its_format(config: Config) -> Config:
 
 def goes_by_its_test_set(config: Config) -> bool:
     """Format 1 took the classes and the scaling of private data from the server's test set."""
+    return config.format == 1
+
+
+def counts_batches_alike(config: Config) -> bool:
+    """Format 1 gave each batch the same weight, however many labels it had."""
+    return config.format == 1
+
+
+def ignores_the_pretrained_facts(config: Config) -> bool:
+    """Format 1 sorted the classes, padded as the tokenizer does, and knew no encoder-decoder models."""
     return config.format == 1
 
 

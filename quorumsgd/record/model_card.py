@@ -13,7 +13,9 @@ from quorumsgd.system.files import strict_json, write_text
 
 FORMAT = 1
 CODE, OUTLINE, TOKENIZER = (f"{CARD_FILES}/{name}" for name in ("code", "hugging-face", "tokenizer"))
-Output = Literal["logits", "probabilities", "binary logits", "binary probabilities", "values", "next token", "gan"]
+Output = Literal[
+    "logits", "probabilities", "binary logits", "binary probabilities", "values", "next token", "reply", "tags", "gan"
+]
 
 
 class ModelCard(BaseModel, frozen=True):
@@ -25,6 +27,7 @@ class ModelCard(BaseModel, frozen=True):
     classes: int | None
     output: Output
     classes_last: bool = False  # on the outputs' axes; otherwise they are on axis 1
+    is_causal: bool = False  # as in `Data`
     spreads: bool = True  # as in `Calling`
     has_one_shape: bool = True  # whether every sample must have the shape in `sizes`
     preprocessing: dict[str, Any]

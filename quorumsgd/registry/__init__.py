@@ -19,7 +19,9 @@ ATTACKS = Registry(
 )
 MODELS = Registry("model", "quorumsgd.models", supplied=("input_shape", "classes", "data_set"), takes_objects=True)
 LOSSES = Registry("loss", "quorumsgd.models", supplied=("outputs", "targets"), takes_objects=True)
-DATASETS = Registry("data set", "quorumsgd.data", supplied=("rank", "regression"), takes_objects=True)
+DATASETS = Registry(
+    "data set", "quorumsgd.data", supplied=("rank", "regression", "pretrained_facts"), takes_objects=True
+)
 SPLITS = Registry("split", "quorumsgd.data", supplied=("count", "labels", "workers", "rng"))
 METHODS = Registry("method", "quorumsgd.methods", "quorumsgd.methods.gan")
 CODECS = Registry("codec", "quorumsgd.link.codecs")

@@ -59,7 +59,8 @@ class Option:
             raise InputError(f"{key} cannot be {value}. It should be a number.")
         if isinstance(typed, Path) or isinstance(typed, str) and Path in get_args(self.annotation):
             return locate(Path(typed), folders)
-        if self.annotation == HubName and (folder := locate(Path(typed), folders)).is_dir():
+        is_hub_name = self.annotation in (HubName, HubName | None) and typed is not None
+        if is_hub_name and (folder := locate(Path(typed), folders)).is_dir():
             return str(folder)
         return typed
 

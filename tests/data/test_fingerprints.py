@@ -9,7 +9,8 @@ from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
 
 from quorumsgd import QuorumError, run
 from quorumsgd.data import fingerprint, image_files
-from quorumsgd.data.text import Documents
+from quorumsgd.data.texts.corpus import Runs
+from quorumsgd.data.texts.samples import Documents
 from quorumsgd.plan.identity import contents
 from quorumsgd.record.migrations import first_fingerprints
 from tests.data.files import plan, write_classes, write_image
@@ -102,7 +103,7 @@ def test_every_row_of_a_file_counts(kind, tmp_path, monkeypatch):
 
 def test_every_token_of_a_text_counts():
     def of(*documents):
-        return Documents([np.array(each, np.int32) for each in documents], np.zeros(len(documents), int), 0).digest()
+        return Documents(Runs.of(documents), np.zeros(len(documents), int), 0).digest()
 
     same = [[5, 6]] * 98
     assert len({of(*same, [1], [2, 3]), of(*same, [1], [2, 4]), of(*same, [1, 2], [3]), of(*same, [1, 0], [3])}) == 4
