@@ -1,6 +1,7 @@
 """Writes a model as its ecosystem loads it."""
 
 import shutil
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -10,14 +11,14 @@ import torch
 
 from quorumsgd.config.load import load_config
 from quorumsgd.config.schema import Config
-from quorumsgd.data.text import load_tokenizer
+from quorumsgd.data.texts.coder import load_tokenizer
 from quorumsgd.errors import InputError
 from quorumsgd.inference.earlier_runs import card_of_earlier_run
 from quorumsgd.inference.loading import trained_network
 from quorumsgd.launch.stored_model import StoredModel
 from quorumsgd.plan.model_card import write_card
 from quorumsgd.record.layout import CARD, CARD_FILES, CONFIG, MODEL, SUMMARY
-from quorumsgd.record.model_card import OUTLINE, TOKENIZER, ModelCard, read_card
+from quorumsgd.record.model_card import TOKENIZER, ModelCard, read_card
 from quorumsgd.record.model_file import read_model, unwrapped, write_model
 from quorumsgd.record.summary import read_summary
 from quorumsgd.registry import MODELS
@@ -84,11 +85,11 @@ def _own_format(model: Any, card: ModelCard, out: Path) -> str:
     notes = card.preprocessing
     if hasattr(model, "merge_and_unload") and card.started_from_file:
         model = model.merge_and_unload()  # an adapter alone would be loaded onto other frozen weights
-    model.save_pretrained(out)
+    with warnings.catch_warnings(action="ignore"):  # peft says that it saves embeddings with added tokens
+        model.save_pretrained(out)
     if "tokenizer" in notes:
         _save_tokenizer(out / TOKENIZER, notes.get("pad_token_id"), out)
     write_text(out / PREPROCESSING, strict_json(notes, indent=1) + "\n")
-    shutil.rmtree(out / OUTLINE, ignore_errors=True)  # an adapter needs its base's weights too
     card.model_copy(update={"is_in_own_format": True}).write(out)
     if not hasattr(model, "merge_and_unload"):
         return f"a Hugging Face folder, for {type(model).__name__}.from_pretrained"
@@ -98,7 +99,7 @@ def _own_format(model: Any, card: ModelCard, out: Path) -> str:
 
 def _save_tokenizer(source: Path, pad_token_id: int | None, out: Path) -> None:
     tokenizer = load_tokenizer(str(source))
-    if tokenizer.pad_token_id is None and pad_token_id is not None:
+    if pad_token_id is not None:  # the model's own, by which a classifier finds a text's end
         tokenizer.pad_token_id = pad_token_id
     tokenizer.save_pretrained(out)
 

@@ -18,7 +18,7 @@ from quorumsgd.inference.earlier_runs import card_of_earlier_run
 from quorumsgd.inference.trained_model import TrainedModel
 from quorumsgd.launch.stored_model import StoredModel, find_model
 from quorumsgd.models.gan import Gan, as_gan
-from quorumsgd.models.hugging_face import from_export, from_outline
+from quorumsgd.models.hugging_face_files import from_export, from_outline
 from quorumsgd.plan.chosen_plugin import choose
 from quorumsgd.plan.model import new_model
 from quorumsgd.record.layout import CARD
@@ -70,7 +70,7 @@ def _network(card: ModelCard, folder: Path, given: Any) -> nn.Module:
     if given is not None:
         return _built(read_plugin(given, "model"), card)
     if (folder / OUTLINE).is_dir():
-        return from_outline(folder / OUTLINE, card.options, card.output == "next token")
+        return from_outline(folder / OUTLINE, card.options, has_base_weights=card.is_in_own_format)
     found = nullcontext(card.model)
     try:
         with found if card.code_from is None else importing(card.model, Path(card.code_from), folder / CODE) as name:
@@ -93,6 +93,6 @@ def _built(plugin: Plugin, card: ModelCard) -> nn.Module:
     if "without_weights" in entry.traits:
         chosen = replace(chosen, entry=replace(entry, factory=entry.traits["without_weights"]))
     blank = ArraySamples(np.zeros((1, *(card.sizes.input_shape or ())), np.float32), np.zeros(1, np.int64))
-    data = Data(None, blank, card.classes, notes=card.preprocessing, is_causal=card.output == "next token")
+    data = Data(None, blank, card.classes, notes=card.preprocessing, is_causal=card.is_causal)
     network = new_model(chosen, card.sizes, data)
     return deep_copy(network) if isinstance(entry.factory, Given) else network  # the user's object stays as it is

@@ -1,6 +1,7 @@
-"""What a model's outputs say: classes with their probabilities, numbers, or the next token."""
+"""What a model's outputs say: classes with their probabilities, numbers, tags, the next token or a reply."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch.nn import functional
 
 from quorumsgd.compute.scoring import Binary
 from quorumsgd.data.table_values import Flags
+from quorumsgd.errors import InputError
 from quorumsgd.record.model_card import ModelCard
 
 PREDICTION, PROBABILITY = "prediction", "probability"
@@ -27,7 +29,7 @@ class Predictions(NamedTuple):
         """Leave these samples' places empty."""
         if not is_void.any():
             return self
-        are_numbers = self.probabilities is None
+        are_numbers = self.probabilities is None and self.values.dtype != object
         values = self.values.copy() if are_numbers else self.values.astype(object)
         values[is_void] = np.nan if are_numbers else None
         if self.probabilities is not None:
@@ -61,6 +63,28 @@ def next_token(logits: Tensor, tokens: Tensor, tokenizer: Any) -> Predictions:
     probability, token = logits[:, -1].softmax(dim=-1).max(dim=-1)
     perplexity = functional.cross_entropy(logits[0, :-1], tokens[0, 1:]).exp()[None]
     return Predictions(np.array([tokenizer.decode(token)], object), probability.numpy(), (), perplexity.numpy())
+
+
+def word_tags(card: ModelCard, logits: Tensor, word_places: Sequence[Sequence[int]]) -> Predictions:
+    """Each text's tags, with a blank between two."""
+    tags = class_names(card, logits.shape[-1])[logits.argmax(dim=-1).numpy()]
+    joined = [" ".join(map(str, own[list(places)])) for own, places in zip(tags, word_places, strict=True)]
+    return Predictions(np.array(joined, object))
+
+
+def replies(card: ModelCard, network: Any, inputs: Mapping[str, Tensor], tokenizer: Any) -> Predictions:
+    """Take the likeliest token each time, up to an end token or the length of the training samples."""
+    if not hasattr(network, "generate"):
+        raise InputError("this model has no `generate` to write replies with. In Python, call it yourself.")
+    own_ends = np.atleast_1d(network.generation_config.eos_token_id).tolist()
+    ends = [token for token in (*own_ends, tokenizer.eos_token_id) if token is not None]
+    prompt_length = inputs["input_ids"].shape[1] if card.is_causal else 0
+    limits = {"max_new_tokens": card.preprocessing["length"] - max(prompt_length, 1), "max_length": None}
+    special = {"eos_token_id": ends or None, "pad_token_id": card.preprocessing["pad_token_id"]}
+    written = network.generate(**inputs, **limits, **special, do_sample=False, use_cache=True)
+    rows = written[:, max(prompt_length, 1) :].tolist()  # a decoder begins with a token of its own
+    cut = [list(takewhile(lambda token: token not in ends, row)) for row in rows]
+    return Predictions(np.array(tokenizer.batch_decode(cut, skip_special_tokens=True), object))
 
 
 def class_names(card: ModelCard, count: int) -> NDArray[Any]:

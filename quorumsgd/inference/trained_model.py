@@ -16,12 +16,12 @@ from torch import Tensor, nn
 from quorumsgd.compute.calling import Calling, predictions_of
 from quorumsgd.compute.learner import Learner
 from quorumsgd.data.samples import Batch
-from quorumsgd.data.text import load_tokenizer
+from quorumsgd.data.texts.coder import load_tokenizer
 from quorumsgd.errors import InputError, cause, shown
 from quorumsgd.inference.arrays import array_parts
 from quorumsgd.inference.images import image_parts
 from quorumsgd.inference.parts import MissingCells, Part, Reading
-from quorumsgd.inference.predictions import Predictions, class_names, next_token, predictions
+from quorumsgd.inference.predictions import Predictions, class_names, next_token, predictions, replies, word_tags
 from quorumsgd.inference.tables import table_parts
 from quorumsgd.inference.texts import text_parts
 from quorumsgd.record.model_card import TOKENIZER, ModelCard
@@ -70,7 +70,14 @@ class TrainedModel(nn.Module):
         name = self.card.preprocessing.get("tokenizer")
         return name and load_tokenizer(str(kept) if kept.is_dir() else name)
 
-    def predict(self, samples: Any, *, missing: MissingCells | None = None, decimal: str | None = None) -> NDArray[Any]:
+    def predict(
+        self,
+        samples: Any,
+        *,
+        missing: MissingCells | None = None,
+        decimal: str | None = None,
+        encoding: str | None = None,
+    ) -> NDArray[Any]:
         """Return each sample's class or number, in order.
 
         Args:
@@ -78,17 +85,24 @@ class TrainedModel(nn.Module):
             missing: what becomes of a table's row with an empty cell. `refuse` raises an error, `skip` predicts None
                 or NaN, and `mean` fills the cell in. By default it is as in training.
             decimal: a table's decimal mark, where its cells leave that open.
+            encoding: that of a text file, such as `cp1251`. By default it is UTF-8, the training's, or detected.
         """
-        batches = self.batches(samples, Reading(missing, decimal))
+        batches = self.batches(samples, Reading(missing, decimal, encoding=encoding))
         return self._as_typed(np.concatenate([each.values for _, each in batches]))
 
     def predict_proba(
-        self, samples: Any, *, missing: MissingCells | None = None, decimal: str | None = None
+        self,
+        samples: Any,
+        *,
+        missing: MissingCells | None = None,
+        decimal: str | None = None,
+        encoding: str | None = None,
     ) -> NDArray[Any]:
         """Return a row for each sample, with a probability for each of `classes`. It takes what `predict` takes."""
-        if self.card.output == "values":
-            raise InputError("this model predicts numbers, not classes, so it has no probabilities. Call predict.")
-        batches = self.batches(samples, Reading(missing, decimal))
+        if self.card.output in ("values", "reply", "tags"):
+            what = "numbers, not classes" if self.card.output == "values" else "text, not one class"
+            raise InputError(f"this model predicts {what}, so it has no probabilities. Call predict.")
+        batches = self.batches(samples, Reading(missing, decimal, encoding=encoding))
         return np.concatenate([each.probabilities for _, each in batches if each.probabilities is not None])
 
     def batches(self, samples: Any, reading: Reading) -> Iterator[tuple[Part, Predictions]]:
@@ -98,12 +112,18 @@ class TrainedModel(nn.Module):
         done = overflowed = 0
         with _evaluating(self.network), _in_the_words_of_predict():
             for part in self._parts(samples, reading):
+                if self.card.output == "reply":
+                    done += part.size
+                    yield part, replies(self.card, self.network, learner.on_device(part.inputs), self.tokenizer)
+                    continue
                 outputs = _outputs(learner, part)
                 is_void = outputs.reshape(part.size, -1).isnan().any(dim=1).numpy()
                 done, overflowed = done + part.size, overflowed + int(is_void.sum())
                 is_void = is_void if part.is_skipped is None else is_void | part.is_skipped
                 if self.card.output == "next token":
                     yield part, next_token(outputs, part.inputs, self.tokenizer).without(is_void)
+                elif self.card.output == "tags":
+                    yield part, word_tags(self.card, outputs, part.word_places).without(is_void)
                 else:
                     yield part, predictions(self.card, outputs).without(is_void)
         if not done:

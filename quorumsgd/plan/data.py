@@ -8,6 +8,7 @@ import numpy as np
 
 from quorumsgd.aggregators.chain import Chain
 from quorumsgd.config.plugin import Plugin
+from quorumsgd.data.pretrained import Pretrained
 from quorumsgd.data.samples import Data, Indices
 from quorumsgd.data.survey.functions import FunctionSites
 from quorumsgd.data.survey.sites import Sites
@@ -29,16 +30,22 @@ class DealOptions:
 
 
 def load_data(
-    source: ChosenPlugin, seed: int, regression: bool, cache: DataCache, survey: Callable[[Sites], Data], asked: object
+    source: ChosenPlugin,
+    seed: int,
+    regression: bool,
+    facts: Pretrained | None,
+    cache: DataCache,
+    survey: Callable[[Sites], Data],
+    asked: object,
 ) -> Data:
     """`asked` is all else that the result of a survey depends on."""
 
     def load(rank: int | None) -> Any:
         with user_stream(derive_seed(seed, "data")):
-            return source(rank=rank, regression=regression)
+            return source(rank=rank, regression=regression, pretrained_facts=facts)
 
     may_draw = not source.entry.built_in or source.entry.traits.get("draws")
-    key = repr((source.plugin, seed if may_draw else None, regression))
+    key = repr((source.plugin, seed if may_draw else None, regression, facts))
     private_key = repr((key, asked))
     if key in cache or private_key in cache:
         return cache.get(key) or cache[private_key]
@@ -46,11 +53,11 @@ def load_data(
     name = source.entry.name
     loaded = FunctionSites(load, name, regression) if "rank" in source.entry.parameters else load(None)
     if isinstance(loaded, Sites):
-        return cache.setdefault(private_key, survey(loaded))
+        return cache.setdefault(private_key, replace(survey(loaded), pretrained=facts))
     data = loaded if isinstance(loaded, Data) else as_data(loaded, name, regression)
     if regression and data.classes is None:
         data = replace(data, target_moments=target_moments(data.train or data.test))
-    return cache.setdefault(key, data)
+    return cache.setdefault(key, replace(data, pretrained=facts))
 
 
 def deal(config: DealOptions, data: Data, split: ChosenPlugin, shards: int) -> tuple[list[Indices], Indices]:

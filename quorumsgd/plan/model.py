@@ -23,9 +23,12 @@ from quorumsgd.data.user import TARGET_KEYS
 from quorumsgd.errors import InputError, cause
 from quorumsgd.hardware.devices import torch_threads
 from quorumsgd.methods.base import Method
+from quorumsgd.models.pretrained import is_causal_model, is_encoder_decoder
 from quorumsgd.plan.chosen_plugin import ChosenPlugin
 from quorumsgd.plan.loss import Loss
-from quorumsgd.plan.model_trial import PENALTY, ModelTrial, are_close, is_causal_model
+from quorumsgd.plan.model_trial import PENALTY, ModelTrial, are_close
+from quorumsgd.plan.scoring import may_differ_in_labels
+from quorumsgd.record.migrations import counts_batches_alike
 from quorumsgd.record.model_file import load_model
 from quorumsgd.streams import derive_seed, user_stream
 
@@ -85,6 +88,8 @@ def build_learner(config: Config, data: Data, chosen: ChosenPlugin, loss: Loss, 
 
     other = None if chosen.entry.built_in else seeded(from_plugin)
     learner, is_one_object = seeded(tried)
+    if not counts_batches_alike(config):
+        learner = replace(learner, counts_labels=may_differ_in_labels(learner.scoring, data.train))
     if other is None or is_one_object:
         return learner
     rebuilding = replace(learner, rebuild=lambda: seeded(lambda: ready(from_plugin()).model))
@@ -158,12 +163,14 @@ def _calling(model: nn.Module, batch: Batch, loss: Loss, data: Data) -> Calling:
     elif isinstance(inputs, list | tuple) and not isinstance(inputs, PackedSequence):
         takes_all = takes_any or len(inputs) <= len([name for name in named if not (is_own and name in TARGET_KEYS)])
         calling, taken = replace(calling, spreads=takes_all), list(named)[: len(inputs) if takes_all else 1]
-    if not is_own or batch.targets is None:
+    has_keywords = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    if is_causal_model(model) or is_encoder_decoder(model):
+        calling = replace(calling, has_cache=(has_keywords or "use_cache" in named) and "use_cache" not in taken)
+    if batch.targets is None or not (is_own or is_encoder_decoder(model)):  # which feeds its decoder the labels
         return calling
     free = [name for name in named if name not in taken]
     required = [name for name in free if named[name].default is inspect.Parameter.empty]
     known = [name for name in (data.test.target_key, *TARGET_KEYS) if name in free]
-    has_keywords = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     name = next(iter([*known, *required]), (data.test.target_key or "labels") if has_keywords else None)
     return replace(calling, targets_as=name, shifts_itself=data.is_causal and is_causal_model(model))
 

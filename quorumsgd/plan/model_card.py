@@ -7,16 +7,17 @@ from typing import Any
 from quorumsgd.compute.scoring import Binary, Classes
 from quorumsgd.config.schema import Config
 from quorumsgd.data.samples import Labelled
-from quorumsgd.data.text import load_tokenizer
+from quorumsgd.data.texts.coder import load_tokenizer
+from quorumsgd.data.texts.forms import WORDS
 from quorumsgd.models.gan import Gan
-from quorumsgd.models.hugging_face import save_outline
+from quorumsgd.models.hugging_face_files import save_outline
 from quorumsgd.plan.plan import Plan
 from quorumsgd.record.layout import CARD_FILES
 from quorumsgd.record.model_card import CODE, OUTLINE, TOKENIZER, ModelCard, Output
 from quorumsgd.record.model_code import code_root, copy_code
 from quorumsgd.system.files import writing
 
-READING = ("label", "ignore", "decimal", "header", "missing", "standardise", "field")
+READING = ("label", "ignore", "decimal", "header", "missing", "standardise", "field", "special_tokens", "encoding")
 
 
 def card_of(plan: Plan) -> ModelCard:
@@ -28,6 +29,7 @@ def card_of(plan: Plan) -> ModelCard:
         classes=data.classes,
         output=_output(plan),
         classes_last=isinstance(learner.scoring, Classes) and learner.scoring.are_last,
+        is_causal=data.is_causal,
         spreads=learner.calling.spreads,
         has_one_shape=isinstance(data.test, Labelled),
         preprocessing=data.preprocessing(),
@@ -60,7 +62,9 @@ def write_card(plan: Plan, folder: Path, site: int | None = None) -> ModelCard:
         if card.has_own_format and ":" not in card.model:
             save_outline(plan.learner.model, draft / OUTLINE)
         if "tokenizer" in card.preprocessing:
-            load_tokenizer(card.preprocessing["tokenizer"]).save_pretrained(draft / TOKENIZER)
+            load_tokenizer(card.preprocessing["tokenizer"], takes_words=card.output == "tags").save_pretrained(
+                draft / TOKENIZER
+            )
         if draft.exists():
             shutil.rmtree(folder / CARD_FILES, ignore_errors=True)
             (draft / CARD_FILES).rename(folder / CARD_FILES)
@@ -72,6 +76,8 @@ def _output(plan: Plan) -> Output:
     scoring = plan.learner.scoring
     if isinstance(plan.learner.model, Gan):
         return "gan"
+    if "kind" in plan.data.notes:
+        return "tags" if plan.data.notes["kind"] == WORDS else "reply"
     if plan.data.is_causal:
         return "next token"
     if isinstance(scoring, Binary):

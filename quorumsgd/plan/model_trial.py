@@ -16,6 +16,7 @@ from quorumsgd.compute.evaluate import evaluate
 from quorumsgd.compute.learner import Learner, checksum
 from quorumsgd.data.samples import IGNORED, Batch, Data
 from quorumsgd.errors import InputError, QuorumError, cause
+from quorumsgd.models.pretrained import is_causal_model
 from quorumsgd.plan.buffers import buffers_of, with_buffers
 from quorumsgd.plan.loss import Loss, value_of
 from quorumsgd.plan.scoring import find_scoring, layouts
@@ -51,7 +52,7 @@ class ModelTrial:
         first_buffers, first_attributes = buffers_of(spare.model), counters_of(spare.model)
         self._adopt_parameters(initial, spare)
         loss = self._checked_loss(spare, outputs, targets)
-        spare = replace(spare, scoring=find_scoring(spare, self.loss, outputs, targets, self.data))
+        spare = replace(spare, scoring=find_scoring(spare, self.loss, self.batch, outputs, targets, self.data))
         self._check_targets(spare, loss, targets)
         del outputs
         with torch.no_grad():
@@ -120,7 +121,7 @@ class ModelTrial:
                 f"loss {loss} needs classes, and the targets of data {self.data_name} are real numbers.\n"
                 "Set loss to mse for regression, or store the labels as integers."
             )
-        layout = next(iter(layouts(outputs, targets, data)), None)
+        layout = next(iter(layouts(outputs, targets, learner.model, data)), None)
         if data.classes is not None and (layout is None or (layout.count or 0) < data.classes):
             if data.classes == 1:
                 raise InputError(f"data {self.data_name} has only one class. Check where its labels come from.")
@@ -139,7 +140,7 @@ class ModelTrial:
                 f"the labels of data {self.data_name} are its inputs, and loss {loss} does not shift them. "
                 "Set loss to model."
             )
-        are_last = layout is not None and layout.are_last
+        are_last = layout is not None and layout.are_last and not layout.are_one_hot
         if self.loss.needs_log_probabilities and outputs.logsumexp(dim=-1 if are_last else 1).abs().max() > 1e-3:
             raise InputError(
                 f"loss {loss} needs log-probabilities, and model {self.name} gives none. Use cross_entropy."
@@ -262,11 +263,6 @@ class ModelTrial:
                 "Have it return in eval mode what the loss takes."
             ) from error
         return not torch.get_rng_state().equal(before)
-
-
-def is_causal_model(model: Any) -> bool:
-    """Whether it is one of Hugging Face's that predict the next token."""
-    return hasattr(model, "can_generate") and bool(model.can_generate()) and not model.config.is_encoder_decoder
 
 
 def are_close(one: Any, other: Any) -> bool:

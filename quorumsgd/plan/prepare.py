@@ -43,6 +43,7 @@ from quorumsgd.plan.metrics import build_metrics, goal_of, new_meters
 from quorumsgd.plan.model import build_learner
 from quorumsgd.plan.own_loop import goal_at_sites, keys_of_the_sites, own_loop_job, refuse_own_loop
 from quorumsgd.plan.plan import Plan
+from quorumsgd.plan.pretrained import check_facts_were_followed, pretrained_facts, with_auxiliary_loss
 from quorumsgd.plan.recipe import batch_of, schedule_of, steps_of, with_one_momentum, with_optimizer
 from quorumsgd.plan.requirements import (
     Part,
@@ -154,9 +155,11 @@ def _plan(
             return completed(own_loop_job(config, chain, chosen["model"], method), goal_at_sites(config), np.arange(0))
 
         # Load the data, and deal it to the workers.
-        loss = build_loss(chosen["loss"])
+        facts = pretrained_facts(config, chosen["model"], chosen["data"])
+        undecided, config = (with_auxiliary_loss(given, each, facts) for each in (undecided, config))
+        loss = build_loss(_choose(config, "loss"))
         asked = config.format, config.workers, config.f, config.servers, config.method.name
-        data = load_data(chosen["data"], config.seed, loss.task == "regression", cache, surveyed, asked)
+        data = load_data(chosen["data"], config.seed, loss.task == "regression", facts, cache, surveyed, asked)
         parts += data_parts(config.data.name, data.train is not None, data.is_stream)
         check_combination(parts + rule_parts(chain, config.votes))
         if undecided.has_default_rule and data.train is None:  # which may rule out the audits, or the vote
@@ -173,6 +176,7 @@ def _plan(
         # Build the model, and what trains and scores it.
         building = partial(build_learner, config, data, chosen["model"], loss, method)
         learner = memo("model", config, ["optimizer", "split"], building)
+        check_facts_were_followed(config, learner.model, data)
         config, learner = with_scaled_targets(given, config, data, learner, loss)
         config, build_optimizer = with_optimizer(config, learner.model)
         optimizer = build_optimizer(learner.model)

@@ -127,7 +127,7 @@ def test_a_mistyped_lora_target_is_refused(small, tmp_path):
 @pytest.mark.parametrize(
     ("file", "line", "advice"),
     [
-        ("reviews.csv", "the film was good , 1", "JSON lines"),
+        ("reviews.csv", "the film was good , 1", "no text under 'text'"),
         ("keyed.jsonl", '{"text": "good", "labels": 1}', "data.label"),
     ],
 )
@@ -135,7 +135,7 @@ def test_labels_that_would_go_unread_are_refused(small, tmp_path, file, line, ad
     Path(small, file).write_text("\n".join([line] * 20))
     job = job_on(small, file)
     assert_refused(job, advice, tmp_path)
-    assert prepare(load_config(job, ["data.label=null"])).data.is_causal
+    assert prepare(load_config(job, ["data.is_table=false", "data.label=null"])).data.is_causal
 
 
 def test_an_adapter_on_weights_from_start_from_is_exported_with_them(small, tmp_path):
