@@ -1,6 +1,7 @@
-"""`examples/language_model.yaml`: clean, and under attack with the average and with scaled_caf. Then peft's view."""
+"""The examples with Hugging Face models. Name some of: text chat."""
 
 import math
+import sys
 import tempfile
 from pathlib import Path
 
@@ -8,21 +9,23 @@ import torch
 from peft import AutoPeftModelForCausalLM
 
 from benchmarks.table import Table
-from quorumsgd import run
+from quorumsgd import load, run
 from quorumsgd.config.load import load_config
 from quorumsgd.data.samples import in_order
 from quorumsgd.inference.export import export
 from quorumsgd.launch.stored_model import find_model
 from quorumsgd.plan.prepare import prepare
 
-EXAMPLE = Path("examples/language_model.yaml")
+EXAMPLE, CHAT = Path("examples/language_model.yaml"), Path("examples/chat/job.yaml")
+QUESTION = "Does my ivy need a lot of water?"  # the data has no such wording
 
 
 def perplexity(out: Path, *overrides: str) -> float:
     return run(load_config(EXAMPLE, overrides), out).get("perplexity") or math.inf
 
 
-def main() -> int:
+def text() -> int:
+    """Clean, and under attack with the average and with scaled_caf. Then peft's view."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         clean = perplexity(folder / "clean", "attack=none", "rule=average", "f=0")
@@ -47,5 +50,18 @@ def main() -> int:
     return table.missed + (not math.isclose(exported, defended, rel_tol=1e-3))
 
 
+def chat() -> int:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        summary = run(load_config(CHAT), folder / "run")
+        export(find_model(folder / "run", best=False, step=None), folder / "adapter", [])
+        (reply,) = load(folder / "adapter").predict(QUESTION)
+    before, after = summary["initial"]["test_loss"], summary["test_loss"]
+    table = Table("loss on held-out replies", "after training", "ratio", QUESTION)
+    table.row(f"{before:.2f}", f"{after:.2f}", table.against(after / before, 0.5), reply)
+    return table.missed
+
+
 if __name__ == "__main__":
-    raise SystemExit(main())
+    measures = {measure.__name__: measure for measure in (text, chat)}
+    raise SystemExit(sum(measures[name]() for name in sys.argv[1:] or measures))
