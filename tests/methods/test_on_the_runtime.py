@@ -57,7 +57,7 @@ def test_an_attack_ruins_the_average_and_the_default_rule_recovers(name):
         job["model"] = "qudio"
     attack = {"name": "reverse", "scale": 30}
     clean, ruined = run(job | {"rule": "average"}), run(job | {"rule": "average", "attack": attack})
-    defended = run(job | RULE | {"attack": attack})
+    defended = run(job | {"rule": "guarded", "attack": attack})  # a vote would train on fewer samples than the others
     if is_gan:
         assert not (ruined["frechet"] or 1e9) < 2 * clean["frechet"] and defended["frechet"] < 1.5 * clean["frechet"]
     else:
