@@ -18,7 +18,7 @@ from quorumsgd.inference.loading import trained_network
 from quorumsgd.launch.stored_model import StoredModel
 from quorumsgd.plan.model_card import write_card
 from quorumsgd.record.layout import CARD, CARD_FILES, CONFIG, MODEL, SUMMARY
-from quorumsgd.record.model_card import TOKENIZER, ModelCard, read_card
+from quorumsgd.record.model_card import OUTLINE, TOKENIZER, ModelCard, read_card
 from quorumsgd.record.model_file import read_model, unwrapped, write_model
 from quorumsgd.record.summary import read_summary
 from quorumsgd.registry import MODELS
@@ -93,8 +93,9 @@ def _own_format(model: Any, card: ModelCard, out: Path) -> str:
     card.model_copy(update={"is_in_own_format": True}).write(out)
     if not hasattr(model, "merge_and_unload"):
         return f"a Hugging Face folder, for {type(model).__name__}.from_pretrained"
-    classes = notes.get("classes")
-    return "an adapter, for peft.PeftModel.from_pretrained" + (f" with num_labels={len(classes)}" if classes else "")
+    classes = notes.get("classes", ())
+    head = f" on a base with num_labels={len(classes)}, whose whole config is in {out / OUTLINE}"
+    return "an adapter, for peft.PeftModel.from_pretrained" + (head if classes else "")
 
 
 def _save_tokenizer(source: Path, pad_token_id: int | None, out: Path) -> None:

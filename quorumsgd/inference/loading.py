@@ -18,13 +18,13 @@ from quorumsgd.inference.earlier_runs import card_of_earlier_run
 from quorumsgd.inference.trained_model import TrainedModel
 from quorumsgd.launch.stored_model import StoredModel, find_model
 from quorumsgd.models.gan import Gan, as_gan
-from quorumsgd.models.hugging_face_files import from_export, from_outline
+from quorumsgd.models.hugging_face_files import from_export, from_outline, untie_as_stored
 from quorumsgd.plan.chosen_plugin import choose
 from quorumsgd.plan.model import new_model
 from quorumsgd.record.layout import CARD
 from quorumsgd.record.model_card import CODE, OUTLINE, ModelCard, read_card
 from quorumsgd.record.model_code import importing
-from quorumsgd.record.model_file import load_model
+from quorumsgd.record.model_file import load_model, read_model
 from quorumsgd.registry import MODELS
 from quorumsgd.registry.entry import Given
 from quorumsgd.streams import derive_seed, user_stream
@@ -60,6 +60,8 @@ def trained_network(stored: StoredModel, card: ModelCard, given: Any = None) -> 
             return from_export(stored.folder, build)
         network = build()
         network = as_gan(network) if card.output == "gan" and not isinstance(network, Gan) else network
+    if (stored.folder / OUTLINE).is_dir():
+        untie_as_stored(network, read_model(stored.file, "model"))
     load_model(network, stored.file, "model")
     return network
 

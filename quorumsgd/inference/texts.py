@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from quorumsgd.data.sheet import PARQUET
-from quorumsgd.data.texts.chat import REPLIER, messages_of, rendered
+from quorumsgd.data.texts.chat import REPLIER, chat_of, rendered
 from quorumsgd.data.texts.coder import Coder
 from quorumsgd.data.texts.corpus import Runs
 from quorumsgd.data.texts.forms import CHATS, prompt_of, words_of
@@ -81,7 +81,7 @@ def _prompt(card: ModelCard, coder: Coder, record: Record, keys: Sequence[str]) 
     """A chat model takes a plain text as the user's message. A conversation may end in the reply that is asked for."""
     is_chat = card.preprocessing["kind"] == CHATS
     if is_chat and isinstance(record.get(keys[0]), list):
-        messages = messages_of(record, keys[0])
+        messages = chat_of(record, keys[0])
         messages = messages[:-1] if messages[-1]["role"] == REPLIER else messages
         text = rendered(coder.tokenizer, record, messages, asks_for_reply=True)
     elif is_chat:

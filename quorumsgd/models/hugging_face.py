@@ -3,6 +3,7 @@ import re
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -21,6 +22,7 @@ from quorumsgd.registry.options import Count, HubName, Positive, Share
 log = logging.getLogger("quorumsgd")
 
 TaskName = Literal["causal", "seq2seq", "classification", "token_classification"]
+ADAPTER_CONFIG = "adapter_config.json"
 HEADS = ("classifier", "score")  # that peft trains whole
 SAFE_LOADING = {"use_safetensors": True, "trust_remote_code": False}
 SAFE_LOADING["use_kernels"] = False  # on a GPU, each worker would fetch code from the hub and run it
@@ -41,6 +43,10 @@ TASKS: dict[TaskName, Task] = {
 
 
 def _facts(options: Mapping[str, Any]) -> Pretrained:
+    if Path(options["id"], ADAPTER_CONFIG).exists() and not Path(options["id"], "config.json").exists():
+        raise InputError(
+            f"model.id: {options['id']} is an adapter. Name its base model, and set start_from to its run's model file."
+        )
     with loading(options["id"]) as transformers:
         config = transformers.AutoConfig.from_pretrained(
             options["id"], revision=options.get("revision"), trust_remote_code=False
@@ -149,11 +155,18 @@ def _head(data: Data, task: TaskName, name: str) -> dict[str, Any]:
         return {}
     own = (data.pretrained or Pretrained()).classes_of(task)
     classes = data.notes.get("classes") or range(_class_count(data, task, len(own)))
+    has_names = not all(re.fullmatch(r"LABEL_\d+|\d+", each) for each in own)
     if suits_head(classes, own):
+        if has_names and data.notes.get("classes") == list(range(len(own))):
+            log.warning(f"the labels are numbers, and are read in the order of model {name}: {shown(own)}.")
         return {}
     names = [str(data.notes.get("spellings", {}).get(each, each)) for each in classes]
-    if not all(re.fullmatch(r"LABEL_\d+", each) for each in own):
-        fate = "its outputs take those in that order" if len(own) == len(names) else "it gets a new head"
+    if has_names:
+        fate = (
+            "its outputs take those in that order (for another, use its names)"
+            if len(own) == len(names)
+            else "it gets a new head"
+        )
         log.warning(f"model {name} was trained on the classes {shown(own)}. The data has {shown(names)}, so {fate}.")
     places = {each: place for place, each in enumerate(names)}
     options = {"id2label": dict(enumerate(names)), "label2id": places, "ignore_mismatched_sizes": True}

@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 from torch import nn
 
 from quorumsgd.errors import needs_extra
-from quorumsgd.models.hugging_face import SAFE_LOADING, loading
+from quorumsgd.models.hugging_face import ADAPTER_CONFIG, SAFE_LOADING, loading
 
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 
 def save_outline(model: Any, folder: Path) -> None:
@@ -39,6 +39,16 @@ def from_outline(folder: Path, options: Mapping[str, Any], has_base_weights: boo
         if (folder / ADAPTER_CONFIG).exists():
             model = peft.get_peft_model(model, peft.PeftConfig.from_pretrained(folder))
     return model  # type: ignore[no-any-return]
+
+
+def untie_as_stored(model: nn.Module, stored: Mapping[str, Any]) -> None:
+    """A config may tie weights that its checkpoint has apart, as flan-t5's does. One would overwrite the other."""
+    first_names: dict[int, str] = {}
+    for name, weight in list(model.named_parameters(remove_duplicate=False)):
+        first = first_names.setdefault(id(weight), name)
+        if name != first and {name, first} <= stored.keys() and not stored[name].equal(stored[first]):
+            layer, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(layer), attribute, nn.Parameter(weight.clone(), weight.requires_grad))
 
 
 def from_export(folder: Path, build: Callable[[], Any]) -> nn.Module:

@@ -133,6 +133,35 @@ def test_added_tokens_get_rows_that_train_and_are_exported(architecture, lora):
     assert quorumsgd.load("export").predict("?")[0].startswith("<yes>")
 
 
+@pytest.mark.parametrize("lora", [None, 2])
+def test_weights_that_the_config_ties_and_the_checkpoint_has_apart_stay_apart(lora):
+    model, coder = saved("T5ForConditionalGeneration")
+    model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
+    model.save_pretrained("base")
+    summary = quorumsgd.run(job_on([{"prompt": text, "completion": "wet"} for text in TEXTS], {"lora": lora}), "out")
+    examples = [dict(coder(text, text_target="wet")) for text in TEXTS]
+    assert summary["initial"]["test_loss"] == pytest.approx(loss_of_each_alone(model, examples))
+    for trained in (exported("Seq2SeqLM"), quorumsgd.load("export"), quorumsgd.load("out")):
+        assert loss_of_each_alone(trained, examples) == pytest.approx(summary["test_loss"], rel=1e-4)
+
+
+def test_the_manuals_lines_give_an_adapter_its_classes():
+    _, coder = saved("LlamaForSequenceClassification", classes=LEVELS, pad_token_id=None)
+    summary = quorumsgd.run(job_on(labelled(["dry", "wet"]), {"lora": 2}, **FAST), "out")
+    assert main(["export", "out", "--out", "adapter"]) == 0
+    page = (Path(__file__).parents[2] / "docs/language-models.md").read_text()
+    names = {"transformers": transformers, "peft": peft, "id": "base"}
+    exec("config =" + page.partition("```python\nconfig =")[2].partition("```")[0], names)
+    outputs = names["model"](**coder(TEXTS, padding=True, return_tensors="pt"), labels=torch.tensor([0, 1] * 3))
+    assert outputs.loss.item() == pytest.approx(summary["test_loss"], rel=1e-4)
+    assert names["model"].config.id2label == {0: "dry", 1: "wet"}
+
+
+def test_a_classifier_is_refused_on_text_without_labels(tmp_path):
+    saved("BertForSequenceClassification", classes=LEVELS)
+    assert_refused(job_on([{"text": "fog", "mood": "Low"}]), "the model is a classifier", tmp_path / "out")
+
+
 def test_another_models_tokenizer_is_refused(tmp_path):
     saved("LlamaForCausalLM", vocab_size=50)
     assert_refused(job_on([{"text": "some words " * 30}]), "Set data.tokenizer to its own", tmp_path / "out")

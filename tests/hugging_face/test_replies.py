@@ -102,6 +102,10 @@ def test_records_that_are_cut_are_counted_and_those_without_a_reply_are_left_out
         ([{"prompt": "Add", "completion": "2"}, {"prompt": "Add"}], {}, "line 2 .* no text under 'completion'"),
         ([{"prompt": "Add", "reply": "2"}], {"completion": "replay"}, "no text under 'replay'.*reply"),
         ([{"messages": MESSAGES}, {"messages": MESSAGES[:2]}], {}, "line 2 .* no reply"),
+        ([{"instruction": "Add", "input": "1 1", "output": "2"}], {}, "data.field to .instruction, input."),
+        ([{"instruction": "Add", "input": "", "completion": "2"}], {"field": "instruction"}, "instruction, input"),
+        ([{"messages": str(MESSAGES)}], {}, "has its messages as text"),
+        ([{"text": "Rain.", "category": "wet"}], {}, "set data.label to category"),
         ([{"messages": [{"role": "user"}]}], {}, "no list of messages"),
         ([{"prompt": "?" * 20, "completion": "2"}], {"length": 8}, "in its first 8 tokens. Raise data.length"),
         ([{"prompt": "Add \ud83d", "completion": "2"}], {}, "half of a character"),
@@ -110,6 +114,37 @@ def test_records_that_are_cut_are_counted_and_those_without_a_reply_are_left_out
 def test_what_would_be_misread_is_refused(records, data, message, tmp_path):
     saved("LlamaForCausalLM")
     assert_refused(job_on(records, data=data), message, tmp_path / "out")
+
+
+def test_a_system_prompt_beside_the_messages_is_read():
+    _, coder = saved("LlamaForCausalLM")
+    beside = seen_and_learnt(coder, {"system": "Be brief.", "messages": MESSAGES[1:]})
+    assert beside == seen_and_learnt(coder, {"messages": MESSAGES})
+
+
+def test_characters_that_the_tokenizer_lacks_are_counted(caplog):
+    saved("T5ForConditionalGeneration")
+    data_of(job_on([{"prompt": "Tea?", "completion": "a茶水。"}] * 2))
+    assert "75% of the tokens of" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("architecture", "record"),
+    [
+        ("LlamaForCausalLM", {"text": "some words " * 30}),
+        ("LlamaForCausalLM", {"messages": MESSAGES}),
+        ("T5ForConditionalGeneration", {"prompt": "1 and 1", "completion": 2}),
+        ("BertModel", {"text": "fog", "label": "wet"}),
+        ("BertModel", {"tokens": ["Ada", "ran"], "tags": ["PER", "O"]}),
+    ],
+)
+def test_evaluate_scores_another_file_of_each_form(architecture, record, capsys):
+    saved(architecture)
+    other = record | ({"text": "sun", "label": "dry"} if "label" in record else {})
+    summary = quorumsgd.run(job_on([record, other] * 2), "out")
+    Path("new.jsonl").write_text(Path("records.jsonl").read_text())
+    assert main(["evaluate", "out", "--set", "data.test=new.jsonl"]) == 0
+    assert f"test_loss: {summary['test_loss']:.6g}" in capsys.readouterr().out
 
 
 def test_messages_need_a_chat_template(tmp_path):

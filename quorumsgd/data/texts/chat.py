@@ -11,7 +11,7 @@ from quorumsgd.errors import InputError, cause, shown
 
 Message = dict[str, Any]
 REPLIER = "assistant"
-OTHER_ROLES = {"human": "user", "gpt": REPLIER, "model": REPLIER, "bot": REPLIER}
+OTHER_ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai", "bard", "bing"), REPLIER)
 TODAY = date(2025, 1, 1)  # for a template that writes the date, which would change the data from day to day
 NOW = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 
@@ -32,6 +32,14 @@ def messages_of(record: Record, key: str) -> list[Message]:
         role = role.strip().lower()
         messages.append(message | {"role": OTHER_ROLES.get(role, role), "content": record.checked(content or "")})
     return messages
+
+
+def chat_of(record: Record, key: str) -> list[Message]:
+    """Its system prompt may stand beside the messages."""
+    messages = messages_of(record, key)
+    if not record.get("system") or messages[0]["role"] == "system":
+        return messages
+    return [{"role": "system", "content": record.text("system")}, *messages]
 
 
 def rendered(tokenizer: Any, record: Record, messages: list[Message], asks_for_reply: bool = False) -> str:
@@ -67,5 +75,6 @@ def replies_in(tokenizer: Any, record: Record, messages: list[Message], first: i
             end += len(commonprefix([answered.rpartition(words)[2], text[end:]]))
         spans.append((start, end))
     if not spans:
-        raise record.error(f"has no message of the role {REPLIER} after a first one, and so no reply. Add one.")
+        roles = ", ".join(dict.fromkeys(message["role"] for message in messages))
+        raise record.error(f"has the roles {roles}, and no reply: a later message of the role {REPLIER}. Add one.")
     return text, spans

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from quorumsgd.data.pretrained import Head
 from quorumsgd.data.samples import IGNORED
-from quorumsgd.data.texts.chat import REPLIER, Message, messages_of, rendered, replies_in
+from quorumsgd.data.texts.chat import REPLIER, Message, chat_of, messages_of, rendered, replies_in
 from quorumsgd.data.texts.coder import Coder, Span
 from quorumsgd.data.texts.labels import Label, composed
 from quorumsgd.data.texts.records import Record
@@ -137,7 +137,7 @@ class Chats(Form):
 
     def _messages(self, record: Record) -> tuple[list[Message], int]:
         """Return also the first that may be a reply to learn."""
-        messages = messages_of(record, self.field)
+        messages = chat_of(record, self.field)
         if self.completion is None:
             return messages, 1
         if isinstance(record.get(self.completion), list):

@@ -8,8 +8,11 @@ from quorumsgd.data.texts.records import Record
 from quorumsgd.errors import shown, suggest
 
 FIELDS = ("text", "messages", "conversations", "prompt", "tokens")  # in the order in which they are looked for
-OTHER_LABELS, TAGS = ("labels", "class", "target"), ("labels", "ner_tags", "tags")
+LISTS = ("messages", "conversations", "tokens")
+OTHER_LABELS = ("labels", "class", "target", "category", "sentiment", "intent")
+TAGS = ("labels", "ner_tags", "tags")
 OTHER_COMPLETIONS = ("response", "output", "answer", "chosen", "summary")
+ALPACA = "data.field to [instruction, input], and data.completion to the key of the reply, such as output"
 TO_CONTINUE = "To learn to continue the text instead, set data.label to null."
 
 
@@ -40,7 +43,11 @@ class Keys:
             return Chats(key, completion, has_encoder)
         if isinstance(value, list):
             return TaggedWords(key, self._tags_in(first))
-        first.text(key)
+        leaves_input_out = completion and fields == ("instruction",) and first.has("input")
+        if first.has("instruction") and (value is None or leaves_input_out):
+            raise first.error(f"has an instruction, and perhaps an input. Set {ALPACA}.")
+        if first.text(key).lstrip().startswith("[") and folded(key) in LISTS:
+            raise first.error(f"has its {key} as text, not as a list. Save the records as JSON lines or Parquet.")
         if completion:
             return Prompts(fields, completion, has_encoder)
         if self.label is not None and first.get(self.label) is not None:

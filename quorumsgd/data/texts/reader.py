@@ -11,7 +11,7 @@ import numpy as np
 
 from quorumsgd.data.cells import folded
 from quorumsgd.data.pretrained import Pretrained
-from quorumsgd.data.samples import Divisible, Indices
+from quorumsgd.data.samples import IGNORED, Divisible, Indices
 from quorumsgd.data.texts.coder import Coder, load_tokenizer
 from quorumsgd.data.texts.corpus import Corpus, corpus_of
 from quorumsgd.data.texts.forms import (
@@ -37,6 +37,7 @@ from quorumsgd.system.text_files import Encoding, text_blocks
 log = logging.getLogger("quorumsgd")
 
 SHORT_LENGTH, LONG_LENGTH = 128, 1024  # by default; the long one is for samples whose end has answers too
+MOST_UNKNOWN, TOKENS_LOOKED_AT = 0.02, 1 << 20
 RECORDS_AT_ONCE, FEWEST_TELLING_LABELS = 256, 5
 
 
@@ -77,9 +78,15 @@ class TextReader:
                 f"data: {path} is a text to continue, and the model has an encoder and a decoder.\n"
                 "Give it records with a prompt and a completion, or set data.field and data.completion to their keys."
             )
+        if form.kind == RUNNING and self.model is not None and self.model.head:
+            raise InputError(
+                f"data: {path} is read as a text to continue, and the model is a classifier.\nSet data.label to the key "
+                "of the labels. Name a table .csv or set data.is_table, and name a list of tagged words .conll."
+            )
         coder = self.coder(form.kind)
         corpus = corpus_of(path, form.kind, examples, lambda: f"{form} {self.encoding} {coder.digest()}")
         _check_lengths(corpus, coder.length)
+        _check_unknown_tokens(corpus, coder)
         return corpus
 
     def check_are_classes(self, corpus: Corpus) -> None:
@@ -182,3 +189,19 @@ def _check_lengths(corpus: Corpus, length: int) -> None:
             f"{corpus.cut:,} of the {corpus.size + corpus.dropped:,} records of {corpus.path} are cut to {length} "
             f"tokens{left_out}. To keep more, raise data.length."
         )
+
+
+def _check_unknown_tokens(corpus: Corpus, coder: Coder) -> None:
+    """A model that learns to write only the unknown token gets a perfect score."""
+    unknown = coder.tokenizer.unk_token_id
+    if unknown in (None, coder.tokenizer.eos_token_id, coder.tokenizer.bos_token_id):
+        return
+    for runs in (corpus.tokens,) if corpus.kind in HEAD_OF_KIND else (corpus.tokens, corpus.answers):
+        tokens = runs.values[:TOKENS_LOOKED_AT]
+        share = np.count_nonzero(tokens == unknown) / max(1, np.count_nonzero(tokens != IGNORED))
+        if share > MOST_UNKNOWN:
+            log.warning(
+                f"{share:.0%} of the tokens of {corpus.path} are {coder.tokenizer.unk_token}: the tokenizer lacks their "
+                "characters, so the model can neither read nor write them. Use a model for that language."
+            )
+            return

@@ -40,6 +40,8 @@ class Record(NamedTuple):
 
     def text(self, key: str, option: str = "field") -> str:
         text = self.get(key)
+        if option == "completion" and type(text) in (int, float):
+            return str(text)
         if not isinstance(text, str):
             raise self.error(f"has no text under {shown(key)}, which data.{option} names. {suggest(key, self.values)}")
         return self.checked(text)

@@ -51,12 +51,12 @@ class TextSites(SiteFiles[Corpus]):
         return {"classes": len(notes.get("classes", ())) or notes["vocabulary"], "notes": notes}
 
     def _samples(self, content: Corpus, agreement: Agreement) -> Divisible:
-        kind = _kind_of(agreement.form)
+        kind = _agreed_kind(agreement)
         content = content if content.kind == kind else self.reader.read(content.path, kind)
         return self.reader.samples(content, agreement.notes.get("classes", []))
 
     def _made_up(self, agreement: Agreement) -> Samples:
-        kind, names = _kind_of(agreement.form), agreement.notes.get("classes", [])
+        kind, names = _agreed_kind(agreement), agreement.notes.get("classes", [])
         coder, rng = self.reader.coder(kind), np.random.default_rng(0)
         if kind == RUNNING:
             return Blocks(rng.integers(len(coder.tokenizer), size=(MADE_UP, coder.length), dtype=np.int32))
@@ -72,7 +72,14 @@ class TextSites(SiteFiles[Corpus]):
         """Each host finds the tokenizer in a place of its own."""
         assert data.agreement is not None
         notes = {"tokenizer": self.reader.tokenizer, **data.notes}
-        return replace(data, notes=notes, is_causal=self.reader.is_causal(_kind_of(data.agreement.form)))
+        return replace(data, notes=notes, is_causal=self.reader.is_causal(_agreed_kind(data.agreement)))
+
+
+def _agreed_kind(agreement: Agreement) -> str:
+    """The terms of a run on shared data have only its notes."""
+    if agreement.form:
+        return _kind_of(agreement.form)
+    return _kind_of(agreement.notes.get("kind") or (LABELLED if "classes" in agreement.notes else RUNNING))
 
 
 def _kind_of(form: str) -> str:
