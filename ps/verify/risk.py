@@ -35,5 +35,5 @@ class UsualLengths:
         return times
 
 
-def chance_of_audit(least: float, times_usual: float) -> float:
-    return 1.0 if times_usual >= ALARMING else least * times_usual**POWER
+def chance_of_audit(least: float, times_usual: float, whatever_its_length: float = 0.0) -> float:
+    return 1.0 if times_usual >= ALARMING else max(whatever_its_length, least * times_usual**POWER)

@@ -44,7 +44,7 @@ class SpotChecks(Verifier):
             times_usual = self._usual.times_usual(op, lengths[shard])
             is_suspect = self.backlog.recomputer.is_suspect(claims.worker_of(shard))
             is_owed = is_suspect or self._is_closing(step) or self._ledger.is_new(claims.worker_of(shard))
-            if not is_owed and draw >= max(even_chance, chance_of_audit(least_chance, times_usual)):
+            if not is_owed and draw >= chance_of_audit(least_chance, times_usual, even_chance):
                 undrawn.append(shard)
                 continue
             is_typical = draw < even_chance or not self._usual.knows(op)
