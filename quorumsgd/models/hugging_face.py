@@ -162,11 +162,8 @@ def _head(data: Data, task: TaskName, name: str) -> dict[str, Any]:
         return {}
     names = [str(data.notes.get("spellings", {}).get(each, each)) for each in classes]
     if has_names:
-        fate = (
-            "its outputs take those in that order (for another, use its names)"
-            if len(own) == len(names)
-            else "it gets a new head"
-        )
+        is_kept = len(own) == len(names)
+        fate = "its outputs take those in that order; for another, use its names" if is_kept else "it gets a new head"
         log.warning(f"model {name} was trained on the classes {shown(own)}. The data has {shown(names)}, so {fate}.")
     places = {each: place for place, each in enumerate(names)}
     options = {"id2label": dict(enumerate(names)), "label2id": places, "ignore_mismatched_sizes": True}

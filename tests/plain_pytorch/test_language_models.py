@@ -127,7 +127,7 @@ def test_a_mistyped_lora_target_is_refused(small, tmp_path):
 @pytest.mark.parametrize(
     ("file", "line", "advice"),
     [
-        ("reviews.csv", "the film was good , 1", "no text under 'text'"),
+        ("reviews.csv", "the film was good , 1", "has only a header"),
         ("keyed.jsonl", '{"text": "good", "labels": 1}', "data.label"),
     ],
 )

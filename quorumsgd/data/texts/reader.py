@@ -80,8 +80,8 @@ class TextReader:
             )
         if form.kind == RUNNING and self.model is not None and self.model.head:
             raise InputError(
-                f"data: {path} is read as a text to continue, and the model is a classifier.\nSet data.label to the key "
-                "of the labels. Name a table .csv or set data.is_table, and name a list of tagged words .conll."
+                f"data: {path} is read as a text to continue, and the model is a classifier.\n"
+                "Set data.label to the labels' key. Name a table .csv, and a list of tagged words .conll."
             )
         coder = self.coder(form.kind)
         corpus = corpus_of(path, form.kind, examples, lambda: f"{form} {self.encoding} {coder.digest()}")
@@ -156,7 +156,7 @@ class TextReader:
         records = records_of(path, self.encoding, headings)
         firsts = list(islice(records, 2))
         if not firsts:
-            raise InputError(f"data: {path} is empty. Export it again.")
+            raise InputError(f"data: {path} is empty, or has only a header. Give it records, and a table a header.")
         form = keys.form_of(firsts[0], len(firsts) > 1, self.has_encoder)
         if kind == RUNNING and isinstance(form, LabelledTexts):
             form = RunningText(form.field, keys.special_tokens, len(firsts) > 1)
@@ -201,7 +201,7 @@ def _check_unknown_tokens(corpus: Corpus, coder: Coder) -> None:
         share = np.count_nonzero(tokens == unknown) / max(1, np.count_nonzero(tokens != IGNORED))
         if share > MOST_UNKNOWN:
             log.warning(
-                f"{share:.0%} of the tokens of {corpus.path} are {coder.tokenizer.unk_token}: the tokenizer lacks their "
-                "characters, so the model can neither read nor write them. Use a model for that language."
+                f"{share:.0%} of the tokens of {corpus.path} are {coder.tokenizer.unk_token}: the tokenizer lacks "
+                "their characters, so the model can neither read nor write them. Use a model for that language."
             )
             return
