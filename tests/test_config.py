@@ -129,7 +129,7 @@ def test_overrides_apply_in_order_and_a_bare_name_resets_options(resolved):
     ("given", "rule", "audit", "rule_without_f"),
     [
         ("auto", "auto", {"replies": 1, "tolerance": 0.01, "by": "auto"}, "auto"),
-        ("false", {"name": "scaled_caf", "clip": 0.35, "trim": 1.0}, False, "average"),
+        ("false", "auto", False, "average"),
     ],
 )
 def test_the_resolved_config_records_every_default_and_reads_back_as_itself(

@@ -74,7 +74,7 @@ def test_each_kind_of_attack_fits_each_form_of_reply(name, attack):
 
 
 @pytest.mark.parametrize("name", ["local_sgd", "diloco", "sam", "sampa", "sampa in pairs", "d_rr"])
-@pytest.mark.parametrize("defence", [{}, RULE], ids=["verified", "rule"])
+@pytest.mark.parametrize("defence", [{}, {"rule": "guarded"}], ids=["verified", "rule"])  # several servers never vote
 def test_four_servers_with_a_liar_give_one_servers_model(name, defence):
     job = JOBS[name] | defence | {"attack": "reverse"}
     assert undisturbed(job, servers=4, f_servers=1, server_attack="reverse") == undisturbed(job)

@@ -182,12 +182,14 @@ class LaterSmoothed(nn.Module):
         (METHODS["fegan"], "the work of method fegan"),
     ],
 )
-def test_a_job_that_cannot_be_repeated_gets_a_rule_and_is_told_why(tmp_path, caplog, keys, reason):
+def test_a_job_that_cannot_be_repeated_gets_another_defence_and_is_told_why(tmp_path, caplog, keys, reason):
     with caplog.at_level(logging.INFO, "quorumsgd"):
         summary = run(JOB | keys | {"f": 1, "steps": 1}, tmp_path)
     (line,) = [message for message in caplog.messages if "Defence: " in message]
-    assert "Defence: rule scaled_caf, since the server cannot repeat the work" in line and reason in line
-    assert summary["defence"] == "rule" and len(set(caplog.messages)) == len(caplog.messages)
+    defence = "rule guarded" if "There is no vote" in line else "the sites vote between a plain and a guarded model"
+    assert f"Defence: {defence}, since the server cannot repeat the work" in line and reason in line
+    assert summary["defence"] == ("rule" if "stream" in reason or "gan" in reason else "voted")
+    assert len(set(caplog.messages)) == len(caplog.messages)
 
 
 @pytest.mark.parametrize("keys", [{"data": (SeededByIndex(), POINT_SET)}, {"model": WarmingUp, "audit": 1}])
