@@ -39,7 +39,7 @@ def table_parts(card: ModelCard, source: Any, reading: Reading) -> Iterator[Part
             if is_skipped.any():
                 first_gap = first_gap or _first_gap(sheet, layout, gaps, is_skipped)
                 if missing == "refuse":
-                    raise InputError(f"{first_gap}\nFill it in, or set --missing to skip or mean.")
+                    raise InputError(f"{first_gap}\nFill it in, or set missing (--missing) to skip or mean.")
                 inputs[is_skipped] = 0
                 skipped += int(is_skipped.sum())
             if missing == "mean":

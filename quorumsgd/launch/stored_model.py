@@ -88,6 +88,11 @@ class StoredModel:
             return
         summary = read_summary(self.folder)
         is_last = self.step == summary["steps"]
+        if self.file and self.file.stem == "plain" and summary.get("chosen") == "guarded":
+            if summary["plain_ended_at"] is not None:
+                raise Diverged(f"{self.file} is of no use, since {summary['chosen_since']}. Name the folder alone.")
+            if summary["vetoed_by"]:
+                log.warning(f"the run has not chosen this model, since {summary['chosen_since']}.")
         if summary["status"] == "diverged":
             text = f"the run in {self.folder} diverged at step {summary['steps']}"
             if is_last:

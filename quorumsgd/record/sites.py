@@ -1,6 +1,7 @@
 """`sites.json`: each site's latest scores, and where a vote stands. `status` and the report read it."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +11,7 @@ from quorumsgd.system.files import strict_json, write_text
 
 FORMAT = 1
 SITES = "sites.json"
+FAR_WORSE = 2  # times the run's loss
 _BALLOTS = {"veto": "vetoes the plain model", "gain": "gains from the plain model"}
 
 
@@ -46,5 +48,8 @@ def worst_site_text(summary: Mapping[str, Any]) -> str:
         losses = {each["rank"]: each["scores"][name] for each in summary["workers"] if name in (each["scores"] or ())}
         if len(losses) > 1:
             worst = max(losses, key=losses.__getitem__)
-            return f"the sites' {name} runs from {min(losses.values()):.4g} to {losses[worst]:.4g}, at site {worst}"
+            highest, lowest = losses[worst], min(losses.values())
+            spread = f"site {worst} has the highest {name}, {highest:.4g}, and the lowest is {lowest:.4g}"
+            is_hidden = highest > FAR_WORSE * (summary.get(name) or math.inf) > 0
+            return spread + f". The model serves site {worst} far worse than the run's score shows" * is_hidden
     return ""

@@ -6,12 +6,13 @@ from unittest.mock import patch
 
 import pytest
 
-from quorumsgd import run
+from quorumsgd import QuorumError, load, run
 from quorumsgd.attacks.ballot import claim_for
 from quorumsgd.cli import main
 from quorumsgd.errors import Halted
 from quorumsgd.messages import REPORT, Message
 from quorumsgd.record.evictions import write_eviction
+from quorumsgd.record.sites import worst_site_text
 from quorumsgd.worker.examiner import Examiner
 from tests.commands import events, metrics, summary
 from tests.vote.jobs import JOB, bits, weights
@@ -86,6 +87,8 @@ def test_a_plain_model_that_diverges_ends_no_run_and_blames_no_honest_site(tmp_p
     result = run(JOB | {"attack": "reverse", "eval_every": 0}, tmp_path)
     assert (result["status"], result["chosen"]) == ("finished", "guarded")
     assert "diverged" in result["chosen_since"] and result["plain_ended_at"] < 60
+    with pytest.raises(QuorumError, match="plain.safetensors is of no use"):
+        load(tmp_path / "plain.safetensors")
     assert [each["rejected"] for each in result["workers"]] == [0] * 5 and not events(tmp_path, "rejected")
 
 
@@ -165,3 +168,10 @@ def test_status_and_the_report_give_each_sites_scores(unattacked, capsys):
 def test_a_checkpoint_gives_the_model_that_was_chosen(unattacked, capsys):
     assert main(["evaluate", str(unattacked), "--step", "60", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["test_loss"] == pytest.approx(summary(unattacked)["test_loss"])
+
+
+@pytest.mark.parametrize(("highest", "is_hidden"), [(0.5, False), (4.0, True)])
+def test_the_closing_lines_say_if_the_mean_hides_a_site(highest, is_hidden):
+    workers = [{"rank": rank, "scores": {"test_loss": loss}} for rank, loss in enumerate([0.2, highest, 0.3])]
+    text = worst_site_text({"test_loss": 0.3, "workers": workers})
+    assert text.startswith(f"site 1 has the highest test_loss, {highest:g}") and ("far worse" in text) == is_hidden
