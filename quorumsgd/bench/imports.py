@@ -11,6 +11,8 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
+from quorumsgd.system.syntax_tree import syntax_tree
+
 log = logging.getLogger("quorumsgd")
 
 LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
@@ -37,7 +39,7 @@ def _is_installed(name: str, path: Path) -> bool:
 def _imports_of(file: Path) -> Iterator[tuple[str, Path]]:
     """Also those within functions, and `import_module` of a plain text. A relative one's name starts with a dot."""
     with suppress(SyntaxError, ValueError, OSError):  # such as a compiled module
-        nodes = list(ast.walk(ast.parse(file.read_bytes())))
+        nodes = list(ast.walk(syntax_tree(file)))
         optional = {inner for node in nodes if isinstance(node, ast.Try) for inner in ast.walk(node)}
         for node in nodes:
             for name in _names_in(node):

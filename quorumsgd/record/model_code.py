@@ -12,6 +12,7 @@ from types import ModuleType
 
 from quorumsgd.errors import is_users
 from quorumsgd.registry.table import is_from_a_program
+from quorumsgd.system.syntax_tree import syntax_tree
 
 
 def code_root(name: str) -> Path | None:
@@ -68,7 +69,7 @@ def importing(name: str, origin: Path, copy: Path) -> Iterator[str]:
 def _imported_by(file: Path, package: tuple[str, ...]) -> Iterator[str]:
     """A name after `from ... import` may be a module too."""
     try:
-        tree = ast.parse(file.read_bytes())
+        tree = syntax_tree(file)
     except (SyntaxError, ValueError):  # so it was never imported
         return
     for node in ast.walk(tree):
