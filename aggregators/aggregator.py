@@ -1,17 +1,18 @@
 """`quorumsgd.Aggregator`: a rule with its state, for the user's own training loop."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, overload
 
 import torch
 from torch import Tensor
 
 from quorumsgd.aggregators.api import as_matrix, as_ranks, as_vector, chain_of, context_for, whole_number
 from quorumsgd.aggregators.base import LossAfter, Shape, slices_of
+from quorumsgd.aggregators.layout import Array, Layout, Models, models_in
 from quorumsgd.aggregators.reducer import Reducer
-from quorumsgd.aggregators.stamp import check_stamp, stamp
+from quorumsgd.aggregators.stamp import check_stamp, owner_of, stamp
 from quorumsgd.errors import InputError, shown
 from quorumsgd.messages import prefixed, section
 
@@ -29,9 +30,17 @@ class Aggregator:
         self._chain = chain_of(rule, self._f, options)
         self._reducer = Reducer(self._chain, seed)
         self._steps = self._length = self._count = 0
+        self._layout: Layout | None = None  # of the models that the rule's state is about
         self.weights: Tensor | None = None  # each row's share of the last result, if the rule gives one
 
-    def __call__(
+    @overload
+    def __call__(self, rows: Sequence[Mapping[str, Array]], ranks: Any = ..., **given: Any) -> dict[str, Array]: ...
+    @overload
+    def __call__(self, rows: Sequence[Sequence[Array]], ranks: Any = ..., **given: Any) -> Sequence[Array]: ...
+    @overload
+    def __call__(self, rows: Any, ranks: Any = ..., **given: Any) -> Tensor: ...
+
+    def __call__(  # type: ignore[misc]  # the overloads do not repeat the keywords
         self,
         rows: Any,
         ranks: Any = None,
@@ -40,14 +49,24 @@ class Aggregator:
         layers: Mapping[str, slice] | Mapping[str, Shape] | None = None,
         parameters: Any = None,
         step_size: float = 1.0,
-        loss_after: Callable[[Tensor], Any] | None = None,
-    ) -> Tensor:
+        loss_after: Callable[[Any], Any] | None = None,
+    ) -> Any:
         """Combine the rows. `ranks` says whose each row is, and is 0, 1, 2, ... if unset.
 
         The other arguments are for rules that use them. The result times `step_size` is subtracted from `parameters`.
         `layers` maps each parameter's name to its shape, or to its slice of a row.
+
+        Models, such as `state_dict`s, bring their own layers. The result and the argument of `loss_after` then have
+        their form, and `root` and `parameters` may have it.
         """
-        matrix, step = as_matrix(rows), self._steps + 1
+        models, step = models_in(rows, self._layout), self._steps + 1
+        if models is None:
+            matrix = as_matrix(rows)
+        elif layers is not None:
+            raise InputError("the rows are models, which have their own layers. Remove layers.")
+        else:
+            matrix, layers = models.matrix(), models.layout.shapes
+            root, parameters = models.row_of(root, "root"), models.row_of(parameters, "parameters")
         if self._reducer.state and matrix.shape[1] != self._length:
             raise InputError(
                 f"the rows have length {matrix.shape[1]}, and rule {self._chain.name} remembers rows of length "
@@ -69,29 +88,29 @@ class Aggregator:
             shapes=shapes,
             parameters=None if point is None else point.clone,
             step_size=float(step_size),
-            loss_after=None if loss_after is None else _on_any_samples(loss_after),
+            loss_after=None if loss_after is None else _on_any_samples(loss_after, models),
         )
         result = self._reducer.reduce(matrix, self._f, context_for(self._chain, matrix, context, root))
         self._reducer.commit(result)
         self._steps, (self._count, self._length) = step, matrix.shape
         self.weights = None if result.weights is None else torch.from_numpy(result.weights)
-        return result.vector
+        if models is None:
+            return result.vector
+        self._layout = models.layout if result.state else None
+        return models.restored(result.vector)
 
     def state_dict(self) -> dict[str, Tensor]:
         """Return a copy in tensors alone, so that safetensors and `torch.load` take it."""
         counts = {"steps": torch.tensor(self._steps), "shape": torch.tensor([self._count, self._length])}
-        return stamp(FORMAT, self._owner) | counts | prefixed("rule", self._reducer.state_dict())
+        layout = {} if self._layout is None else {"layout": self._layout.as_tensor()}
+        return stamp(FORMAT, owner_of(self._chain)) | counts | layout | prefixed("rule", self._reducer.state_dict())
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        check_stamp(state, FORMAT, self._owner, "Aggregator", {"steps", "shape"})
+        check_stamp(state, FORMAT, owner_of(self._chain), "Aggregator", {"steps", "shape"})
         self._reducer.load_state_dict(section("rule", state))
+        self._layout = Layout.from_tensor(state["layout"]) if "layout" in state else None
         self.weights = None
         self._steps, (self._count, self._length) = int(state["steps"]), state["shape"].tolist()
-
-    @property
-    def _owner(self) -> str:
-        """A user's file may move, so only the function's name counts."""
-        return "rule " + "+".join(plugin.name.rpartition(":")[2] for plugin in self._chain.plugins)
 
 
 def _shapes_in(layers: Any) -> dict[str, Shape] | None:
@@ -114,9 +133,9 @@ def _checked_layers(layers: Any, length: int) -> dict[str, slice]:
     )
 
 
-def _on_any_samples(loss_after: Callable[[Tensor], Any]) -> LossAfter:
+def _on_any_samples(loss_after: Callable[[Any], Any], models: Models | None) -> LossAfter:
     def loss(vector: Tensor, samples: int | None = None) -> float:
-        value = float(loss_after(vector))
+        value = float(loss_after(vector if models is None else models.restored(vector)))
         return math.inf if math.isnan(value) else value
 
     return loss

@@ -12,17 +12,16 @@ from torch import Tensor
 from quorumsgd.aggregators.base import Context
 from quorumsgd.aggregators.chain import Chain
 from quorumsgd.aggregators.kernels.plain import Indices
+from quorumsgd.aggregators.layout import Array, dense_tensor, models_in
 from quorumsgd.aggregators.rows import Rows
 from quorumsgd.config.plugin import Plugin, read_chain
 from quorumsgd.config.schema import MOST_WORKERS
 from quorumsgd.errors import InputError, shown
 from quorumsgd.streams import derive_seed
 
-FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-
 
 class Report(NamedTuple):
-    vector: Tensor
+    vector: Any  # a tensor, or a model in the form of the input
     weights: Tensor | None  # each row's share of the vector; None for a rule that is no weighted sum of rows
     scores: Tensor  # higher is more suspect; the distance to the vector where the rule has no score of its own
 
@@ -30,27 +29,43 @@ class Report(NamedTuple):
 @overload
 def aggregate(rows: Any, rule: Any = ..., f: int = ..., *, report: Literal[True], **options: Any) -> Report: ...
 @overload
+def aggregate(
+    rows: Sequence[Mapping[str, Array]], rule: Any = ..., f: int = ..., *, report: Literal[False] = ..., **options: Any
+) -> dict[str, Array]: ...
+@overload
+def aggregate(
+    rows: Sequence[Sequence[Array]], rule: Any = ..., f: int = ..., *, report: Literal[False] = ..., **options: Any
+) -> Sequence[Array]: ...
+@overload
 def aggregate(rows: Any, rule: Any = ..., f: int = ..., *, report: Literal[False] = ..., **options: Any) -> Tensor: ...
 
 
-def aggregate(rows: Any, rule: Any = "auto", f: int = 0, *, report: bool = False, **options: Any) -> Tensor | Report:
+def aggregate(rows: Any, rule: Any = "auto", f: int = 0, *, report: bool = False, **options: Any) -> Any:
     """Combine n rows of length d, of which up to f may be Byzantine, into one row of the same dtype and device.
 
-    `rows` is an (n, d) tensor or array, or a list of rows. `rule` is a name, a chain such as "arc+caf", or a list of
-    plug-ins as in a config. `options` go to the rule; `seed` seeds those that draw at random.
+    `rows` is an (n, d) tensor or array, or a list of rows. It may also be a list of models, each a `state_dict` or a
+    list of arrays. The result is then a model of that form, whose integer and boolean entries are medians.
+    `rule` is a name, a chain such as "arc+caf", or a list of plug-ins as in a config. `options` go to the rule; `seed`
+    seeds those that draw at random.
     With `report=True` the result is (vector, weights, scores), which say how far the rule trusted each row.
     """
     f = whole_number("f", f)
     seed = derive_seed(whole_number("seed", options.pop("seed", 0)), "rule")
-    matrix = as_matrix(rows)
-    root = options.pop("root", None)
+    context, root = Context(seed), options.pop("root", None)
+    models = models_in(rows)
+    if models is None:
+        matrix = as_matrix(rows)
+    else:
+        matrix, root = models.matrix(), models.row_of(root, "root")
+        context = replace(context, layers=models.layout.layers, shapes=models.layout.shapes)
     chain = chain_of(rule, f, options)
-    result = chain(matrix, f, context_for(chain, matrix, Context(seed), root))
+    result = chain(matrix, f, context_for(chain, matrix, context, root))
+    combined = result.vector if models is None else models.restored(result.vector)
     if not report:
-        return result.vector
+        return combined
     scores = result.scores if result.scores is not None else _distances(matrix, result.vector)
     weights = None if result.weights is None else torch.from_numpy(result.weights)
-    return Report(result.vector, weights, torch.from_numpy(scores))
+    return Report(combined, weights, torch.from_numpy(scores))
 
 
 def chain_of(rule: Any, f: int, options: Mapping[str, Any]) -> Chain:
@@ -110,20 +125,8 @@ def _stacked(rows: list[Tensor]) -> Tensor:
 
 
 def _as_tensor(value: Any, what: str) -> Tensor:
-    try:
-        if isinstance(value, np.ndarray):  # torch cannot view read-only, byte-swapped or reversed memory
-            viewable = value.flags.writeable and value.dtype.isnative and min(value.strides, default=0) >= 0
-            value = value if viewable else value.astype(value.dtype.newbyteorder("="), order="C")
-        tensor = torch.as_tensor(value).detach()
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"{what} is not a tensor, an array or a list of numbers: {error}") from None
-    if tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested:
-        raise InputError(f"{what} is not a dense tensor. Pass a dense one, for example from to_dense().")
-    if tensor.dtype in FLOAT_DTYPES:
-        return tensor.resolve_neg()
-    if tensor.is_complex() or tensor.is_floating_point():
-        raise InputError(f"{what} has dtype {tensor.dtype}. Pass float16, bfloat16, float32 or float64.")
-    return tensor.to(torch.get_default_dtype())
+    tensor = dense_tensor(value, what)
+    return tensor if tensor.is_floating_point() else tensor.to(torch.get_default_dtype())
 
 
 def _as_root(root: Any, chain: Chain, matrix: Tensor) -> Tensor | None:

@@ -25,7 +25,7 @@ class FoolsGold(Rule):
     The result is the mean with these weights, where the authors' code divides their weighted sum by n.
 
     The cosines take in the output layer's weights: the last parameter with two or more dimensions, which in the
-    authors' networks is the last but one. Without the layers' shapes, as in `aggregate`, they take in the whole row.
+    authors' networks is the last but one. Without the layers' shapes, as with flat rows, they take in the whole row.
 
     It ignores f and has no bound: it is made against several attackers with one goal on non-IID data, and a lone
     attacker gets the most weight. It keeps those coordinates for each worker.

@@ -17,7 +17,7 @@ class Guarded(ScaledCaf):
 
     A block is a weight matrix with the vectors that follow it. A deep model is cut into 8 blocks, of which the first
     and the last matrix have their own. Embeddings are blocks of their own, and are not clamped, so that a user or a
-    token that only one worker has still trains. Where a row is not one whole model, as in a GAN or in `aggregate`, it
+    token that only one worker has still trains. Where a row is not one whole model, as in a GAN or with flat rows, it
     is one block. The weights that it reports are the means over the blocks.
 
     Cost: that of `scaled_caf`, and under a millisecond for each block.

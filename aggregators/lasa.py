@@ -25,7 +25,7 @@ class Lasa(Rule):
     share. If no row is kept, all are. Each parameter tensor is a layer. It ignores f, and the weights that it reports
     are the means over all coordinates.
 
-    Without the model, as in `aggregate`, the whole row is one layer. Without the layers' shapes, all are made sparse.
+    Without the model, as with flat rows, the whole row is one layer. Without the layers' shapes, all are made sparse.
 
     Unlike the authors' code, it never drops a row's largest values when they tie at the cut, and a row that is zero in
     a layer counts as half positive there, where their 0 / 0 lets every row in.

@@ -6,7 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quorumsgd.aggregators.chain import Chain
 from quorumsgd.errors import InputError, check_format
+
+
+def owner_of(chain: Chain) -> str:
+    """A user's file may move, so only the function's name counts."""
+    return "rule " + "+".join(plugin.name.rpartition(":")[2] for plugin in chain.plugins)
 
 
 def stamp(version: int, owner: str) -> dict[str, Tensor]:
