@@ -122,6 +122,15 @@ def test_state_follows_each_node_through_absences_and_a_resume(rule):
         train_round(strategy, weight(0), [weight(0)] * 3)
 
 
+@pytest.mark.parametrize("rule", ["foolsgold", "fldetector", "centered_clipping"])
+def test_a_skipped_round_leaves_the_state_alone_though_its_rows_take_the_same_memory(rule):
+    strategy = RobustStrategy(rule, f=1)
+    train_round(strategy, weight(0), [weight(1), weight(2), weight(4)])
+    before = safetensors.torch.load(safetensors.torch.save(strategy.state_dict()))
+    assert train_round(strategy, weight(0), [weight(9), weight(9), None]) == (None, None)
+    torch.testing.assert_close(strategy.state_dict(), before)
+
+
 def built_in_rules():
     entries = [entry for entry in RULES.entries() if entry.factory.__module__.startswith("quorumsgd.")]
     return [entry.name for entry in entries if entry.factory.kind == "rule" and entry.name not in REFUSED]

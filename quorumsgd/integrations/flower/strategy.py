@@ -7,6 +7,7 @@ from logging import INFO, WARNING
 from numbers import Real
 from typing import Any
 
+import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.common import log
 from flwr.serverapp import Grid
@@ -76,6 +77,7 @@ class RobustStrategy(FedAvg):
         self._memory = RuleMemory(self._chain, whole_number("seed", seed))
         self._sent: SentModel | None = None
         self._asked: set[int] = set()
+        self._rows = torch.empty(0, 0)
         self.weights: dict[int, float] | None = None
 
     def summary(self) -> None:
@@ -108,7 +110,8 @@ class RobustStrategy(FedAvg):
         if silent := self._asked - {reply.metadata.src_node_id for reply in replies}:
             warn(f"no reply from nodes {sorted(silent)}")
         contents = _contents_by_node(replies, self._asked, warn)
-        updates = Updates(self._sent, len(contents))
+        self._rows = self._sent.room_for(len(self._asked), self._rows)
+        updates = Updates(self._sent, self._rows)
         usable, malformed = _read_into(updates, contents, warn)
         f = self._f_for(len(usable), malformed, warn)
         if f is None:

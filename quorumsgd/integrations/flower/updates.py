@@ -49,6 +49,12 @@ class SentModel:
             part[...] = self.arrays[name]
         return row
 
+    def room_for(self, count: int, spare: Tensor) -> Tensor:
+        """Return a matrix for so many updates: the spare one if it fits, since new pages can cost more than a rule."""
+        if len(spare) >= count and spare.shape[1] == self.layout.length and spare.dtype == self.dtype:
+            return spare
+        return padded_matrix(count, self.layout.length, self.dtype)
+
     def views_of(self, reply: RecordDict) -> Arrays:
         """Return a reply's arrays, once they are seen to have this model's keys, shapes and dtypes."""
         if len(reply.array_records) != 1:
@@ -70,9 +76,9 @@ class SentModel:
 class Updates:
     """A row for each usable reply: the sent arrays less the reply's."""
 
-    def __init__(self, sent: SentModel, most: int) -> None:
+    def __init__(self, sent: SentModel, rows: Tensor) -> None:
         self._sent = sent
-        self._rows = padded_matrix(max(most, 1), sent.layout.length, sent.dtype)
+        self._rows = rows
         self._replies: list[Arrays] = []
 
     @property
