@@ -33,3 +33,17 @@ def network(count):
         except (OSError, subprocess.CalledProcessError) as error:
             pytest.skip(f"network namespaces need root and iproute2: {error}")
         yield names
+
+
+@contextmanager
+def lone_host():
+    """A namespace that has only loopback."""
+    name = f"quorumsgd-{os.getpid()}-alone"
+    with ExitStack() as stack:
+        try:
+            ip("netns", "add", name)
+            stack.callback(ip, "netns", "delete", name)
+            ip("-n", name, "link", "set", "lo", "up")
+        except (OSError, subprocess.CalledProcessError) as error:
+            pytest.skip(f"network namespaces need root and iproute2: {error}")
+        yield name
