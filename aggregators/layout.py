@@ -117,7 +117,7 @@ class Models:
                 "Pass all in one form."
             )
         entries = {}
-        for key, value in model.items() if is_dict else enumerate(model):
+        for key, value in model.items() if isinstance(model, Mapping) else enumerate(model):
             entry = f"entry {shown(key)} of {what}"
             if not isinstance(value, Tensor | np.ndarray | np.generic):
                 raise InputError(f"{entry} is a {type(value).__name__}. Pass a tensor or an array, or remove it.")

@@ -23,6 +23,9 @@ def check_stamp(state: Any, version: int, owner: str, kind: str, keys: set[str])
     if not isinstance(state, Mapping) or not {"format", "owner", *keys} <= state.keys():
         raise InputError(f"that is no state of {kind}. Pass what its state_dict() has returned.")
     check_format("the state", int(state["format"]), version)
-    other = bytes(state["owner"].tolist()).decode()
-    if other != owner:
+    if (other := stamped_owner(state)) != owner:
         raise InputError(f"the state is of {other}, and this {kind} is of {owner}. Load its own, or none.")
+
+
+def stamped_owner(state: Any) -> str:
+    return bytes(state["owner"].tolist()).decode() if isinstance(state, Mapping) and "owner" in state else ""

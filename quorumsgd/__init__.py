@@ -17,6 +17,7 @@ __all__ = [
     "ddp_hook",
     "join",
     "load",
+    "protect",
     "register_attack",
     "register_preaggregator",
     "register_rule",
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     from quorumsgd.aggregators.custom import register_preaggregator, register_rule
     from quorumsgd.attacks.custom import register_attack
     from quorumsgd.config.schema import Config
-    from quorumsgd.ddp.hook import ddp_hook
+    from quorumsgd.ddp.api import ddp_hook, protect
     from quorumsgd.errors import QuorumError
     from quorumsgd.inference.loading import load
     from quorumsgd.launch.api import run
@@ -42,9 +43,10 @@ _HOMES = {
     "Config": "config.schema",
     "QuorumError": "errors",
     "aggregate": "aggregators.api",
-    "ddp_hook": "ddp.hook",
+    "ddp_hook": "ddp.api",
     "join": "launch.join",
     "load": "inference.loading",
+    "protect": "ddp.api",
     "register_attack": "attacks.custom",
     "register_preaggregator": "aggregators.custom",
     "register_rule": "aggregators.custom",
@@ -53,6 +55,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "integrations":
+        return import_module("quorumsgd.integrations")
     if name not in _HOMES:
         raise AttributeError(f"module 'quorumsgd' has no attribute {name!r}")
     globals()[name] = getattr(import_module(f"quorumsgd.{_HOMES[name]}"), name)

@@ -1,1 +1,1 @@
-"""A robust all-reduce for `DistributedDataParallel`."""
+"""Protects a training loop that runs under DDP or FSDP, with no server."""

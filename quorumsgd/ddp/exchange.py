@@ -57,9 +57,6 @@ class Exchange:
         """A copy serves no model."""
         return {"rank": self.rank, "n": self.n, "d": self.d, "global_ranks": self.global_ranks, "_indices": {}}
 
-    def holds(self, parameter: Tensor) -> bool:
-        return id(parameter) in self._indices
-
     def has_gradient(self) -> bool:
         return any(parts.any() for parts in self._sent.values())
 

@@ -91,6 +91,11 @@ def goes_by_its_test_set(config: Config) -> bool:
     return config.format == 1
 
 
+def earlier_auto_of_the_hook(owner: str) -> str | None:
+    """Return the rule of a state of the DDP hook, if that is what `auto` meant in release 0.1.0."""
+    return next((rule for rule in ("scaled_caf", "average") if owner.startswith(f"rule {rule} on ")), None)
+
+
 def counts_batches_alike(config: Config) -> bool:
     """Format 1 gave each batch the same weight, however many labels it had."""
     return config.format == 1

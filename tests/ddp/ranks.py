@@ -12,10 +12,14 @@ import torch.distributed as dist
 from tests.commands import CONTEXT
 
 
-def _serve(rank, count, store, line):
-    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+def _serve(rank, count, store, line, backend):
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    if backend is None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    else:
+        torch.cuda.set_device(rank % torch.cuda.device_count())
     torch.set_num_threads(1)
-    dist.init_process_group(None, f"file://{store}", timedelta(seconds=120), count, rank)
+    dist.init_process_group(backend, f"file://{store}", timedelta(seconds=120), count, rank)
     while True:
         function, arguments = line.recv()
         try:
@@ -25,8 +29,11 @@ def _serve(rank, count, store, line):
 
 
 @contextmanager
-def gloo_ranks(count, folder):
-    """Yield a function that calls another on every rank, with the rank first, and returns their results."""
+def gloo_ranks(count, folder, backend=None):
+    """Yield a function that calls another on every rank, with the rank first, and returns their results.
+
+    Name a backend to give the ranks GPUs.
+    """
     lines, processes = [], []
 
     def on_all(function, *arguments):
@@ -39,7 +46,7 @@ def gloo_ranks(count, folder):
     try:
         for rank in range(count):
             ours, theirs = CONTEXT.Pipe()
-            processes.append(CONTEXT.Process(target=_serve, args=(rank, count, folder / "store", theirs)))
+            processes.append(CONTEXT.Process(target=_serve, args=(rank, count, folder / "store", theirs, backend)))
             with theirs:
                 processes[-1].start()
             lines.append(ours)

@@ -2,8 +2,6 @@
 
 import copy
 import math
-import re
-from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -19,18 +17,11 @@ from quorumsgd.aggregators.base import Context, Rule
 from quorumsgd.ddp import exchange
 from quorumsgd.registry import RULES
 from quorumsgd.streams import derive_seed
-from tests.ddp.ranks import gloo_ranks
 
 N, LIAR = 5, 3
 UNSLICEABLE, TOO_FEW_RANKS = {"condense", "fltrust", "foolsgold", "flame", "fldetector", "lasa", "zeno"}, {"bulyan"}
 SINGLES = {entry.name for entry in RULES.entries() if entry.built_in and issubclass(entry.factory, Rule)}
-CHAINS = ["auto", "arc+caf", "nnm+trimmed_mean", "bucketing+average"]
-
-
-@pytest.fixture(scope="module")
-def on_all(tmp_path_factory):
-    with gloo_ranks(N, tmp_path_factory.mktemp("ranks")) as call:
-        yield call
+CHAINS = ["arc+caf", "nnm+trimmed_mean", "bucketing+average"]
 
 
 def network(dtype=torch.float32):
@@ -89,7 +80,8 @@ def test_every_rank_gets_the_rules_result_on_whole_gradients(on_all, rule):
 def own_columns(rank):
     model, state = hooked(network(), "median")
     gradients(model, rank, [1])
-    return *state._exchange.places(torch.arange(state._exchange.d)), state._exchange.matrix().clone()
+    own = state._defence._exchange
+    return *own.places(torch.arange(own.d)), own.matrix().clone()
 
 
 def test_a_sample_of_the_columns_is_the_same_as_of_whole_gradients(on_all):
@@ -110,7 +102,7 @@ def with_one_bad_number(rank, rule, value, ranks):
     return gradients(wrapped, rank, [1])[0], state.weights
 
 
-@pytest.mark.parametrize("rule", ["median", "auto", "multi_krum"])
+@pytest.mark.parametrize("rule", ["median", "scaled_caf", "multi_krum"])
 @pytest.mark.parametrize("value", [math.nan, -math.inf])
 def test_one_number_that_is_not_finite_leaves_its_rank_out_of_every_slice(on_all, rule, value):
     expected = aggregate(whole_rows(1)[[0, 2, 3, 4]], rule, f=0)
@@ -119,7 +111,7 @@ def test_one_number_that_is_not_finite_leaves_its_rank_out_of_every_slice(on_all
         assert weights is None or weights[1] == 0
 
 
-@pytest.mark.parametrize("rule", ["auto", "average"])
+@pytest.mark.parametrize("rule", ["scaled_caf", "average"])
 def test_more_than_f_of_them_give_nan_as_plain_ddp_does(on_all, rule):
     assert all(result.isnan().all() for result, _ in on_all(with_one_bad_number, rule, math.inf, [0, 1]))
 
@@ -136,16 +128,17 @@ def test_ranks_that_have_run_out_of_batches_do_not_vote(on_all):
     torch.testing.assert_close(third, whole_rows(3)[0] / 5)
 
 
-def after_a_copy(rank):
-    model, state = hooked(network(), "median")
+def after_a_copy(rank, rule):
+    model, state = hooked(network(), rule)
     gradients(model, rank, [1])
     copy.deepcopy(model)
     return gradients(model, rank, [2])[0], int(copy.deepcopy(state).state_dict()["steps"])
 
 
-def test_a_hooked_model_can_be_copied(on_all):
-    result, steps = on_all(after_a_copy)[0]
-    assert result.equal(whole_rows(2).median(0).values) and steps == 2
+@pytest.mark.parametrize("rule", ["median", "auto"])
+def test_a_hooked_model_can_be_copied(on_all, rule):
+    result, steps = on_all(after_a_copy, rule)[0]
+    assert result.equal(on_all(reduced, rule)[0][1]) and steps == 2
 
 
 def suspects_of_a_group(rank):
@@ -160,15 +153,16 @@ def test_suspects_have_their_ranks_in_the_whole_job(on_all):
     assert on_all(suspects_of_a_group)[1] == [LIAR]
 
 
-def suspects(rank, factor):
-    model, state = hooked(network(), "auto")
+def suspects(rank, rule, factor):
+    model, state = hooked(network(), rule)
     gradients(model, rank, range(30), factor)
     return state.suspects
 
 
 @pytest.mark.parametrize(("factor", "named"), [(1, []), (-1, [LIAR]), (1e6, [LIAR]), (math.nan, [LIAR])])
-def test_all_ranks_name_the_same_suspects(on_all, factor, named):
-    assert on_all(suspects, factor) == (named,) * N
+@pytest.mark.parametrize("rule", ["auto", "scaled_caf"])
+def test_all_ranks_name_the_same_suspects(on_all, rule, factor, named):
+    assert on_all(suspects, rule, factor) == (named,) * N
 
 
 def resumed_and_not(rank, rule):
@@ -253,12 +247,17 @@ def test_gradients_leave_from_where_their_backend_can_send(backends, own, sendin
     assert exchange.sending_device(torch.device(own), backends) == torch.device(sending)
 
 
-def as_in_the_manual(rank):
-    (code, *_) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/ddp.md").read_text(), re.DOTALL)
-    names = {"model": network()}
-    exec(code, names)
-    return gradients(names["model"], rank, [1])[0]
+def with_a_state_of_the_first_release(rank):
+    """As `auto` wrote it there, after 7 steps."""
+    owner = f"rule scaled_caf on 5 ranks with {len(parameters_to_vector(network().parameters()))} parameters"
+    stored = {"format": torch.tensor(1), "owner": torch.tensor(list(owner.encode()), dtype=torch.uint8)}
+    stored |= {"steps": torch.tensor(7), "judged": torch.full((N,), 7), "signs": torch.zeros(N, 3, dtype=torch.float64)}
+    model, state = hooked(network(), "auto")
+    state.load_state_dict(stored)
+    return gradients(model, rank, [8])[0], int(state.state_dict()["steps"])
 
 
-def test_the_manuals_lines_run(on_all):
-    torch.testing.assert_close(on_all(as_in_the_manual)[0], aggregate(whole_rows(1), "auto", f=1))
+def test_a_stored_state_of_auto_goes_on_under_the_rule_that_it_began_with(on_all):
+    result, steps = on_all(with_a_state_of_the_first_release)[0]
+    torch.testing.assert_close(result, aggregate(whole_rows(8), "scaled_caf", f=1))
+    assert steps == 8

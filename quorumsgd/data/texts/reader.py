@@ -198,7 +198,7 @@ def _check_unknown_tokens(corpus: Corpus, coder: Coder) -> None:
         return
     for runs in (corpus.tokens,) if corpus.kind in HEAD_OF_KIND else (corpus.tokens, corpus.answers):
         tokens = runs.values[:TOKENS_LOOKED_AT]
-        share = np.count_nonzero(tokens == unknown) / max(1, np.count_nonzero(tokens != IGNORED))
+        share = int((tokens == unknown).sum()) / max(1, int((tokens != IGNORED).sum()))
         if share > MOST_UNKNOWN:
             log.warning(
                 f"{share:.0%} of the tokens of {corpus.path} are {coder.tokenizer.unk_token}: the tokenizer lacks "
