@@ -47,5 +47,5 @@ docs: .venv/installed
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install -e '.[dev,metrics,mlflow,parquet,privacy,prometheus,tensorboard,text]'
+	$(BIN)/pip install -e '.[dev,flower,lightning,metrics,mlflow,parquet,privacy,prometheus,tensorboard,text,transformers]'
 	touch $@

@@ -1,0 +1,46 @@
+"""`protect` as a callback of Lightning's Trainer."""
+
+from typing import Any
+
+from torch import Tensor
+
+from quorumsgd.ddp.api import protect
+from quorumsgd.ddp.guard import Guard
+from quorumsgd.errors import needs_extra
+
+with needs_extra("lightning", "Lightning's callback"):
+    from lightning.pytorch import Callback
+
+
+class Protect(Callback):  # type: ignore[misc]
+    """Protects a Lightning job from faulty ranks. It takes the arguments of `quorumsgd.protect`.
+
+    Attributes:
+        guard: what `protect` has returned, once training has begun.
+    """
+
+    def __init__(self, f: int = 1, rule: Any = "auto", **options: Any) -> None:
+        self._arguments = {"f": f, "rule": rule, **options}
+        self._stored: dict[str, Tensor] = {}
+        self._protected: Any = None
+        self.guard: Guard | None = None
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        """The strategy's own `ddp_comm_hook` would be skipped without a word where there is no CUDA."""
+        model = trainer.strategy.model
+        if model is not self._protected:  # a second `fit` may have the same
+            self.guard, self._protected = protect(model, **self._arguments), model
+        if self.guard and self._stored:
+            self.guard.load_state_dict(self._stored)
+        self._stored = {}
+
+    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        """Lightning saves the weights of rank 0, after the other callbacks."""
+        if self.guard:
+            self.guard.repair()
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return self.guard.state_dict() if self.guard else self._stored
+
+    def load_state_dict(self, state_dict: dict[str, Tensor]) -> None:
+        self._stored = state_dict
