@@ -1,122 +1,159 @@
-"""ResNet-18 on five gloo ranks: the hook's step and a server's against plain DDP's, and a rank with faults."""
+"""`protect` on five gloo ranks. Name some of: speed faults sound. The last two need Debian's `fortunes`."""
 
-import argparse
-import math
 import statistics
+import sys
 import tempfile
 import time
 from functools import cache
-from itertools import pairwise
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torchvision.models import resnet18
 
-from benchmarks.local_run import ENDLESS, LocalRun, example
+from benchmarks.consortia import FORTUNES
 from benchmarks.table import Table
-from quorumsgd import ddp_hook
-from quorumsgd.config.load import load_config
-from quorumsgd.plan.plan import Plan
-from quorumsgd.plan.prepare import prepare
+from quorumsgd import protect
+from tests.ddp.jobs import FAULTS, FAULTY, Fault, mesh_of
 from tests.ddp.ranks import gloo_ranks
 
-RANKS, FAULTY, TURNS, STEPS_IN_A_TURN, TRAINING_STEPS = 5, 3, 6, 3, 20
-JOB = example("resnet18", workers=RANKS, attack="none", worker_momentum=0, eval_every=0, checkpoint_every=0)
-PLAIN = "plain DDP"
+RANKS, TURNS, FAULTY_STEPS, SOUND_STEPS, STEPS_BETWEEN_SPIKES = 5, 100, 300, 5000, 250
+
+
+class Transformer(nn.Module):
+    """It predicts the next byte."""
+
+    def __init__(self, width: int, layers: int, length: int) -> None:
+        super().__init__()
+        self.tokens, self.places = nn.Embedding(128, width), nn.Parameter(torch.zeros(length, width))
+        layer = {"nhead": 4, "dim_feedforward": 4 * width, "dropout": 0.0, "batch_first": True, "norm_first": True}
+        self.layers = nn.ModuleList(nn.TransformerEncoderLayer(width, **layer) for _ in range(layers))
+        self.head, self.mask = nn.Linear(width, 128), nn.Transformer.generate_square_subsequent_mask(length)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        hidden = self.tokens(tokens[:, :-1]) + self.places
+        for layer in self.layers:
+            hidden = layer(hidden, self.mask, is_causal=True)
+        return nn.functional.cross_entropy(self.head(hidden).flatten(0, 1), tokens[:, 1:].flatten())
 
 
 @cache
-def plan() -> Plan:
-    return prepare(load_config(JOB))
+def timed_job(name: str, rule: str | None):
+    """Return a function that makes one step, on random samples."""
+    torch.manual_seed(0)
+    if name == "ResNet-18 under DDP":
+        model = DistributedDataParallel(resnet18(num_classes=10))
+        optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
+
+        def loss() -> Tensor:
+            return nn.functional.cross_entropy(model(torch.randn(32, 3, 28, 28)), torch.randint(10, (32,)))
+    else:
+        model = Transformer(256, 4, 64)
+        for part in (*model.layers, model):
+            fully_shard(part, mesh=mesh_of("fsdp", "cpu"))
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
+
+        def loss() -> Tensor:
+            return model(torch.randint(128, (8, 65)))
+
+    if rule:
+        protect(model, f=1, rule=rule)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        loss().backward()
+        optimizer.step()
+
+    return step
 
 
-class Loop:
-    def __init__(self, rank: int, rule: str, fault: str | None = None) -> None:
-        model = plan().learner.copy(torch.device("cpu")).model.train()
-        for parameter in model.parameters() if fault and rank == FAULTY else ():
-            parameter.register_hook(FAULTS[fault])
-        self._model, self._shard, self._steps = DistributedDataParallel(model), plan().shard(rank), 0
-        self._optimizer, self.state = torch.optim.SGD(model.parameters(), lr=JOB["optimizer"]["lr"]), None
-        if rule != PLAIN:
-            self.state, hook = ddp_hook(self._model, rule, f=1)
-            self._model.register_comm_hook(self.state, hook)
-
-    def step(self) -> float:
-        inputs, labels = self._shard.batch(self._steps)
-        self._optimizer.zero_grad()
-        (loss := nn.functional.cross_entropy(self._model(inputs), labels)).backward()
-        self._optimizer.step()
-        self._steps += 1
-        return loss.item()
-
-
-def flip_a_bit(gradient: Tensor) -> Tensor:
-    """One of the exponent's, in one number of each tensor."""
-    flipped = gradient.clone(memory_format=torch.contiguous_format)
-    flipped.view(-1).view(torch.int32)[torch.randint(gradient.numel(), ())] ^= 1 << int(torch.randint(23, 31, ()))
-    return flipped
-
-
-FAULTS = {"flips bits": flip_a_bit, "sends NaN": lambda gradient: gradient * math.nan}
-lasting_loop = cache(Loop)
-
-
-def timed_steps(rank: int, rule: str) -> list[float]:
-    loop, times = lasting_loop(rank, rule), []
-    for _ in range(1 + STEPS_IN_A_TURN):
-        loop.step()
-        times.append(time.perf_counter())
-    return [after - before for before, after in pairwise(times)]
-
-
-def trained(rank: int, rule: str, fault: str | None) -> tuple[float, list[int] | None]:
-    """Return the mean loss of the last five steps, and the suspects."""
+def timed_turns(rank: int, name: str, rules: list[str | None]) -> list[list[float]]:
+    """The jobs take turns step by step, so that a drift of the machine hits all alike."""
+    steps, seconds = [timed_job(name, rule) for rule in rules], [[] for _ in rules]
     torch.manual_seed(rank)
-    loop = Loop(rank, rule, fault)
-    return statistics.fmean([loop.step() for _ in range(TRAINING_STEPS)][-5:]), loop.state and loop.state.suspects
-
-
-def served_steps(run: LocalRun) -> list[float]:
-    run.process("server", 0).resume()
-    run.reach(len(run.metrics()) + 1 + STEPS_IN_A_TURN)
-    run.process("server", 0).suspend()
-    last = run.metrics()[-1 - STEPS_IN_A_TURN :]
-    time.sleep(2 * (last[-1]["seconds"] - last[-2]["seconds"]))  # the workers finish what they were asked
-    return [after["seconds"] - before["seconds"] for before, after in pairwise(last)]
+    for _ in range(2 + TURNS):  # DDP makes its buckets in the first two
+        for step, own in zip(steps, seconds, strict=True):
+            torch.distributed.barrier()
+            started = time.perf_counter()
+            step()
+            torch.distributed.barrier()
+            own.append(time.perf_counter() - started)
+    return [own[2:] for own in seconds]
 
 
 def speed(on_all) -> int:
-    rules, served = (PLAIN, "median", "auto"), "a server over RPC, with `median`"
-    seconds: dict[str, list[float]] = {name: [] for name in (served, *rules)}
-    with LocalRun(JOB | {"steps": ENDLESS, "deadline": 600}) as run:
-        for _ in range(TURNS):
-            seconds[served] += served_steps(run)
-            for rule in rules:
-                seconds[rule] += on_all(timed_steps, rule)[0]
-    table, plain = Table("a step", "seconds", "over plain DDP's"), statistics.median(seconds[PLAIN])
-    for name in (*rules, served):
-        median = statistics.median(seconds[name])
-        table.row(name, f"{median:.2f}", table.against(median / plain, 1.15))
+    """The means include the checks of the weights."""
+    table = Table("a step", "plain, seconds", "with", "ratio")
+    jobs = {"ResNet-18 under DDP": {"auto": 1.03, "median": None}, "a transformer under FSDP2": {"auto": 1.05}}
+    for name, bounds in jobs.items():
+        plain, *protected = map(statistics.fmean, on_all(timed_turns, name, [None, *bounds])[0])
+        for (rule, most), seconds in zip(bounds.items(), protected, strict=True):
+            table.row(name, f"{plain:.3f}", f"`{rule}`", table.against(seconds / plain, most, digits=3))
     return table.missed
+
+
+@cache
+def text() -> Tensor:
+    names = ("wisdom", "people", "science", "work", "politics", "computers")
+    return torch.tensor(list(b"".join((FORTUNES / name).read_bytes() for name in names))) % 128
+
+
+def trained(rank: int, is_protected: bool, fault: str | None, steps: int, has_spikes: bool = False):
+    """Return the held-out loss, the suspects, the steps that left a rank out, and the later half's highest loss."""
+    torch.manual_seed(1)
+    model, (held_out, training) = Transformer(32, 1, 16), text().split([17_000, len(text()) - 17_000])
+    wrapper, faulty = DistributedDataParallel(model), Fault(model, fault)
+    guard, optimizer = protect(wrapper) if is_protected else None, torch.optim.AdamW(model.parameters(), 0.01)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    torch.manual_seed(100 + rank)
+    steps_with_a_gap, losses = 0, []
+    for step in range(steps):
+        if fault and (rank, step) == (FAULTY, steps // 6):
+            faulty.strike()
+        tokens = training[torch.randint(len(training) - 17, (16, 1)) + torch.arange(17)]
+        (rate,) = schedule.get_last_lr()
+        spike, since = divmod(step, STEPS_BETWEEN_SPIKES)
+        if has_spikes and since == 100 and spike % RANKS == rank:  # a batch of one rare byte
+            tokens = torch.full_like(tokens, 1 + spike)
+        optimizer.zero_grad()
+        (loss := wrapper(tokens)).backward()
+        optimizer.param_groups[0]["lr"] = 0.2 if has_spikes and since == 200 and spike < 18 else rate
+        optimizer.step()
+        optimizer.param_groups[0]["lr"] = rate
+        schedule.step()
+        steps_with_a_gap += guard is not None and (guard.weights is None or bool((guard.weights == 0).any()))
+        losses.append(loss.item())
+    with torch.no_grad():
+        return (
+            model(held_out.view(-1, 17)).item(),
+            guard and guard.suspects,
+            steps_with_a_gap,
+            max(losses[steps // 2 :]),
+        )
 
 
 def faults(on_all) -> int:
-    table, clean = Table("rule", f"rank {FAULTY}", "loss", "suspects"), on_all(trained, PLAIN, None)[0][0]
-    table.row(PLAIN, "is sound", f"{clean:.2f}", "")
-    for rule, fault in [(PLAIN, "flips bits"), *((rule, fault) for rule in ("median", "auto") for fault in FAULTS)]:
-        loss, suspects = on_all(trained, rule, fault)[0]
-        table.row(rule, fault, table.against(loss, None if rule == PLAIN else round(1.25 * clean, 2)), suspects or "")
+    clean = on_all(trained, False, None, FAULTY_STEPS)[0][0]
+    table = Table(f"rank {FAULTY}", "plain DDP's loss", "with `protect`", f"over the clean run's {clean:.3f}", "named")
+    for fault in FAULTS:
+        (plain, *_), (loss, suspects, *_) = (on_all(trained, each, fault, FAULTY_STEPS)[0] for each in (False, True))
+        table.row(fault, f"{plain:.3f}", f"{loss:.3f}", table.against(loss / clean, 1.02, digits=3), suspects)
+        table.missed += suspects != [FAULTY]
     return table.missed
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("measure", choices=["speed", "faults"])
-    measure = speed if parser.parse_args().measure == "speed" else faults
-    with tempfile.TemporaryDirectory() as folder, gloo_ranks(RANKS, Path(folder)) as on_all:
-        return measure(on_all)
+def sound(on_all) -> int:
+    """Spikes come from batches of one rare byte at one rank, and from steps at 20 times the first rate."""
+    results = on_all(trained, True, None, SOUND_STEPS, True)
+    loss, suspects, gaps, _ = results[0]
+    table = Table("steps", "final loss", "the highest of the later half", "steps that left a rank out", "named")
+    table.row(SOUND_STEPS, f"{loss:.3f}", f"{max(each[3] for each in results):.1f}", gaps, suspects or "none")
+    return gaps + len(suspects)
 
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    measures = {measure.__name__: measure for measure in (speed, faults, sound)}
+    with tempfile.TemporaryDirectory() as folder, gloo_ranks(RANKS, Path(folder)) as ranks:
+        raise SystemExit(sum(measures[name](ranks) for name in sys.argv[1:] or measures))

@@ -145,6 +145,52 @@ def verified_mean(scale: Scale) -> Iterator[Finding]:
     )
 
 
+def protected_loops(has_gpu: bool) -> Iterator[Finding]:
+    """NCCL takes one rank for each GPU. With fewer than three, the faults meet gloo ranks that share them."""
+    import torch
+
+    gpus = min(torch.cuda.device_count(), 6) if has_gpu else 0
+    if gpus:
+        kinds = ["ddp", *["fsdp"] * (gpus >= 2), *["hsdp"] * (gpus >= 4)]
+        yield from _protected_on("nccl", gpus, kinds, "cuda")
+    if gpus < 3:
+        yield from _protected_on("gloo" if gpus else None, 5, ["ddp"], "cuda" if gpus else "cpu")
+    else:
+        yield from _trainers_over_nccl()
+
+
+def _protected_on(backend: str | None, count: int, kinds: list[str], device: str) -> Iterator[Finding]:
+    from tests.ddp.jobs import FAULTS, FAULTY, GRADIENT_FAULTS, trained
+    from tests.ddp.ranks import gloo_ranks
+
+    with tempfile.TemporaryDirectory() as folder, gloo_ranks(count, Path(folder), backend) as on_all:
+        for kind in kinds:
+            what, job = f"`protect` under {kind}, {count} {backend or 'gloo'} ranks", (40, device, int(count >= 3))
+            (clean, plain, _), (_, weights, named) = (on_all(trained, kind, on, None, *job)[0] for on in (False, True))
+            gap = float((weights - plain).abs().max())
+            failure = None if gap < 1e-4 and not named else f"it should train the plain model, and has named {named}"
+            yield Finding(what, f"the weights are {gap:.1g} off the plain ones", failure)
+            for fault in (FAULTS if kind == "ddp" else GRADIENT_FAULTS) if count >= 3 else ():
+                loss, _, named = on_all(trained, kind, True, fault, *job)[0]
+                holds = loss < (1.02 if count >= 5 else 1.05) * clean and named == [FAULTY]  # fewer lose more samples
+                measured = f"{loss / clean:.3f} times the clean loss, named {named}"
+                yield Finding(f"{what}, of which one {fault}", measured, None if holds else measured)
+
+
+def _trainers_over_nccl() -> Iterator[Finding]:
+    from tests.ddp.ranks import gloo_ranks
+    from tests.ddp.trainers import last_line
+
+    for library, package in {"trainer": "transformers", "lightning": "lightning", "accelerate": "accelerate"}.items():
+        what = f"`examples/protect/with_{library}.py` over NCCL"
+        if not importlib.util.find_spec(package):
+            yield Finding(what, f"not run, since {package} is missing")
+            continue
+        with tempfile.TemporaryDirectory() as folder, gloo_ranks(3, Path(folder), "nccl") as on_all:
+            line = on_all(last_line, library, folder)[0]
+        yield Finding(what, line, None if re.fullmatch(r"accuracy [89].%, suspects .1.", line) else line)
+
+
 def batched_grid(scale: Scale) -> Iterator[Finding]:
     base = {"device": "cuda", "batched": True, "workers": N, "f": F, "steps": scale.grid_steps}
     base |= {"optimizer": {"lr": 0.3}, "checkpoint_every": 0}
@@ -250,6 +296,7 @@ def check_all() -> int:
         findings = attempt("ResNet-18 with a resume", partial(resume, scale))
         findings += attempt("the verified mean", partial(verified_mean, scale))
         findings += attempt("a batched grid", partial(batched_grid, scale))
+        findings += attempt("protected loops", partial(protected_loops, not absence))
         findings = attempt("the CUDA tests", tests_result) + findings  # the timings need the GPU to themselves
         findings += attempt("a step's speed", partial(step_timings, scale))
         findings += attempt("the rules' speed", partial(rule_timings, scale))
