@@ -25,7 +25,7 @@ from quorumsgd.ps.replicas.published_states import (
 )
 from quorumsgd.ps.replicas.stop_vote import PeerRounds, agree_on_stop
 from quorumsgd.ps.state import ServerState
-from quorumsgd.ps.waiting import RETRY_SECONDS
+from quorumsgd.ps.waiting import PATIENCES_TO_COMPUTE, RETRY_SECONDS
 from quorumsgd.record.callbacks import Record
 from quorumsgd.transport.base import StopRequest
 
@@ -163,13 +163,19 @@ class Replicas:
 
     def _models_of(self, step: int, own: Tensors) -> list[Tensors]:
         needed, started = self.options.copies_needed, self._now()
+        last_heard: dict[int, float] = {}  # from each server that is behind
         while True:
             copies = {self.rank: own} | self.peers.fetch(Message(MODEL, step), needed - 1)
             if len(copies) >= needed:
                 return [copies[rank] for rank in sorted(copies)]
-            self._catch_up_if_behind(self.peers.progress(), recorded=step - 1)
+            others = self.peers.progress()
+            self._catch_up_if_behind(others, recorded=step - 1)
             self.stop.check()
-            if self._now() - started > self.options.patience or not self.peers.caller.wait(RETRY_SECONDS):
+            last_heard |= {rank: self._now() for rank, each in others.items() if each.is_under_way and each.step < step}
+            on_their_way = {rank for rank, time in last_heard.items() if self._now() - time < self.options.patience}
+            may_come = len(copies.keys() | on_their_way) >= needed  # they may be waiting for a worker that computes
+            patience = self.options.patience * (PATIENCES_TO_COMPUTE if may_come else 1)
+            if self._now() - started > patience or not self.peers.caller.wait(RETRY_SECONDS):
                 raise self.peers.no_quorum(step, copies)
 
     def _merge_states(self, step: int, own: Tensors, model: Tensors) -> None:

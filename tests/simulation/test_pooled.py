@@ -16,7 +16,7 @@ from quorumsgd.record.bans import Ban
 from tests.commands import events, summary
 from tests.simulation.invariants import check, clean_outcome, story
 from tests.simulation.job import SimulatedJob
-from tests.simulation.schedule import Fault, Liar, Schedule, draw_pooled
+from tests.simulation.schedule import Fault, Liar, Schedule, draw, draw_pooled
 
 POOL = {"rule": "auto", "steps": 10, "workers": 3, "f": 0, "checkpoint_every": 3}
 VERIFIED = POOL | {"f": 2, "audit": {"by": "server"}}
@@ -189,6 +189,11 @@ def could_show(name, schedule):
 
 def test_a_server_that_must_take_the_middle_of_a_true_and_a_false_state_says_so():
     assert "only 2 servers gave their state, and they differ" in check(draw_pooled(2113), story)
+
+
+def test_a_server_that_is_ahead_waits_for_those_whose_worker_still_computes():
+    """It has not banned a liar that the others have, and so has a faster worker than they."""
+    assert "no quorum of servers" not in check(draw(387), story)
 
 
 def test_a_seed_decides_all_that_happens():
