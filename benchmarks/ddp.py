@@ -19,7 +19,7 @@ from quorumsgd import protect
 from tests.ddp.jobs import FAULTS, FAULTY, Fault, mesh_of
 from tests.ddp.ranks import gloo_ranks
 
-RANKS, TURNS, FAULTY_STEPS, SOUND_STEPS, STEPS_BETWEEN_SPIKES = 5, 100, 300, 5000, 250
+RANKS, TURNS, FAULTY_STEPS, SOUND_STEPS, STEPS_BETWEEN_SPIKES = 5, 40, 300, 5000, 250
 
 
 class Transformer(nn.Module):

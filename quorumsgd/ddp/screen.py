@@ -15,14 +15,16 @@ from torch import Tensor
 from quorumsgd.aggregators.kernels.plain import Floats
 from quorumsgd.aggregators.stamp import check_stamp, stamp
 from quorumsgd.ddp.agreement import Dissent, Flags, dissent
+from quorumsgd.ddp.loss_scaling import EXCUSED_OVERFLOWS, overflows_after_a_step, scalers_growth_interval
 from quorumsgd.ddp.ranks import Ranks
 
 FORMAT = 1
-ARRAYS = ("strikes", "gross_steps", "is_apart", "is_watched", "last_signs")  # of the state
+ARRAYS = ("strikes", "gross_steps", "is_apart", "is_watched", "last_signs", "overflows")  # of the state
 HUGE = 50  # times the others' norm; a sound rank's freak batch has been seen to reach 30
 HARMFUL = 2  # times the record; a hard batch may be huge beside easy ones, but seldom beside the recent past
 RECORD_DECAY = 0.998  # in each step
-LONG = 10  # times the others' norm, which counts against a rank if it is beyond the record too
+LONG = 10  # times the others' norm, which counts against a rank if it is harmful too
+VERY_LONG = 30  # which always does; a rank with harder data is fitted before it keeps that up
 STRIKES = 15  # more than its good steps, after which a rank is left out
 GROSS_STRIKES = 3  # for a gradient that is huge or not finite
 GROSS_STEPS = 3  # that name a rank, however far apart
@@ -47,6 +49,8 @@ class Screen:
         self._strikes, self._gross_steps = np.zeros(ranks.n, np.int64), np.zeros(ranks.n, np.int64)
         self._is_apart, self._is_watched = np.zeros(ranks.n, bool), np.zeros(ranks.n, bool)
         self._last_signs = np.zeros((ranks.n, 0), np.float32)
+        self._overflows = np.zeros(ranks.n)
+        self._growth_interval: int | None = None  # of a GradScaler, once the first backward pass has shown it
         self.begin()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -67,23 +71,26 @@ class Screen:
     def begin(self) -> None:
         """Drop what a backward pass that failed has left."""
         self._parts: list[Part] = []
-        self._known = torch.from_numpy(np.stack([self._is_apart, self._is_watched])).to(self.ranks.device)
+        known = np.stack([self._is_apart, self._is_watched, self._overflows < EXCUSED_OVERFLOWS - 1])
+        self._known = torch.from_numpy(known).to(self.ranks.device)
         self._others_so_far = torch.zeros((), device=self.ranks.device)
 
     def may_pass(self, rows: Tensor) -> Tensor:
         """Return which ranks' parts are harmless whatever the others hold, given their summaries."""
-        return (rows[:, 1] <= HARMFUL * self._record) & ~self._known.any(dim=0)
+        return (rows[:, 1] <= HARMFUL * self._record) & ~self._known[:2].any(dim=0)
 
     def judge(self, rows: Tensor, is_sent: Tensor | None = None) -> Tensor:
         """Return which ranks' parts enter the mean, given their summaries. Those that are sent already do."""
         is_live, norms = rows[:, 0] > 0, rows[:, 1]
-        is_apart, is_watched = self._known
+        is_apart, is_watched, may_overflow = self._known
         others = norms.kthvalue(len(norms) - self._f).values
         self._others_so_far = self._others_so_far.hypot(others)
         usual = self._others_so_far.clamp(min=self._record)
         limit = torch.where(others > 0, torch.maximum(HUGE * others, HARMFUL * usual), HUGE * usual)
         limit = torch.where(is_watched & (others > 0), LONG * others, limit)
         is_gross = ((norms > limit) & (usual > 0)) | (norms.isinf() & others.isfinite())
+        if self._growth_interval:
+            is_gross &= ~(norms.isinf() & may_overflow)
         if self._parts:  # the rest of a faulty gradient goes too
             either = is_gross | self._parts[-1].is_gross
             is_gross = torch.where(either.sum() <= self._f, either, is_gross)
@@ -102,13 +109,18 @@ class Screen:
         is_kept = is_live & ~torch.stack([part.is_out for part in parts]).any(dim=0).numpy()
         self.weights = torch.from_numpy(is_kept / max(1, is_kept.sum()))
         others = np.sort(norms)[-1 - self._f]
-        is_long = (norms > max(LONG * others, self._record)) & (others > 0)
-        if math.isinf(others):
+        is_long = (norms > max(LONG * others, HARMFUL * self._record)) & (others > 0) & np.isfinite(norms)
+        if self._growth_interval:
+            is_alone = np.isinf(norms) * math.isfinite(others)
+            self._overflows = overflows_after_a_step(self._overflows, is_alone.astype(float), self._growth_interval)
+        if np.isinf(norms[is_kept]).any() or math.isinf(others):
             self.weights = None
-            self._warn("too many", f"too many ranks have non-finite gradients for f={self._f}, and so has the result.")
+            if not self._growth_interval:
+                self._warn("too many", f"more than f={self._f} ranks have non-finite gradients, and so has the result.")
         elif is_live.all():  # under `join`, the last few batches tell too little
             signs = torch.cat([part.rows[:, 2:] for part in parts], dim=1).numpy()
-            self._strike(is_gross, is_long, dissent(signs, self._last_signs, self._f))
+            is_very_long = (norms > VERY_LONG * others) & (others > 0)
+            self._strike(is_gross, is_long | is_very_long, dissent(signs, self._last_signs, self._f))
             self._last_signs = signs
             self._record = max(RECORD_DECAY * self._record, float(norms[is_kept & ~is_long].max(initial=0)))
         self._is_watched, self._gross_steps = is_gross | is_long, self._gross_steps + is_gross
@@ -132,7 +144,9 @@ class Screen:
         return f"the screened mean on {self.ranks.n} ranks with {self._d:,} parameters"
 
     def summary(self, part: Tensor, has_batch: bool = True) -> Tensor:
-        """Return what a rank tells the others of one part of its gradient."""
+        """Return what a rank tells the others of one part of its gradient. Every rank must call it."""
+        if self._growth_interval is None:
+            self._growth_interval = scalers_growth_interval(self.ranks)
         numbers = part._values().flatten() if part.is_sparse else part
         if numbers.dtype in (torch.float32, torch.float64) and numbers.is_cpu:
             norm = numbers.dot(numbers).sqrt().float()  # several times as fast there
@@ -172,8 +186,9 @@ class Screen:
                 flaw = "is not finite" if math.isinf(norm) else f"is {norm / others:.3g} times as long as the others'"
                 self._warn(f"{rank} left out", f"the gradient of rank {rank} {flaw}, and is left out.")
             if self._is_apart[place]:
-                fate = "its gradients stand apart from the others', and are left out until they agree again"
-                self._warn(f"{rank} apart", f"rank {rank} is suspect: {fate}.")
+                fate = "its gradients keep differing from the others', and are left out until they agree again"
+                advice = "Check its device and its data, and shuffle the data across the ranks"
+                self._warn(f"{rank} apart", f"rank {rank} is suspect: {fate}. {advice}.")
             elif rank in self.suspects:
                 self._warn(f"{rank} gross", f"rank {rank} is suspect: its gradients are often huge or not finite.")
 

@@ -104,6 +104,24 @@ def test_more_than_f_overflows_reach_a_grad_scaler(on_all, kind):
     assert not on_all(last_gradient, kind, {1: math.inf, 2: math.inf})[0][0].isfinite().any()
 
 
+def with_a_scaler(rank, is_protected, bad_steps):
+    model, scaler = wrapped(network(), "ddp"), torch.amp.GradScaler("cpu")
+    guard, optimizer = protect(model) if is_protected else None, torch.optim.SGD(model.parameters(), 0.1)
+    for step in range(20):
+        optimizer.zero_grad()
+        scaler.scale(loss_of(model, rank, step) * (math.inf if rank == 1 and step in bad_steps else 1)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    return whole(model.parameters()).detach(), scaler.get_scale(), guard and guard.suspects
+
+
+def test_one_ranks_overflows_lower_the_scale_as_in_plain_ddp_until_they_are_too_many(on_all):
+    ours, theirs = (on_all(with_a_scaler, each, [0, 1, 2, 9])[0] for each in (True, False))
+    assert ours[0].equal(theirs[0]) and ours[1:] == (2**12, [])
+    weights, scale, suspects = on_all(with_a_scaler, True, range(20))[0]
+    assert (scale, suspects) == (2**8, [1]) and not weights.equal(whole(network().parameters()))
+
+
 class Experts(nn.Module):
     """Each rank has tokens of its own, and now and then an expert of its own."""
 
