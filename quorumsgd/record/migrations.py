@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("quorumsgd")
 
 _TEXT_OF_FORMAT_1: dict[str, Any] = {"check_labels": False, "special_tokens": False, "is_table": False, "length": 128}
-_TEXT_OF_FORMAT_1 |= {"completion": None, "encoding": ["utf-8", "utf-16", "cp1252"]}
+_TEXT_OF_FORMAT_1 |= {"completion": None, "encoding": ["cp1252"]}
 # By config key and plug-in, the options whose default format 2 has changed or added, as format 1 had them.
 _OPTIONS_OF_FORMAT_1: dict[str, dict[str, dict[str, Any]]] = {
     "rule": {"robust_lr": {"threshold": None}},

@@ -1,6 +1,5 @@
 """A text file as editors and spreadsheets save it."""
 
-import codecs
 import logging
 import re
 from collections.abc import Iterator
@@ -14,7 +13,6 @@ from quorumsgd.errors import InputError, shown
 log = logging.getLogger("quorumsgd")
 
 Encoding = str | list[str] | None  # its name, or those to try after Unicode's, or None to detect it
-UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-32")
 TELLING_LINES = 2000
 
 _warn_once = cache(log.warning)  # a file may be read in several passes
@@ -69,11 +67,13 @@ def _detected(path: Path, key: str, candidates: list[str]) -> str:
     broken, foreign = text.count("\ufffd"), len(text) - len(text.encode("ascii", "ignore"))
     if "\0" not in text and broken <= (0 if candidates else foreign / 2):
         return "utf-8"  # and a broken line is refused, where any other encoding would garble all the rest
-    import chardet
+    if candidates and 0 not in sample:
+        name = next((each for each in candidates if "\ufffd" not in sample.decode(each, "replace")), None)
+    else:
+        import chardet
 
-    sample = sample[: len(sample) // 4 * 4] if 0 in sample else sample  # whole characters of UTF-32
-    allowed = [*UNICODE, *(codecs.lookup(name).name for name in candidates)] if candidates else None
-    name = chardet.detect(sample, encoding_era=chardet.EncodingEra.MODERN_WEB, include_encodings=allowed)["encoding"]
+        sample = sample[: len(sample) // 4 * 4] if 0 in sample else sample  # whole characters of UTF-32
+        name = chardet.detect(sample, encoding_era=chardet.EncodingEra.MODERN_WEB)["encoding"]
     if name is None:
         raise InputError(f"{key}: {path} is not a text file. Save it as plain text in UTF-8.")
     if not name.lower().startswith("utf"):
