@@ -28,7 +28,7 @@ class Ledger:
 
     def note_unchecked(self, worker: int, step: int) -> None:
         account = self._account(worker)
-        account.first_unchecked = account.first_unchecked or step
+        account.first_unchecked = min(account.first_unchecked or step, step)
 
     def note_pass(self, worker: int, step: int, chance_of_collusion: float) -> None:
         passes = self._account(worker).passes

@@ -43,6 +43,7 @@ class Recomputer:
 
     def __post_init__(self) -> None:
         self._may_ask_for_same_bits = self.tolerance <= USUAL_TOLERANCE  # a wider one is the user's way out
+        self.first_excused: dict[int, int] = {}  # by worker, the first step whose gap only the allowance explained
         self._least_drift = max(DRIFT_SHARE * self.tolerance, jitter_of(self.learner) / 2)
         shown = SHOWN_BY_A_CODE if self.has_codec else 1
         self._drift, self._sketcher = Drift(shown * self._least_drift, self.secret), Sketcher(self.secret)
@@ -64,7 +65,7 @@ class Recomputer:
         if self._needs_same_bits(self.rounding.is_everyones or have_one_fingerprint(claim.result, other)):
             return first_nonzero(gaps) is None
         allowance = self._allowance(claim.task, other)
-        if not all(gap <= self.tolerance * allowance.scales[name] for name, gap in lengths_of(gaps).items()):
+        if not self._are_within_tolerance(gaps, allowance):
             return False
         return not self._drift.calls_for_dispute(claim, self._sketch(gaps, allowance))
 
@@ -80,6 +81,8 @@ class Recomputer:
         name = allowance.exceeded_by(lengths_of(gaps), self.secret)
         if name is not None:
             return Mismatch(_apart(name, gaps, allowance))
+        if not self._are_within_tolerance(gaps, allowance):
+            self.first_excused.setdefault(claim.worker, claim.task.step)
 
         def control(seed: int) -> Tensor:
             """Through the claim's gap too, since a codec hides most of a small change."""
@@ -87,6 +90,9 @@ class Recomputer:
             return self._sketch(differences(gaps, moved), allowance)
 
         return self._drift.mismatch(claim, self._sketch(gaps, allowance), control)
+
+    def _are_within_tolerance(self, gaps: Tensors, allowance: Allowance) -> bool:
+        return all(gap <= self.tolerance * allowance.scales[name] for name, gap in lengths_of(gaps).items())
 
     def _needs_same_bits(self, are_alike: bool) -> bool:
         return self._may_ask_for_same_bits and (are_alike or self.tolerance == 0)

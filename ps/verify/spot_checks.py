@@ -102,6 +102,9 @@ class SpotChecks(Verifier):
         for claim, mismatch, _, _ in findings:
             assert mismatch is not None
             detail = detail or mismatch.detail
+            excused_at = self.backlog.recomputer.first_excused.get(worker, claim.task.step)
+            if excused_at < claim.task.step:  # where rounding can change much, a lie can pass for it
+                self._ledger.note_unchecked(worker, excused_at)
             back_to.append(self._ledger.last_sound_step(worker, claim.task.step, self._spare_steps()))
             back_to.append(None if mismatch.since is None else mismatch.since - 1)
         known = [step for step in back_to if step is not None]

@@ -8,6 +8,7 @@ from quorumsgd import run
 from quorumsgd.config.load import load_config
 from quorumsgd.models import zoo
 from quorumsgd.plan.prepare import prepare
+from quorumsgd.ps.verify.rounding_allowance import Allowance
 from quorumsgd.registry import ATTACKS, MODELS, SERVER_ATTACKS
 from tests.commands import summary
 from tests.cuda.plugins import EVERY_RULE
@@ -164,3 +165,14 @@ def test_several_servers_over_rpc(commands, tmp_path):
 )
 def test_a_vote(check_training, keys):
     check_training(JOB | {"audit": False, "attack": "sway", "eval_every": 1} | keys)
+
+
+def test_a_lie_that_has_passed_for_rounding_is_undone_after_the_ban(stand_in, monkeypatch):
+    exceeded_by = Allowance.exceeded_by
+    monkeypatch.setattr(
+        Allowance, "exceeded_by", lambda own, *given: own.task.step > 1 and exceeded_by(own, *given) or None
+    )
+    job = JOB | {"device": "cuda", "audit": "auto", "steps": 3}
+    attacked = run(job | {"attack": "sign_flip"})
+    assert (attacked["workers"][0]["banned"], attacked["undone_steps"]) == (2, 1)
+    assert attacked["model_sha256"] == run(job | {"attack": "none"})["model_sha256"]
