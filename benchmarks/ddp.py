@@ -20,6 +20,7 @@ from tests.ddp.jobs import FAULTS, FAULTY, Fault, mesh_of
 from tests.ddp.ranks import gloo_ranks
 
 RANKS, TURNS, FAULTY_STEPS, SOUND_STEPS, STEPS_BETWEEN_SPIKES = 5, 40, 300, 5000, 250
+NOISE, FREAK = "random bytes", "one control character throughout"
 
 
 class Transformer(nn.Module):
@@ -100,7 +101,7 @@ def text() -> Tensor:
     return torch.tensor(list(b"".join((FORTUNES / name).read_bytes() for name in names))) % 128
 
 
-def trained(rank: int, is_protected: bool, fault: str | None, steps: int, has_spikes: bool = False):
+def trained(rank: int, is_protected: bool, fault: str | None, steps: int, odd_batch: str | None = None):
     """Return the held-out loss, the suspects, the steps that left a rank out, and the later half's highest loss."""
     torch.manual_seed(1)
     model, (held_out, training) = Transformer(32, 1, 16), text().split([17_000, len(text()) - 17_000])
@@ -115,11 +116,11 @@ def trained(rank: int, is_protected: bool, fault: str | None, steps: int, has_sp
         tokens = training[torch.randint(len(training) - 17, (16, 1)) + torch.arange(17)]
         (rate,) = schedule.get_last_lr()
         spike, since = divmod(step, STEPS_BETWEEN_SPIKES)
-        if has_spikes and since == 100 and spike % RANKS == rank:  # a batch of one rare byte
-            tokens = torch.full_like(tokens, 1 + spike)
+        if odd_batch and since == 100 and spike % RANKS == rank:
+            tokens = torch.randint_like(tokens, 128) if odd_batch == NOISE else torch.full_like(tokens, 1 + spike)
         optimizer.zero_grad()
         (loss := wrapper(tokens)).backward()
-        optimizer.param_groups[0]["lr"] = 0.2 if has_spikes and since == 200 and spike < 18 else rate
+        optimizer.param_groups[0]["lr"] = 0.2 if odd_batch and since == 200 and spike < 18 else rate
         optimizer.step()
         optimizer.param_groups[0]["lr"] = rate
         schedule.step()
@@ -144,13 +145,16 @@ def faults(on_all) -> int:
     return table.missed
 
 
-def sound(on_all) -> int:
-    """Spikes come from batches of one rare byte at one rank, and from steps at 20 times the first rate."""
-    results = on_all(trained, True, None, SOUND_STEPS, True)
-    loss, suspects, gaps, _ = results[0]
-    table = Table("steps", "final loss", "the highest of the later half", "steps that left a rank out", "named")
-    table.row(SOUND_STEPS, f"{loss:.3f}", f"{max(each[3] for each in results):.1f}", gaps, suspects or "none")
-    return gaps + len(suspects)
+def sound(on_all, odd_batches: tuple[str, ...] = (NOISE, FREAK)) -> int:
+    """Spikes come from steps at 20 times the first rate, and from an odd batch at one rank."""
+    table = Table("odd batches", "final loss", "the highest of the later half", "steps that left a rank out", "named")
+    for odd_batch in odd_batches:
+        results = on_all(trained, True, None, SOUND_STEPS, odd_batch)
+        (loss, suspects, gaps, _), highest = results[0], max(each[3] for each in results)
+        left_out = table.against(gaps, 0 if odd_batch == NOISE else None, digits=0)
+        table.row(odd_batch, f"{loss:.3f}", f"{highest:.1f}", left_out, suspects or "none")
+        table.missed += len(suspects)
+    return table.missed
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from quorumsgd.ddp.ranks import Ranks
 
 FORMAT = 1
 ARRAYS = ("strikes", "gross_steps", "is_apart", "is_watched", "last_signs", "overflows")  # of the state
-HUGE = 50  # times the others' norm; a sound rank's freak batch has been seen to reach 30
+HUGE = 50  # times the others' norm; a sound rank's odd batch can reach tens of times
 HARMFUL = 2  # times the record; a hard batch may be huge beside easy ones, but seldom beside the recent past
 RECORD_DECAY = 0.998  # in each step
 LONG = 10  # times the others' norm, which counts against a rank if it is harmful too
