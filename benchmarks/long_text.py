@@ -32,7 +32,7 @@ def main() -> int:
     table = Table("MB of text", *headings, "peak MB of the first", "of a later one")
     for megabytes, ((plain, _), (first, first_peak), (later, later_peak)) in figures.items():
         seconds = f"{plain:.1f}", f"{first:.1f}", table.against(first / plain, 1.3), f"{later:.1f}"
-        table.row(megabytes, *seconds, f"{first_peak:.0f}", f"{later_peak:.0f}")
+        table.row(megabytes, *seconds, table.against(first_peak, 1200, digits=0), f"{later_peak:.0f}")
     return table.missed
 
 

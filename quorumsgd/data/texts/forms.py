@@ -14,6 +14,7 @@ from quorumsgd.data.texts.coder import Coder, Span
 from quorumsgd.data.texts.labels import Label, composed
 from quorumsgd.data.texts.records import Record
 from quorumsgd.errors import shown
+from quorumsgd.system.memory import return_freed_memory
 
 RUNNING, LABELLED, WORDS, PROMPTS, CHATS = "a text to continue", "labelled texts", "tagged words", "prompts", "chats"
 KINDS = (RUNNING, LABELLED, WORDS, PROMPTS, CHATS)
@@ -52,6 +53,8 @@ class RunningText(Form):
 
     def document(self, blocks: Iterator[str], coder: Coder) -> Iterator[Example]:
         for number, piece in enumerate(_pieces(blocks)):
+            if number:  # or the tokenizer's leavings would grow to 30 times the text
+                return_freed_memory()
             (tokens,) = coder.bare([piece])
             yield Example(coder.started(tokens) if self.special_tokens and not number else tokens)
         after = coder.around[1] if self.special_tokens else []
