@@ -55,7 +55,7 @@ class Exchange:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy serves no model."""
-        return {"rank": self.rank, "n": self.n, "d": self.d, "global_ranks": self.global_ranks, "_indices": {}}
+        return {"rank": self.rank, "n": self.n, "d": self.d, "global_ranks": self.global_ranks}
 
     def has_gradient(self) -> bool:
         return any(parts.any() for parts in self._sent.values())

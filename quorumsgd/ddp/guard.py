@@ -22,7 +22,6 @@ from quorumsgd.errors import InputError
 from quorumsgd.record.migrations import earlier_auto_of_the_hook
 
 STEPS_BETWEEN_CHECKS = 10
-Weights = Callable[[], Sequence[Tensor]]
 
 
 class Guard:
