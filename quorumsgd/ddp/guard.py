@@ -68,8 +68,10 @@ class Guard:
         if self._replicas is None:
             return []
         repaired = repair(self._parameters(), self._replicas, self._defence.steps)
-        is_repaired = torch.tensor([torch.distributed.get_rank() in repaired], device=self._ranks.device)
-        are_repaired = self._ranks.gather(is_repaired.long())[:, 0].cpu().numpy()  # HSDP has several groups of replicas
+        are_repaired = np.isin(self._ranks.global_ranks, repaired)
+        if self._replicas is not self._ranks:  # HSDP has several groups of replicas, and each knows only its own
+            is_repaired = torch.tensor([int(are_repaired[self._ranks.own])], device=self._ranks.device)
+            are_repaired = self._ranks.gather(is_repaired)[:, 0].bool().cpu().numpy()
         self._repairs, self._had_repair = self._repairs + are_repaired, bool(are_repaired.any())
         return [self._ranks.global_ranks[place] for place in np.flatnonzero(are_repaired)]
 
