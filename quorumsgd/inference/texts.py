@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from quorumsgd.data.sheet import PARQUET
+from quorumsgd.data.table_json import JSON
 from quorumsgd.data.texts.chat import REPLIER, chat_of, rendered
 from quorumsgd.data.texts.coder import Coder
 from quorumsgd.data.texts.corpus import Runs
 from quorumsgd.data.texts.forms import CHATS, prompt_of, words_of
 from quorumsgd.data.texts.keys import fields_in, headings_of
-from quorumsgd.data.texts.records import JSON, TABLES, WORD_LISTS, Record, has_records, records_of
+from quorumsgd.data.texts.records import TABLES, WORD_LISTS, Record, has_records, records_of
 from quorumsgd.data.texts.samples import with_mask
 from quorumsgd.errors import shown
 from quorumsgd.inference.parts import Part, Reading, as_path

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 from quorumsgd.data.cells import folded
 from quorumsgd.data.sheet import PARQUET, reading_parquet
+from quorumsgd.data.table_json import JSON
 from quorumsgd.data.table_start import start_at_names
 from quorumsgd.errors import InputError, shown, suggest
 from quorumsgd.system.text_files import Encoding, text_lines
 
-JSON, TABLES, WORD_LISTS = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), (".conll", ".iob", ".iob2", ".bio")
+TABLES, WORD_LISTS = (".csv", ".tsv"), (".conll", ".iob", ".iob2", ".bio")
 TOP_LINES = 1000  # among which a table's header is looked for
 
 
