@@ -28,8 +28,15 @@ class Guarded(ScaledCaf):
         if f == 0:
             return mean_of(rows, np.arange(len(rows)))
         vectors, weights = [], []
-        for block in blocks_of(context, rows.d):
+        for block in blocks_of(context, rows.whole_d):
             part = rows.within(block.columns)
             weights.append(self.filtered_weights(part, f))
-            vectors.append(part.weighted_sum(weights[-1]) if block.is_embedding else self.clamped(part, weights[-1], f))
+            vector = part.weighted_sum(weights[-1]) if block.is_embedding else self.clamped(part, weights[-1], f)
+            if part is rows or _has_columns_here(context, block.columns):
+                vectors.append(vector)
         return Aggregate(torch.cat(vectors) if len(vectors) > 1 else vectors[0], np.mean(weights, axis=0))
+
+
+def _has_columns_here(context: Context, columns: slice) -> bool:
+    here = columns if context.slices is None else context.slices.within(columns)[0]
+    return bool(here.start < here.stop)

@@ -27,7 +27,10 @@ class UnusableRows(Exception):
 
 
 class Slices(Protocol):
-    """Processes that each hold some columns of all rows, equally many, and apply one rule in step."""
+    """Processes that each hold some columns of all rows, and apply one rule in step.
+
+    They may hold different numbers of columns, so which sums a rule takes must not depend on `Rows.d`.
+    """
 
     @property
     def d(self) -> int:
@@ -38,6 +41,9 @@ class Slices(Protocol):
 
     def places(self, columns: Tensor) -> tuple[Tensor, Tensor]:
         """For columns of the whole rows, return whether each is here, and if so where."""
+
+    def within(self, columns: slice) -> tuple[slice, "Slices"]:
+        """For a run of the whole rows' columns, return where those that are here lie, and who holds that run."""
 
 
 @dataclass
@@ -95,11 +101,14 @@ class Rows:
         return replace(self, _mix=self._mix[indices])
 
     def within(self, columns: slice) -> "Rows":
-        """Return the rows in these columns only, without a copy."""
-        if columns == slice(0, self.d):
+        """Return the rows in these columns only, without a copy. A process with none of them gets a column of zeros."""
+        if columns == slice(0, self.whole_d):
             return self
-        assert self._input.slices is None
-        return Rows(replace(self._input, matrix=self._input.matrix[:, columns]), self._take, self._mix)
+        matrix, slices = self._input.matrix, self._input.slices
+        if slices is not None:
+            columns, slices = slices.within(columns)
+        part = matrix[:, columns] if columns.start < columns.stop else matrix.new_zeros(len(matrix), 1)
+        return Rows(replace(self._input, matrix=part, slices=slices), self._take, self._mix)
 
     def mixed(self, weights: Floats) -> "Rows":
         """Return the rows `weights @ self`, without computing them."""
@@ -168,7 +177,7 @@ class Rows:
 
     def gram(self, centre: int | None = None) -> Floats:
         """Return the inner products of the rows, seen from row `centre` or from the origin."""
-        if centre is None and self.d >= MANY_COLUMNS:
+        if centre is None and self.whole_d >= MANY_COLUMNS:
             rough = self._total(lambda kernels, _: kernels.gram(False))
             if _has_headroom(rough) and rough.diagonal().min() > SMALLEST_FLOAT32_SUM:
                 self._saw_finite()

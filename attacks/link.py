@@ -29,7 +29,6 @@ class AttackedLink:
     serve: Callable[[Tensors, int], Tensors]  # what this server sends in place of some tensors at a step
 
     def __post_init__(self) -> None:
-        self.row_dtype = self.inner.row_dtype
         self._informed = {rank for each in self.campaigns if each.attack.knows_honest for rank in each.ranks}
 
     def send(self, tasks: Tasks, whole: Collection[int] = ()) -> tuple[dict[int, Message], Tasks]:

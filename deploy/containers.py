@@ -63,7 +63,7 @@ class Containers:
         manifests = [
             self._object("v1", "ConfigMap", self.name, data={"job.yaml": job}),
             self._service(),
-            *(self._exposure(rank) for rank in range(self.config.servers if self.expose else 0)),
+            *(self._exposure(rank) for rank in range(self.config.server_processes if self.expose else 0)),
             self._network_policy(),
             *(self._stateful_set(role, of_role[role]) for role in ROLES),
         ]
@@ -80,7 +80,7 @@ class Containers:
     @property
     def _peers(self) -> list[Peer]:
         """Those that run in containers."""
-        return all_peers(self.config.servers, self.config.workers - self.outside)
+        return all_peers(self.config.server_processes, self.config.workers - self.outside)
 
     def _host(self, peer: Peer) -> str:
         return f"{self.name}-{peer.slug}.{self.name}"  # a pod's name in its headless Service
@@ -165,7 +165,7 @@ class Containers:
         return self._object("apps/v1", "StatefulSet", f"{self.name}-{role}", spec=spec)
 
     def _container(self, role: Role) -> Manifest:
-        port = PORT if has_port(role, self.config.transport, self.config.servers) else 0
+        port = PORT if has_port(role, self.config) else 0
         suffix = Path(file_name(self.config.transport, Peer(role, 0))).suffix
         key, own_key = f"{role}-$(RANK){suffix}", f"{KEYS}/own{suffix}"
         probe = {"exec": {"command": [*WRAPPER, "probe", f"{self.folder}/pod", str(port)]}, "timeoutSeconds": 10}

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
-from quorumsgd.config.cluster import Address, Cluster, Peer
+from quorumsgd.config.cluster import Address, Peer
+from quorumsgd.config.schema import Config
 from quorumsgd.errors import InputError, shown
 from quorumsgd.system.text_files import read_text
 
@@ -18,13 +18,6 @@ _LINE = re.compile(
     r"(?:\s+(?:slots\s*=\s*(?P<slots>[0-9]{1,4})|max[-_]slots\s*=\s*[0-9]+))*",
     re.ASCII | re.IGNORECASE,
 )
-
-
-@dataclass(frozen=True)
-class HostOptions:
-    servers: int
-    workers: int
-    cluster: Cluster | None
 
 
 class Seat(NamedTuple):
@@ -56,17 +49,17 @@ def read_hosts(path: Path) -> list[Seat]:
     return seats
 
 
-def seats_of(job: HostOptions, files: dict[str, Path | None]) -> dict[Peer, Seat]:
+def seats_of(job: Config, files: dict[str, Path | None]) -> dict[Peer, Seat]:
     seats: dict[Peer, Seat] = {}
     for role in ("server", "worker"):
-        key, wanted = f"{role}s", getattr(job, f"{role}s")
-        if path := files[key]:
+        roles, key = f"{role}s", job.key_that_counts(f"{role}s")
+        if path := files[roles]:
             listed, source = read_hosts(path), str(path)
         else:
-            listed, source = [Seat(None, *address) for address in getattr(job.cluster, key, ())], f"cluster.{key}"
-        if len(listed) != wanted:
-            fix = f"List one host for each, or add --set {key}={len(listed)}." if listed else f"Add --{key} FILE."
-            raise InputError(f"{key} is {wanted}, but {source} lists {len(listed)}. {fix}")
+            listed, source = [Seat(None, *address) for address in getattr(job.cluster, roles, ())], f"cluster.{roles}"
+        if len(listed) != getattr(job, key):
+            fix = f"List one host for each, or add --set {key}={len(listed)}." if listed else f"Add --{roles} FILE."
+            raise InputError(f"{key} is {getattr(job, key)}, but {source} lists {len(listed)}. {fix}")
         seats |= {Peer(role, rank): seat for rank, seat in enumerate(listed)}
     return seats
 

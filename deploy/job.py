@@ -73,7 +73,7 @@ def new_record(kind: str, config: Config, python: str, cluster: dict[str, Any] |
     """Return what every kind of job records."""
     return {
         "kind": kind,
-        "servers": config.servers,
+        "servers": config.server_processes,
         "workers": config.workers,
         "f_servers": config.f_servers,
         "python": python,
@@ -87,6 +87,8 @@ class Job(ABC):
         self.out, self.record = out.absolute(), record
         self.peers = all_peers(record["servers"], record["workers"])
         self.servers = self.peers[: record["servers"]]
+        # Those that have the result. Other shards, like the workers, must outlast them so that they can save.
+        self.leaders = self.servers[:1] if record["config"].get("shards", 1) > 1 else self.servers
 
     @abstractmethod
     def reports(self, follow: bool) -> Iterator[Report | None]:
@@ -119,7 +121,7 @@ class Job(ABC):
 
     def follow(self, only: str | None = None) -> Path:
         """Print the logs until the servers have ended, clean up, and return the folder with the results."""
-        servers = dict.fromkeys(self.servers, "waiting")
+        servers = dict.fromkeys(self.leaders, "waiting")
         end = float("inf")
         try:
             for report in self.reports(follow=True):

@@ -17,7 +17,7 @@ MOST_DAYS = 3650
 @dataclass(frozen=True)
 class KeyOptions:
     transport: str
-    servers: int
+    server_processes: int
     workers: int
 
 
@@ -28,9 +28,9 @@ def file_name(transport: str, peer: Peer) -> str:
 def new_key_texts(job: KeyOptions) -> dict[Peer, str]:
     """For a job that gets new keys at each start, so that its authority is not kept."""
     if job.transport != "grpc":
-        return {peer: keyring_text(ring) for peer, ring in new_keyrings(job.servers, job.workers).items()}
+        return {peer: keyring_text(ring) for peer, ring in new_keyrings(job.server_processes, job.workers).items()}
     authority = Certificate.new_authority()
-    return {peer: authority.issue(peer).text for peer in all_peers(job.servers, job.workers)}
+    return {peer: authority.issue(peer).text for peer in all_peers(job.server_processes, job.workers)}
 
 
 def write_private(path: Path, text: str) -> None:
@@ -43,7 +43,7 @@ def write_keys(folder: Path, job: KeyOptions, days: float = DEFAULT_DAYS) -> lis
     """Write a file for each process, with only its own keys. Beside an authority, write those that are missing."""
     if job.transport != "grpc":
         return _write_new(folder, {key_file(folder, peer): text for peer, text in new_key_texts(job).items()})
-    peers = all_peers(job.servers, job.workers)
+    peers = all_peers(job.server_processes, job.workers)
     _check_days(days)
     path = certificate_file(folder, AUTHORITY)
     if os.path.lexists(path):
@@ -64,11 +64,11 @@ def write_keys(folder: Path, job: KeyOptions, days: float = DEFAULT_DAYS) -> lis
 
 
 def renew(folder: Path, job: KeyOptions, name: str, days: float) -> Path:
-    peers = {peer.slug: peer for peer in all_peers(job.servers, job.workers)}
+    peers = {peer.slug: peer for peer in all_peers(job.server_processes, job.workers)}
     slug = name.strip().lower().replace(" ", "-")
     peer = peers.get(f"worker-{slug}" if slug.isdecimal() else slug)
     if peer is None:
-        last = f"server-{job.servers - 1} or worker-{job.workers - 1}"
+        last = f"server-{job.server_processes - 1} or worker-{job.workers - 1}"
         raise InputError(f"--renew is {shown(name)}, which is no process of this job. Name one up to {last}.")
     _check_days(days)
     certificate, path = read_certificate(folder, AUTHORITY).issue(peer, days), certificate_file(folder, peer.slug)

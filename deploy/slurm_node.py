@@ -54,7 +54,7 @@ def task(job: SlurmJob) -> int:
     peer, terminated = job.peers[int(os.environ["SLURM_PROCID"])], supervisor.signalled(signal.SIGTERM)
 
     def must_stop() -> bool:
-        if peer.role == "worker":  # a server that saves needs its workers, so they go after it
+        if peer not in job.leaders:
             return all(state in ENDED for state in _server_states(job))
         return terminated() or any((job.folder / name).exists() for name in (STOP, PAUSE))
 
@@ -63,7 +63,7 @@ def task(job: SlurmJob) -> int:
         return 0
     out = job.out if peer.role == "server" else None  # every node can read the server's model
     command = supervisor.node_command(peer, job.folder / "job.yaml", out) + [f"--set=cluster={json.dumps(cluster)}"]
-    supervisor.supervise(job.folder / peer.slug, command, must_stop, ignore_sigterm=peer.role == "worker")
+    supervisor.supervise(job.folder / peer.slug, command, must_stop, ignore_sigterm=peer not in job.leaders)
     return 0
 
 
@@ -97,7 +97,7 @@ def _free_port() -> int:
 
 
 def _server_states(job: SlurmJob) -> list[str]:
-    return [supervisor.read_state(job.folder / peer.slug)["state"] for peer in job.servers]
+    return [supervisor.read_state(job.folder / peer.slug)["state"] for peer in job.leaders]
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ class SshJob(Job):
         logins = {peer.slug: seat.login for peer, seat in seats.items()}
         names = {login: SshLine(login, python, ssh_file).hostname() for login in set(logins.values())}
         addresses = with_ports([(names[seat.login], seat.port) for seat in seats.values()])
-        cluster = {"servers": addresses[: config.servers], "workers": addresses[config.servers :]}
+        cluster = {"servers": addresses[: config.server_processes], "workers": addresses[config.server_processes :]}
         record: dict[str, Any] = new_record("ssh", config, python, cluster) | {
             "logins": logins,
             "folder": f"{workdir}/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}",
@@ -95,7 +95,7 @@ class SshJob(Job):
             leaving.set()
 
     def stop(self) -> None:
-        for group in (self.servers, self.peers[len(self.servers) :]):
+        for group in (self.leaders, self.peers[len(self.leaders) :]):
             if problems := _problems(self._ask_hosts(group, "stop")):
                 log.warning(
                     f"some hosts could not be told to stop. Their processes end once they are alone:\n{problems}"
@@ -105,7 +105,7 @@ class SshJob(Job):
                 self._fetch(peer)
             except (HostError, OSError) as error:
                 problem = f"the folder of {peer} stays on {self.place(peer)}: {error}\n`deploy stop` tries again."
-                if len(self.servers) == 1:
+                if len(self.leaders) == 1:
                     raise RunError(problem) from None
                 log.warning(problem)
 

@@ -27,10 +27,21 @@ log = logging.getLogger("quorumsgd")
 StallCheck = Callable[[int, Gathered], None]  # raises if it is pointless to wait for a quorum at this step
 
 
+class Intake:
+    """Fetches the rows that have not come with their results. Here all have."""
+
+    fetches_rows = False
+
+    def fetch(self, step: int, question: Question, gathered: Gathered) -> dict[int, Failure]:
+        """Fetch the rows of all valid results anew. Return why not by shard, and take those results out."""
+        return {}
+
+
 @dataclass
 class Collector(ABC):
     roster: Roster
     link: Link
+    intake: Intake
     caller: Caller
     checks: ResultChecks
     verifier: Verifier

@@ -25,7 +25,9 @@ class ReplyMatrices:
         form = self.spec.forms[op]
         rows = max(1, len(asked)) if self.only_asked else self.spec.workers
         if op not in self._made or any(len(matrix) < rows for matrix in self._made[op].values()):
-            self._made[op] = {name: self._new(rows, length) for name, length in form.lengths.items()}
+            self._made[op] = {
+                name: new_matrix(rows, length, self.spec.dtype, self.device) for name, length in form.lengths.items()
+            }
         if not self.only_asked:
             return Gathered(form, self._made[op])
         matrices = {name: matrix[:rows] for name, matrix in self._made[op].items()}
@@ -35,7 +37,8 @@ class ReplyMatrices:
         assert not self.only_asked
         return self._made[op][ROW][rank]
 
-    def _new(self, rows: int, length: int) -> Tensor:
-        if self.device.type == "cpu":
-            return padded_matrix(rows, length, self.spec.dtype)
-        return torch.empty(rows, length, dtype=self.spec.dtype, device=self.device)
+
+def new_matrix(rows: int, length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if device.type == "cpu":
+        return padded_matrix(rows, length, dtype)
+    return torch.empty(rows, length, dtype=dtype, device=device)

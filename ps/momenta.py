@@ -9,7 +9,7 @@ from torch import Tensor
 
 from quorumsgd.aggregators.base import clipping_factors
 from quorumsgd.aggregators.kernels.plain import Indices
-from quorumsgd.aggregators.rows import Rows
+from quorumsgd.aggregators.rows import Rows, Slices
 from quorumsgd.hardware.devices import copy_into, move
 from quorumsgd.messages import Tensors
 from quorumsgd.task import Counted, Spec
@@ -31,13 +31,13 @@ class Momenta:
         }
         self._next: dict[str, tuple[Tensor, Indices]] = {}  # of the round under way, and whose they are
 
-    def smooth(self, segment: str, gradients: Tensor, ranks: Indices, f: int) -> None:
+    def smooth(self, segment: str, gradients: Tensor, ranks: Indices, f: int, slices: Slices | None = None) -> None:
         """Turn these ranks' rows of the matrix into their next momenta, if the server keeps that segment's."""
         if segment not in self._matrices:
             return
         factors = np.ones(len(ranks))
         if 0 < f < len(ranks):
-            norms = Rows.of(gradients, ranks, checked=True).norms()
+            norms = Rows.of(gradients, ranks, checked=True, slices=slices).norms()
             factors = clipping_factors(norms, LONGEST_GRADIENT * np.sort(norms)[-f - 1])
         for rank, factor in zip(ranks.tolist(), factors.tolist(), strict=True):
             gradients[rank].mul_(factor * (1 - self._beta)).add_(self._matrices[segment][rank], alpha=self._beta)
@@ -72,8 +72,14 @@ class ServerMomentum:
     def smoothed(self, segment: str, mean: Tensor) -> Tensor:
         if segment not in self._kept:
             return mean
-        self._next[segment] = mean.mul(1 - self._beta).add_(self._kept[segment], alpha=self._beta)
+        self._next[segment] = self.preview(segment, mean, slice(None))
         return mean.copy_(self._next[segment])  # an optimizer may write to its gradient
+
+    def preview(self, segment: str, mean: Tensor, columns: slice) -> Tensor:
+        """Return what `smoothed` would give in these columns, given their mean."""
+        if segment not in self._kept:
+            return mean
+        return mean.mul(1 - self._beta).add_(self._kept[segment][columns], alpha=self._beta)
 
     def commit(self, counted: Counted) -> None:
         self._kept, self._next = self._kept | self._next, {}

@@ -1,7 +1,7 @@
 """Has the sites score the model on their own held-out data, and keeps what they have reported."""
 
 import logging
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,13 +26,13 @@ log = logging.getLogger("quorumsgd")
 class Panel:
     """This one asks nobody, for a job whose sites have nothing to score on."""
 
-    trained: Learner
+    trained: Callable[[], Learner]  # shards must first put their columns together
     initial: Scores = field(default_factory=dict, init=False)
 
     @property
     def chosen(self) -> Learner:
         """The model that the run would deliver now."""
-        return self.trained
+        return self.trained()
 
     def snapshot(self) -> dict[str, Any]:
         return self.chosen.snapshot()
@@ -87,7 +87,7 @@ class SitePanel(Panel):
     def consult(self, step: int) -> None:
         models = self._models()
         if self.vote is not None and (not step or self.vote.has_ended):
-            models = {GUARDED: self.trained}
+            models = {GUARDED: self.trained()}
         tensors: Tensors = {}
         for name, learner in models.items():
             tensors = {**tensors, **prefixed(name, learner.snapshot())}
@@ -151,7 +151,7 @@ class SitePanel(Panel):
         return GUARDED if self.vote is None else self.vote.chosen
 
     def _models(self) -> dict[str, Learner]:
-        return {GUARDED: self.trained} | ({} if self.vote is None else self.vote.rival())
+        return {GUARDED: self.trained()} | ({} if self.vote is None else self.vote.rival())
 
     def _write(self) -> None:
         facts = {"step": self._step} | ({} if self.vote is None else self.vote.facts())

@@ -42,11 +42,13 @@ class FollowingCollector(Collector):
         (question,) = questions
         op, ranks, f = plain_op(question.op), sorted(self.leader.values), self.leader.f
         gathered = self.matrices.empty(op, ranks)
-        requests, tasks = self.link.send(tasks_of(replace(question, op=op), step, ranks))
+        question = replace(question, op=op)
+        requests, tasks = self.link.send(tasks_of(question, step, ranks))
         timeouts = self.waiting.timeouts
         times, least = (timeouts.grace, 0.0) if timeouts.grace else (TIMES_THE_MEDIAN, timeouts.deadline)
         allowed = Allowance(self.caller, timeouts, lambda: gathered.asked >= len(ranks) - f, times, least)
         self._gather(requests, tasks, dict.fromkeys(ranks, gathered), allowed)
+        gathered.failures |= self.intake.fetch(step, question, gathered)
         self.caller.forget_timings({op})
         if any(failure.kind != "rejected" for failure in gathered.failures.values()):
             self.stop.check()  # neither model has changed yet
@@ -68,7 +70,7 @@ class PlainModel:
 
     @property
     def learner(self) -> Learner:
-        return self.round.learner
+        return self.round.whole_learner()
 
     def follow(self, step: int, groups: Sequence[Gathered]) -> None:
         """Its whole step lies between the guarded model's question and update, so both make a step or neither."""

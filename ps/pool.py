@@ -23,12 +23,14 @@ class _Work:
     """One round's questions on their way. The keys are shards."""
 
     step: int
-    tasks: dict[int, Task]
-    group_of: dict[int, Gathered]
     assignment: Assignment
+    groups: list[tuple[Question, Gathered]] = field(default_factory=list)
+    tasks: dict[int, Task] = field(default_factory=dict)
+    group_of: dict[int, Gathered] = field(default_factory=dict)
     decoded: dict[int, Task] = field(default_factory=dict)  # as their workers have got them
     seconds: list[float] = field(default_factory=list)  # that the results have taken
     handovers: int = 0  # waves in which a slow worker was given up
+    without_rows: set[int] = field(default_factory=set)  # workers that have answered, and then failed to give a row
 
     def open_shards(self) -> list[int]:
         groups = self.group_of.items()
@@ -47,21 +49,24 @@ class PoolCollector(Collector):
         return 1
 
     def collect(self, step: int, questions: Sequence[Question]) -> list[Gathered]:
-        work, groups = _Work(step, {}, {}, Assignment(self._stand_ins)), []
+        work = _Work(step, Assignment(self._stand_ins))
         for question in questions:
             shards = range(self.roster.options.workers) if question.ranks is None else question.ranks
-            groups.append(self.matrices.empty(question.op, shards))
-            groups[-1].f = self.roster.options.f
+            gathered = self.matrices.empty(question.op, shards)
+            gathered.f = self.roster.options.f
+            work.groups.append((question, gathered))
             work.tasks |= tasks_of(question, step, shards)
-            work.group_of |= dict.fromkeys(shards, groups[-1])
+            work.group_of |= dict.fromkeys(shards, gathered)
         self.waiting.begin()
         while shards := work.open_shards():
             self._compute(work)
-            self._verify(work, shards)
-        for gathered in groups:
+            while not self._have_all_rows(work):
+                self._compute(work)
+            self._verify(work, list(work.tasks) if self.intake.fetches_rows else shards)  # a liar may have changed one
+        for _, gathered in work.groups:
             self._check_overflows(step, gathered)
         self._count(work, questions[0].op)
-        return groups
+        return [gathered for _, gathered in work.groups]
 
     def _compute(self, work: _Work) -> None:
         while shards := work.open_shards():
@@ -72,6 +77,19 @@ class PoolCollector(Collector):
             else:
                 self._wait_for_a_worker(work)
         self.waves.typical_seconds = statistics.median_low(work.seconds or [0.0])
+
+    def _have_all_rows(self, work: _Work) -> bool:
+        """Fetch those that come in pieces, and open the shards again whose workers fail in that."""
+        failures = {}
+        for question, gathered in work.groups:
+            for shard, failure in self.intake.fetch(work.step, question, gathered).items():
+                failures[gathered.workers[shard]] = failure
+                work.assignment.note_failure(gathered.workers[shard], shard, failure)
+                self._give_up_if_all_overflow(work, shard)
+        if failures:
+            work.without_rows |= failures.keys()
+            self._report(work, failures)
+        return not failures
 
     def _play_wave(self, work: _Work, tasks: dict[int, Task]) -> None:
         def typical_seconds() -> float:
@@ -86,7 +104,7 @@ class PoolCollector(Collector):
 
         started, failures = self.caller.now(), dict[int, Failure]()
         unchecked: dict[str, dict[int, Result]] = {}  # results from this process are stored and checked as one matrix
-        for worker, task, result in self.waves.ask(work.step, tasks, self.link, typical_seconds):
+        for worker, task, result in self.waves.ask(work.step, tasks, self.link, self.matrices.spec, typical_seconds):
             gathered = work.group_of[task.shard]
             gathered.workers[task.shard], work.decoded[task.shard] = worker, task
             if isinstance(result, Failure):
@@ -107,12 +125,16 @@ class PoolCollector(Collector):
                 failures[worker] = failure
                 work.assignment.note_failure(worker, task.shard, failure)
                 self._give_up_if_all_overflow(work, task.shard)
-        if tasks.keys() - (failures.keys() & have_failed_before):  # a result, or a worker that was sound until now
+        have_failed_again = (failures.keys() & have_failed_before) | work.without_rows
+        if tasks.keys() - have_failed_again:  # a result, or a worker that was sound until now
             self.waiting.renew_patience()
         if failures:
-            self.stop.check()
-            work.handovers += PAST_GRACE in failures.values() or COMPUTING in failures.values()
-            self.roster.events.failed(work.step, Gathered(Form(), {}, failures=failures))
+            self._report(work, failures)
+
+    def _report(self, work: _Work, failures: dict[int, Failure]) -> None:
+        self.stop.check()
+        work.handovers += PAST_GRACE in failures.values() or COMPUTING in failures.values()
+        self.roster.events.failed(work.step, Gathered(Form(), {}, failures=failures))
 
     def _give_up_if_all_overflow(self, work: _Work, shard: int) -> None:
         """The batch is to blame once more workers have failed on it than may lie, and two if there are two."""

@@ -62,6 +62,8 @@ class QuorumCollector(Collector):
         requests, tasks = self.link.send(wanted)
         self.verifier.begin(tasks)
         self._gather(requests, tasks, group_of)
+        for asking in askings:
+            asking.gathered.failures |= self.intake.fetch(step, asking.question, asking.gathered)
         self.roster.follow_connections(step)
         self.waiting.note_timings(each for each in self.caller.take_timings() if each.op in self.matrices.spec.forms)
         for asking in askings:

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from quorumsgd.aggregators.base import Aggregate, Context
 from quorumsgd.aggregators.hidden_memory import ADVICE, has_hidden_memory
+from quorumsgd.aggregators.kernels.plain import Floats
 from quorumsgd.aggregators.reducer import Reducer
+from quorumsgd.aggregators.rows import Slices
 from quorumsgd.compute.learner import Learner
 from quorumsgd.compute.model_facts import ModelFacts
 from quorumsgd.ps.momenta import Momenta
@@ -31,12 +33,15 @@ class SegmentReducers:
     most_state_bytes: int  # since it may have to travel
     resumed_at: int
     sizes: Sizes | None = None  # where a plain mean weighs the workers
+    slices: Slices | None = None  # the other shards
     _results: dict[str, Aggregate] = field(default_factory=dict)  # of the round under way
 
-    def reduce(self, replies: Gathered, step: int, segment: str) -> Aggregate:
-        """The weights are on the rows of the replies' matrix."""
+    def reduce(self, replies: Gathered, step: int, segment: str, weights: Floats | None = None) -> Aggregate:
+        """Apply the rule, or else take this weighted mean. The result's weights are on the rows of the matrix."""
+        if weights is not None:
+            return Aggregate(replies.rows(segment).weighted_sum(weights))
         reducer, matrix = self.by_segment[segment], replies.matrix(segment)
-        self.momenta.smooth(segment, matrix, replies.ranks, replies.f)
+        self.momenta.smooth(segment, matrix, replies.ranks, replies.f, self.slices)
         context = self._context(reducer, step, replies)
         result = reducer.reduce(matrix, replies.f, context, replies.places, checked=True)
         check_state_size(result.state, self.most_state_bytes, f"rule {reducer.chain.name}")
@@ -55,7 +60,7 @@ class SegmentReducers:
             self.by_segment[segment].commit(result)
 
     def _context(self, reducer: Reducer, step: int, replies: Gathered) -> Context:
-        context = replace(reducer.context(step), root=self.trusted_row(step), ranks=replies.owners)
+        context = replace(reducer.context(step), root=self.trusted_row(step), ranks=replies.owners, slices=self.slices)
         if self.sizes is not None:
             context = replace(context, sizes=self.sizes(replies))
         if self.model is None:

@@ -27,6 +27,8 @@ class Gathered:
     workers: dict[int, int] = field(default_factory=dict)  # who has computed each shard, where they are pooled
     f: int = 0  # that holds for the valid rows
     banned: int = 0  # how many more of the rule's f the bans account for
+    shares: Floats | None = None  # of a plain mean, if the question sets them
+    norms: Floats | None = None  # of rows that have come in pieces, and so are not in the matrix
 
     @property
     def ranks(self) -> Indices:

@@ -35,7 +35,7 @@ class ResultChecks:
 
     def admit(self, rank: int, result: Result, gathered: Gathered) -> None:
         """Store a result of the right form, unless its values are unusable."""
-        if self._judge(rank, result, gathered, _non_finite(result)):
+        if self._judge(rank, result, gathered, non_finite(result)):
             gathered.store({rank: result})
 
     def admit_together(self, results: Mapping[int, Result], gathered: Gathered) -> None:
@@ -47,11 +47,11 @@ class ResultChecks:
         is_finite = sum(totals[1:], totals[0]).isfinite().tolist() if totals else None
         for rank, result in results.items():
             is_cleared = is_finite is None or is_finite[gathered.place_of(rank)]
-            self._judge(rank, result, gathered, None if is_cleared else _non_finite(result))
+            self._judge(rank, result, gathered, None if is_cleared else non_finite(result))
 
-    def _judge(self, rank: int, result: Result, gathered: Gathered, non_finite: str | None) -> bool:
+    def _judge(self, rank: int, result: Result, gathered: Gathered, overflow: str | None) -> bool:
         """An overflow proves nothing against its sender, since one bad batch gives an honest worker a NaN."""
-        if problem := non_finite or self._absurd_value(result):
+        if problem := overflow or self._absurd_value(result):
             gathered.failures[rank] = Failure("rejected", problem, overflow=True)
         elif problem := gathered.form.flaw(result):
             gathered.failures[rank] = Failure("rejected", problem, proven=True)
@@ -82,7 +82,7 @@ class ResultChecks:
         return None
 
 
-def _non_finite(result: Result) -> str | None:
+def non_finite(result: Result) -> str | None:
     for name, tensor in result.tensors.items():
         if not all_finite(_inf_if_too_large(tensor)):
             return f"non-finite values: {name} holds NaN, Inf or a number too large to square"

@@ -4,26 +4,22 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from quorumsgd.aggregators.base import Aggregate
 from quorumsgd.aggregators.kernels.plain import Floats
 from quorumsgd.aggregators.kernels.threads import kernel_threads
 from quorumsgd.compute.learner import Learner
-from quorumsgd.compute.optimizer import FlatOptimizer
 from quorumsgd.hardware.devices import usable_cores
 from quorumsgd.messages import ROW
 from quorumsgd.methods.base import Job, Method, Question, Replies
 from quorumsgd.ps.collect import Collector
-from quorumsgd.ps.momenta import ServerMomentum
-from quorumsgd.ps.reduce import SegmentReducers
 from quorumsgd.ps.replies import Gathered
-from quorumsgd.ps.state import MethodState
 from quorumsgd.ps.tallies import Tallies
+from quorumsgd.ps.trainee import Trainee
 from quorumsgd.record.releases import Releases
-from quorumsgd.task import Committed, State
+from quorumsgd.task import Counted, State
 
 # Says more of a step, given its record so far and the workers whose replies have counted.
 Annotation = Callable[[dict[str, float], Collection[int]], dict[str, float]]
@@ -37,19 +33,15 @@ class Round:
 
     job: Job
     method: Method
-    learner: Learner
-    optimizer: FlatOptimizer
-    method_state: MethodState
+    trainee: Trainee
     collector: Collector
-    reducers: SegmentReducers
-    momentum: ServerMomentum
     tallies: Tallies | None  # none where audits leave nothing to suspect
-    parts: Sequence[Committed]
     annotations: Sequence[Annotation]
     releases: Releases | None  # of a private method
-    follower: Follower | None = None
+    follower: Follower | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
+        self.learner, self.optimizer = self.trainee.learner, self.trainee.optimizer
         self._gathered: dict[str, Gathered] = {}  # of the step under way, by op
         self._seconds: dict[str, float] = defaultdict(float)
 
@@ -57,19 +49,20 @@ class Round:
         """Make one step, and return its record. What the server keeps moves on only if it succeeds."""
         self._gathered, self._seconds = {}, defaultdict(float)
         scalars = self.method.round(self, step)
-        counted = {op: gathered.values.keys() for op, gathered in self._gathered.items()}
-        for part in self.parts:
-            part.commit(counted)
+        self._commit({op: gathered.values.keys() for op, gathered in self._gathered.items()})
         workers = {gathered.worker_of(shard) for gathered in self._gathered.values() for shard in gathered.values}
         return self._record(step, scalars, workers)
 
+    def whole_learner(self) -> Learner:
+        return self.learner
+
     @property
     def state(self) -> State:
-        return self.method_state.draft
+        return self.trainee.method_state.draft
 
     @state.setter
     def state(self, state: State) -> None:
-        self.method_state.draft = state
+        self.trainee.method_state.draft = state
 
     def live(self) -> set[int]:
         return self.collector.roster.reachable()
@@ -82,33 +75,43 @@ class Round:
         computing = min(waited, max([0.0, *reported]))
         self._seconds["compute"] += computing
         self._seconds["transfer"] += waited - computing
-        self._gathered |= {question.op: gathered for question, gathered in zip(questions, groups, strict=True)}
+        for question, gathered in zip(questions, groups, strict=True):
+            self._gathered[question.op], gathered.shares = gathered, question.shares(gathered)
         if self.follower is not None:
             self.follower(step, groups)
         return groups
 
     def aggregate(self, replies: Replies, step: int, segment: str = ROW, weights: Floats | None = None) -> Tensor:
         assert isinstance(replies, Gathered)
-        with self._timed("rule"), kernel_threads(len(usable_cores())):
-            if weights is None:
-                result = self.reducers.reduce(replies, step, segment)
-            else:
-                result = Aggregate(replies.rows(segment).weighted_sum(weights))
-            if self.tallies is not None:
-                self.tallies.judge(step, replies, segment, result)
-            return self.momentum.smoothed(segment, result.vector)
+        with self._timed("rule"):
+            return self._reduce(replies, step, segment, replies.shares if weights is None else weights)
 
     def sizes(self, replies: Replies) -> Floats | None:
         assert isinstance(replies, Gathered)
-        return None if self.reducers.sizes is None else self.reducers.sizes(replies)[replies.ranks]
+        sizes = self.trainee.reducers.sizes
+        return None if sizes is None else sizes(replies)[replies.ranks]
 
     def update(self, vector: Tensor, step: int) -> None:
         with self._timed("update"):
             self.optimizer.apply(vector, step, self.job.config.seed)
 
+    def subtract(self, change: Tensor, rate: float) -> None:
+        self.learner.subtract(rate * change)
+
     def count_release(self) -> None:
         assert self.releases is not None, "the method must be a PrivateMethod"
         self.releases.add_one()
+
+    def _reduce(self, replies: Gathered, step: int, segment: str, weights: Floats | None) -> Tensor:
+        with kernel_threads(len(usable_cores())):
+            result = self.trainee.reducers.reduce(replies, step, segment, weights)
+            if self.tallies is not None:
+                self.tallies.judge(step, replies, result, replies.rows(segment).distances_and_dots(result.vector))
+        return self.trainee.momentum.smoothed(segment, result.vector)
+
+    def _commit(self, counted: Counted) -> None:
+        self.trainee.commit(counted)
+        self.collector.link.commit(counted)
 
     def _record(self, step: int, scalars: dict[str, float], answered: set[int]) -> dict[str, float]:
         lowest_f = min(gathered.f + gathered.banned for gathered in self._gathered.values())

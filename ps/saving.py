@@ -10,7 +10,7 @@ from quorumsgd.messages import EXPORT, Failure
 from quorumsgd.ps.events import workers_text
 from quorumsgd.ps.panel import Panel
 from quorumsgd.ps.roster import Roster
-from quorumsgd.ps.state import ServerState
+from quorumsgd.ps.state import SavedState
 from quorumsgd.ps.tallies import Tallies
 from quorumsgd.ps.totals import Totals
 from quorumsgd.ps.verify.base import Verifier
@@ -27,7 +27,7 @@ log = logging.getLogger("quorumsgd")
 class Saver:
     folder: Path
     provenance: dict[str, Any]  # what a resume compares its job with
-    state: ServerState
+    state: SavedState
     worker_states: WorkerStates | None  # none where the shards are pooled, since workers then keep nothing
     verifier: Verifier
     roster: Roster
@@ -43,11 +43,10 @@ class Saver:
         self._have_lacked: set[int] = set()
 
     def go_back_to(self, checkpoint: Checkpoint | None) -> None:
-        """Load a checkpoint. None is the start, and leaves the server's tensors as they are."""
+        """Load a checkpoint. None is the start."""
+        self.state.go_back_to(checkpoint)
         self._last = checkpoint.step if checkpoint else None
         self._last_complete = self._last if checkpoint and checkpoint.is_complete else None
-        if checkpoint is not None:
-            self.state.load_state_dict(checkpoint.tensors("server"))
         if self.best is not None:
             self.best.go_back_to(checkpoint)
         self.tallies.load(checkpoint.state["roster"] if checkpoint else [])
@@ -68,7 +67,7 @@ class Saver:
     def save_as(self, draft: Draft, totals: Totals) -> bool | None:
         """Return whether it is complete, or None if it is not saved."""
         try:
-            draft.add("server", self.state.state_dict())
+            facts = self.state.add_to(draft)
             lacking = self._add_workers(draft, totals.done)
             if self._signal_ended_them(lacking):
                 log.warning(f"step {totals.done} is not saved, since the signal has ended {workers_text(lacking)} too.")
@@ -77,7 +76,7 @@ class Saver:
             is_complete = self._judge(lacking, totals.done)
             if not is_complete and self._last_complete is not None:
                 draft.spares.add(self._last_complete)
-            facts = totals.export() | self.verifier.export() | self.panel.export()
+            facts |= totals.export() | self.verifier.export() | self.panel.export()
             facts |= {"roster": self.tallies.export(), "complete": is_complete}
             if self.best is not None:
                 self.recorder.drain()

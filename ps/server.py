@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,17 +17,19 @@ from quorumsgd.ps.rollback import UndoPoints
 from quorumsgd.ps.roster import Undo
 from quorumsgd.ps.round import Round
 from quorumsgd.ps.saving import Saver
+from quorumsgd.ps.shards.orders import ShardLost
 from quorumsgd.ps.totals import Totals
 from quorumsgd.record.callbacks import Callback, Record
-from quorumsgd.record.checkpoint import Checkpoint, remove_later
+from quorumsgd.record.checkpoint import FORMAT, Checkpoint, remove_later, sound_checkpoints
 from quorumsgd.record.evaluation import Recorder
-from quorumsgd.record.resume import Start
+from quorumsgd.record.resume import Start, usable_checkpoints
 from quorumsgd.record.summary import write_results
 from quorumsgd.transport.base import StopRequest
 
 log = logging.getLogger("quorumsgd")
 
 SUSPICION_EVERY = 10  # steps in a line of suspicion.jsonl
+MOST_LOSSES = 10  # of a shard at one step, after which it is pointless to go back and try again
 
 
 @dataclass(frozen=True)
@@ -55,21 +58,22 @@ class Server:
     notes: Callable[[int], dict[str, Any]]  # what the summary says besides the scores, after so many steps
 
     def __post_init__(self) -> None:
-        self.state, self.best, self.worker_states = self.saver.state, self.saver.best, self.saver.worker_states
+        self.best, self.worker_states = self.saver.best, self.saver.worker_states
         self.roster, self.tallies, self.panel = self.saver.roster, self.saver.tallies, self.saver.panel
         self._totals = Totals(self.options.rule_f, self.options.round_f)
         self._has_started = False
+        self._losses: Counter[int] = Counter()  # of a shard, by step
         self._initial_scores: dict[str, float] = {}
         self._starts: dict[int, Checkpoint | None] = {each.step: each for each in self.start.checkpoints}
         self._initial: Tensors | None = None
         # Other servers can take this one back to step 0 only until its second checkpoint, so that no liar undoes more.
         if self.replicas is not None and self.start.step <= self.options.checkpoint_every:
-            self._initial = self.state.state_dict()
+            self._initial = self.replicas.state.state_dict()
         if self._initial is not None or not self._starts:
             self._starts.setdefault(0, None)
 
     def run(self) -> None:
-        self._initial_scores = self.recorder.scores(0, self.state.learner.snapshot)
+        self._initial_scores = self.recorder.scores(0, self.round.whole_learner().snapshot)
         self.divergence.at_start()
         try:
             self._train()
@@ -83,7 +87,7 @@ class Server:
             self._finish("diverged")
         except (Interrupted, Halted) as reason:
             if self.replicas is None:  # several servers must save the same steps, and they stop at different ones
-                self.saver.save(self._totals)
+                self._save_at_a_stop()
             self.recorder.drain()
             if isinstance(reason, Interrupted):
                 raise Interrupted(f"interrupted after step {self._totals.done}. Add --resume to go on.") from None
@@ -103,6 +107,29 @@ class Server:
                 action = partial(self._begin_earlier, ahead.step)
             except Undo as undo:
                 action = partial(self._undo, undo, self._totals.done)
+            except ShardLost as loss:
+                action = partial(self._begin, self._step_to_recover_from(loss))
+
+    def _step_to_recover_from(self, loss: ShardLost) -> int:
+        done = self._totals.done
+        self._losses[done] += 1
+        if self._losses[done] > MOST_LOSSES:
+            raise loss
+        self.stop.check()
+        self.recorder.drain()
+        saved = usable_checkpoints({0: sound_checkpoints(self.start.folder / "checkpoint")}, copies=1, faulty=0)[0]
+        if saved and saved[0].format == FORMAT:  # or else it is the one of an earlier release that the run began with
+            self._starts = {saved[0].step: saved[0]}
+        step = max(self._starts)
+        self.roster.events.record(done + 1, None, "shard_lost", loss.what_happened)
+        log.warning(f"{loss.what_happened}. Once it is back, the run goes on after step {step}.")
+        return step
+
+    def _save_at_a_stop(self) -> None:
+        try:
+            self.saver.save(self._totals)
+        except ShardLost as loss:
+            log.warning(f"step {self._totals.done} is not saved, since {loss.what_happened}.")
 
     def _has_steps_left(self) -> bool:
         has_stopped_early = self.best is not None and self.best.has_stopped
@@ -181,8 +208,8 @@ class Server:
 
     def _go_back(self, checkpoint: Checkpoint | None) -> None:
         step = checkpoint.step if checkpoint else 0
-        if checkpoint is None and self._initial is not None:
-            self.state.load_state_dict(self._initial)
+        if checkpoint is None and self._initial is not None and self.replicas is not None:
+            self.replicas.state.load_state_dict(self._initial)
         if step or self._totals.done:  # or else the initial scores still hold
             self.recorder.go_back()
         self.saver.go_back_to(checkpoint)
@@ -291,3 +318,4 @@ class Server:
         self.callbacks.finished(write_results(self.start.folder, learner.model, facts, workers))
         if self.undo_points is not None and status == "finished" and done == self.options.steps:
             self.undo_points.remove()
+        self.saver.state.tidy()

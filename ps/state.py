@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from quorumsgd.compute.learner import Learner
 from quorumsgd.messages import Stateful, Tensors, prefixed, section
+from quorumsgd.record.checkpoint import Checkpoint, Draft
 from quorumsgd.task import Counted, State
 
 
@@ -42,3 +44,25 @@ class ServerState:
         self.learner.load(state)
         for name, part in self.parts.items():
             part.load_state_dict(section(name, state))
+
+    def add_to(self, draft: Draft) -> dict[str, Any]:
+        draft.add("server", self.state_dict())
+        return {}
+
+    def go_back_to(self, checkpoint: Checkpoint | None) -> None:
+        """None is the start, and leaves the tensors as they are."""
+        if checkpoint is not None:
+            self.load_state_dict(checkpoint.server_tensors())
+
+    def tidy(self) -> None:
+        """A checkpoint holds all that it needs, and takes that along when it goes."""
+
+
+class SavedState(Protocol):
+    def add_to(self, draft: Draft) -> dict[str, Any]:
+        """Return what the manifest should say of it."""
+
+    def go_back_to(self, checkpoint: Checkpoint | None) -> None: ...
+
+    def tidy(self) -> None:
+        """Remove what no checkpoint needs any more."""

@@ -20,7 +20,11 @@ REJECTED = [1.0] * len(SIGNS)
 
 def evidence(matrix: Tensor, ranks: Indices, result: Aggregate, slices: Slices | None = None) -> dict[int, list[float]]:
     rows = Rows.of(matrix, ranks, checked=True, slices=slices)
-    squares, dots = rows.distances_and_dots(result.vector)
+    return signs_of(ranks, result, rows.distances_and_dots(result.vector))
+
+
+def signs_of(ranks: Indices, result: Aggregate, distances_and_dots: Floats) -> dict[int, list[float]]:
+    squares, dots = distances_and_dots
     distances, against = np.sqrt(squares), dots < 0
     typical = statistics.median(distances.tolist())
     far = (distances.clip(typical, 2 * typical) / typical - 1) if typical else distances > 0

@@ -10,11 +10,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from quorumsgd.aggregators.base import Aggregate
+from quorumsgd.aggregators.kernels.plain import Floats
 from quorumsgd.messages import CUT_SHORT
 from quorumsgd.ps.events import EventLog
 from quorumsgd.ps.pace import add_time, median_time
 from quorumsgd.ps.replies import Gathered
-from quorumsgd.ps.suspicion import REJECTED, SIGNS, evidence
+from quorumsgd.ps.suspicion import REJECTED, SIGNS, signs_of
 from quorumsgd.record.bans import Ban
 from quorumsgd.record.summary import SUSPECT
 from quorumsgd.transport.caller import COMPUTING, Timing
@@ -104,10 +105,10 @@ class Tallies:
             if seconds:
                 add_time(self._tallies[rank].reply_times, seconds)
 
-    def judge(self, step: int, replies: Gathered, segment: str, result: Aggregate) -> None:
+    def judge(self, step: int, replies: Gathered, result: Aggregate, distances_and_dots: Floats) -> None:
         """Compare each row with what the rule has made of them all."""
         ranks, places = list(map(replies.worker_of, replies.ranks.tolist())), replies.places
-        for rank, signs in zip(ranks, evidence(replies.matrix(segment), places, result).values(), strict=True):
+        for rank, signs in zip(ranks, signs_of(places, result, distances_and_dots).values(), strict=True):
             if self._tallies[rank].settling:
                 self._tallies[rank].settling -= 1
             else:

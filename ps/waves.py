@@ -27,15 +27,19 @@ class Arrival(NamedTuple):
 
 @dataclass
 class Waves:
-    spec: Spec
     roster: Roster
     checks: ResultChecks
     timeouts: Timeouts
     traffic: Traffic
     typical_seconds: float = 0.0  # of the latest question's results, since a worker that fails may do so at once
+    transfer_seconds: float = 0.0  # that a model and a row would take besides, where the round's travel in pieces
     _has_replied: set[int] = field(default_factory=set)  # a first task may take long, while kernels are loaded
     _slow_replies: dict[int, int] = field(default_factory=dict)  # in a row
     _rests_until: dict[int, float] = field(default_factory=dict)
+
+    @property
+    def seconds_of_a_whole_task(self) -> float:
+        return self.typical_seconds + self.transfer_seconds
 
     def idle(self) -> set[int]:
         return self.roster.caller.idle_connections().keys() - self.roster.barred()
@@ -45,7 +49,9 @@ class Waves:
         now = self.roster.caller.now()
         return {rank for rank, until in self._rests_until.items() if until > now}
 
-    def ask(self, step: int, tasks: Tasks, link: Link, typical_seconds: Callable[[], float]) -> Iterator[Arrival]:
+    def ask(
+        self, step: int, tasks: Tasks, link: Link, spec: Spec, typical_seconds: Callable[[], float]
+    ) -> Iterator[Arrival]:
         """Give up on a worker that is silent for a deadline, or that takes several times the typical seconds."""
         caller, timeouts = self.roster.caller, self.timeouts
         least = timeouts.deadline if tasks.keys() - self._has_replied else LEAST_WAIT
@@ -61,7 +67,7 @@ class Waves:
         self.traffic.sent += caller.bytes_to_send(requests)
         for rank, result in link.receive(decoded, caller.ask(requests, allowed=allowed)):
             task = decoded[rank]
-            result = self.checks.in_form(result, self.spec.forms[task.op])
+            result = self.checks.in_form(result, spec.forms[task.op])
             if isinstance(result, Result):
                 self.traffic.received += link.reply_bytes(task.op)
             self._has_replied.add(rank)
@@ -69,8 +75,12 @@ class Waves:
         self.roster.follow_connections(step)
 
     def note_timings(self, timings: Sequence[Timing]) -> None:
-        limit, now = slow_beyond(self.typical_seconds), self.roster.caller.now()
+        limit = slow_beyond(self.seconds_of_a_whole_task)
         for rank, _, seconds in timings:
             self._slow_replies[rank] = self._slow_replies.get(rank, 0) + 1 if seconds > limit else 0
             if self._slow_replies[rank] >= SLOW_REPLIES_BEFORE_REST:
-                self._rests_until[rank] = now + REST_TIMES_THE_REPLY * min(seconds, self.timeouts.deadline)
+                self.rest(rank, seconds)
+
+    def rest(self, rank: int, seconds: float) -> None:
+        """That worker has held a round up for so long."""
+        self._rests_until[rank] = self.roster.caller.now() + REST_TIMES_THE_REPLY * min(seconds, self.timeouts.deadline)

@@ -22,6 +22,7 @@ class Trait(Enum):
     DRAWS_BY_CLASS = "batches that are drawn by class"
     ANY_SIZES = "replies that mean the same with any batch and any number of workers"
     ONE_SERVER = "a single server"
+    COLUMNS = "work that can be done on a part of the model's numbers"
     ONE_PROCESS = "all workers in one process"
     ONE_BATCH = "one batch for each gradient"
     NO_AUTOCAST = "gradients without autocast"

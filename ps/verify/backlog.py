@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Set
 from concurrent import futures
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Literal, NamedTuple
 
 from quorumsgd.hardware.devices import all_finite
@@ -15,6 +16,7 @@ from quorumsgd.ps.waves import Waves
 from quorumsgd.task import Result
 
 MOST_WAITING = 16  # audits, each of which holds a model and a result
+FEW_AT_ONCE = 3  # audits, where a large model travels in pieces to save memory
 SERVERS_EDGE = 2  # peers are asked only if that is this many times as quick, since they may collude
 
 
@@ -50,7 +52,8 @@ class Backlog:
     thread: futures.Executor
     waves: Waves
     link: PlainLink  # a peer gets the very model that the worker had, and answers without a code
-    spares_the_link: bool  # under `compress`, where one such exchange costs as many bytes as a round
+    spares_the_link: bool  # under `compress` or `shards`, where one such exchange costs as many bytes as a round
+    spares_memory: bool = False
     computed: int = 0  # how many tasks have been repeated
     _open: list[OpenAudit] = field(default_factory=list)
     _server_seconds: float | None = None  # of its latest audit
@@ -63,7 +66,8 @@ class Backlog:
     def ready(self, step: int) -> list[Finding]:
         """Return what is known by now. It waits only if a whole wave of audits has piled up."""
         findings = self._take_finished()
-        while self._open and len(self._open) >= min(MOST_WAITING, max(1, len(self.waves.idle()))):
+        most = FEW_AT_ONCE if self.spares_memory else MOST_WAITING
+        while self._open and len(self._open) >= min(most, max(1, len(self.waves.idle()))):
             findings += self._advance(step, set())
         return findings
 
@@ -83,7 +87,8 @@ class Backlog:
         """Have the peers repeat a wave of tasks, or else wait for the server's next result."""
         self.waves.roster.caller.stop.check()
         peers = self.waves.idle() - self.waves.resting() - failed
-        wave = dict(self._draw_peers(peers)) if self._are_peers_quicker() else {}
+        drawn = islice(self._draw_peers(peers), FEW_AT_ONCE if self.spares_memory else None)
+        wave = dict(drawn) if self._are_peers_quicker() else {}
         if wave:
             return self._ask_peers(step, wave, failed) + self._take_finished()
         oldest = self._open[0]
@@ -93,7 +98,7 @@ class Backlog:
     def _are_peers_quicker(self) -> bool:
         if self.by != "auto":
             return self.by == "peers"
-        peers_seconds = SERVERS_EDGE * self.waves.typical_seconds
+        peers_seconds = SERVERS_EDGE * self.waves.seconds_of_a_whole_task
         if self._server_seconds is None:
             futures.wait([self._open[0].on_server or self._give_to_server(self._open[0])], peers_seconds)
         if self._server_seconds is None:
@@ -117,7 +122,8 @@ class Backlog:
 
     def _ask_peers(self, step: int, wave: dict[int, OpenAudit], failed: set[int]) -> list[Finding]:
         tasks, findings = {peer: opened.claim.task for peer, opened in wave.items()}, []
-        for peer, task, result in self.waves.ask(step, tasks, self.link, lambda: self.waves.typical_seconds):
+        arrivals = self.waves.ask(step, tasks, self.link, self.link.spec, lambda: self.waves.seconds_of_a_whole_task)
+        for peer, task, result in arrivals:
             opened = wave[peer]
             opened.witnesses.add(peer)
             if not isinstance(result, Result) or not all(map(all_finite, result.tensors.values())):

@@ -47,7 +47,9 @@ class Claims:
             for name in gathered.matrices:
                 rows, before = gathered.rows(name), self.tasks[ranks[0]].tensors.get(name)
                 matrix = gathered.matrix(name)
-                if before is None or before.shape != matrix.shape[1:]:
+                if name == ROW and gathered.norms is not None:
+                    norms = gathered.norms
+                elif before is None or before.shape != matrix.shape[1:]:
                     norms = rows.norms()
                 else:
                     norms = np.sqrt(rows.distances_and_dots(before.to(matrix))[0])

@@ -7,6 +7,7 @@ from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
 
+from quorumsgd.config.cluster import Peer
 from quorumsgd.config.load import config_yaml, load_config
 from quorumsgd.config.plugin import Plugin
 from quorumsgd.errors import InputError, RunError
@@ -37,10 +38,16 @@ def run_command(arguments: Namespace) -> None:
 def server_command(arguments: Namespace) -> None:
     config = load_config(arguments.config, arguments.set)
     from quorumsgd.cli.display import choose_display, print_results
-    from quorumsgd.launch.cluster import start_server
+    from quorumsgd.launch.cluster import start_server, start_shard
     from quorumsgd.launch.survey_desk import prepare_server
+    from quorumsgd.launch.survey_site import prepare_told
+    from quorumsgd.plan.transport import with_usable_transport
     from quorumsgd.record.migrations import as_it_began
 
+    if config.shards > 1 and arguments.rank:
+        plan = prepare_told(with_usable_transport(config), Peer("server", arguments.rank))
+        start_shard(plan, arguments.rank, arguments.out, arguments.resume)
+        return
     if arguments.resume:
         config = as_it_began(config, server_folder(arguments.out, arguments.rank) / CONFIG)
     plan = prepare_server(config, arguments.rank, arguments.out, arguments.resume)

@@ -6,7 +6,7 @@ from pathlib import Path
 from quorumsgd.config.load import load_config
 from quorumsgd.config.schema import Config
 from quorumsgd.deploy.containers import Containers
-from quorumsgd.deploy.hosts import HostOptions, seats_of
+from quorumsgd.deploy.hosts import seats_of
 from quorumsgd.deploy.job import Job, as_deployed_before, read_record
 from quorumsgd.deploy.slurm import SlurmJob
 from quorumsgd.deploy.ssh import SshJob
@@ -15,7 +15,7 @@ from quorumsgd.errors import InputError, printable, suggest
 
 def ssh_command(arguments: Namespace) -> None:
     config = _config(arguments)
-    seats = seats_of(config.options(HostOptions), {"servers": arguments.servers, "workers": arguments.workers})
+    seats = seats_of(config, {"servers": arguments.servers, "workers": arguments.workers})
     where = {"python": arguments.python, "workdir": arguments.workdir, "ssh_config": arguments.ssh_config}
     _launch(SshJob.plan(config, seats, arguments.out, arguments.resume, **where), arguments)
 

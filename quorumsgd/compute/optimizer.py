@@ -2,10 +2,13 @@
 
 import inspect
 import math
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +29,11 @@ _UNMET_NEEDS: dict[object, str] = {
     torch.optim.LBFGS: "to evaluate the loss itself",
     torch.optim.SparseAdam: "sparse gradients",
 }
+
+# Each number's step follows from its own gradients, so these can be stepped on any part of a parameter.
+_ELEMENTWISE = ("SGD", "ASGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adadelta", "Rprop")
+COUNTERS = ("step", "mu_product", "eta", "mu")  # all else in their state has a number for each of a parameter's
+WIDEST_VECTOR = 64  # numbers. Torch may round those after a tensor's last whole vector otherwise
 
 OPTIMIZERS = Registry("optimizer", supplied=("params",))
 for _name, _class in inspect.getmembers(torch.optim, inspect.isclass):
@@ -59,6 +67,10 @@ def resolve_optimizer(
         arguments.setdefault("lr", entry.options["lr"].default)
     resolved = Plugin(entry.name, arguments | ({"no_decay": words} if words else {}))
     return resolved, partial(_build, entry, arguments, words, clip_grad_norm)
+
+
+def is_elementwise(optimizer: torch.optim.Optimizer) -> bool:
+    return any(type(optimizer) is getattr(torch.optim, name) for name in _ELEMENTWISE)
 
 
 def undecayed(model: nn.Module, words: Sequence[str]) -> set[int]:
@@ -118,6 +130,7 @@ class FlatOptimizer:
     def __init__(self, model: nn.Module, build: OptimizerFactory, schedule: Schedule) -> None:
         self._parameters = _trainable(model)
         self._sizes = [parameter.numel() for parameter in self._parameters]
+        self._starts = [0, *accumulate(self._sizes)]
         self._optimizer = build(model)
         self._rates = [group["lr"] for group in self._optimizer.param_groups]
         self._in_groups = [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
@@ -136,8 +149,7 @@ class FlatOptimizer:
             self.apply_parts(vector.split(self._sizes), step)
 
     def apply_parts(self, gradients: Sequence[Tensor], step: int) -> None:
-        for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
-            group.update(self._schedule.settings(step - 1), lr=rate * self._schedule(step - 1))
+        self._set_rates(step)
         for parameter, gradient in zip(self._parameters, gradients, strict=True):
             parameter.grad = gradient.view(parameter.shape).to(parameter.dtype)
         self._optimizer.step()
@@ -154,6 +166,48 @@ class FlatOptimizer:
             parameter.copy_(value)
         self.load_state_dict(state)
         return moved
+
+    @property
+    def previews_columns(self) -> bool:
+        """A hook, such as that of `clip_grad_norm`, needs the whole gradient."""
+        return is_elementwise(self._optimizer) and not self._optimizer._optimizer_step_pre_hooks
+
+    @torch.no_grad()
+    def preview_columns(self, gradient: Tensor, columns: slice, step: int) -> Tensor:
+        """Return what `apply` would make of some columns of the flat parameters, given only their gradient."""
+        self._set_rates(step)
+        optimizer, copies, states, moved = self._optimizer, {}, {}, []
+        for index in range(bisect_right(self._starts, columns.start) - 1, bisect_left(self._starts, columns.stop)):
+            parameter, start, size = self._parameters[index], self._starts[index], self._sizes[index]
+            first, last = max(columns.start - start, 0), min(columns.stop - start, size)
+            wide = slice(first - first % WIDEST_VECTOR, last + -last % WIDEST_VECTOR)
+            wanted = slice(first - wide.start, last - wide.start)
+            copy = copies[id(parameter)] = parameter.reshape(-1)[wide].clone()
+            copy.grad = torch.zeros_like(copy)
+            copy.grad[wanted] = gradient[start + first - columns.start : start + last - columns.start]
+            kept = optimizer.state.get(parameter, {}).items()
+            states[copy] = {name: (each if name in COUNTERS else each.reshape(-1)[wide]).clone() for name, each in kept}
+            moved.append(copy[wanted])
+        groups, state = optimizer.param_groups, optimizer.state
+        optimizer.state = defaultdict(dict, states)
+        optimizer.param_groups = [
+            {**group, "params": [copies[id(each)] for each in group["params"] if id(each) in copies]}
+            for group in groups
+        ]
+        try:
+            optimizer.step()
+        finally:
+            optimizer.param_groups, optimizer.state = groups, state
+        return torch.cat([each.to(gradient.dtype) for each in moved])
+
+    def layout(self) -> list[tuple[int, torch.Size]]:
+        """Return the first column and the shape of each parameter, in the order in which `state_dict` numbers them."""
+        starts = dict(zip(map(id, self._parameters), self._starts, strict=False))
+        return [(starts[id(parameter)], parameter.shape) for parameter in self._in_groups]
+
+    def _set_rates(self, step: int) -> None:
+        for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
+            group.update(self._schedule.settings(step - 1), lr=rate * self._schedule(step - 1))
 
     def state_dict(self) -> dict[str, Tensor]:
         """Return a copy of the optimizer's state. A Python number becomes a tensor whose name ends in `#`."""

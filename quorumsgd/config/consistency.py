@@ -33,6 +33,7 @@ def settle(config: Config) -> Resolved:
         log.warning(f"grace changes nothing, since quorum is all {workers} workers. Lower quorum, or set f.")
     _check_early_stop(config)
     _check_servers(config)
+    _check_shards(config)
     _check_cluster(config)
     given_paths = {"start_from": config.start_from, "keys": config.keys}
     paths = {key: locate(path, config._folders) for key, path in given_paths.items() if path}
@@ -77,6 +78,14 @@ def _check_servers(config: Config) -> None:
         log.warning(f"server_attack is {config.server_attack.name}, but f_servers is 0, so no server attacks.")
 
 
+def _check_shards(config: Config) -> None:
+    if config.shards > 1 and config.transport == "inprocess":
+        raise InputError(
+            f"shards is {config.shards}, and each shard is a process, but transport is inprocess.\n"
+            "Set transport to rpc or grpc, or set shards to 1."
+        )
+
+
 def _check_cluster(config: Config) -> None:
     if config.cluster is None:
         return
@@ -88,14 +97,15 @@ def _check_cluster(config: Config) -> None:
         if cluster.servers or cluster.workers:
             raise InputError("cluster has both master and lists of addresses. Keep one or the other.")
         return
-    allowed_lengths = {"servers": {config.servers}}
+    servers = config.server_processes
+    allowed_lengths = {"servers": {servers}}
     if not is_grpc:  # under grpc a list of workers does no harm, and `deploy ssh` takes its hosts from it
-        allowed_lengths = {"workers": {config.workers}, "servers": {0, 1} if config.servers == 1 else {config.servers}}
+        allowed_lengths = {"workers": {config.workers}, "servers": {0, 1} if servers == 1 else {servers}}
     for role, allowed in allowed_lengths.items():
-        listed = len(getattr(cluster, role))
+        listed, key = len(getattr(cluster, role)), config.key_that_counts(role)
         if listed not in allowed:
             raise InputError(
-                f"{role} is {getattr(config, role)}, but cluster.{role} lists {listed}. List one host:port for each."
+                f"{key} is {getattr(config, key)}, but cluster.{role} lists {listed}. List one host:port for each."
             )
     address, times = Counter(config.cluster.servers + config.cluster.workers).most_common(1)[0]
     if times > 1:

@@ -263,7 +263,15 @@ class Config(Section):
     prometheus: Annotated[AddressField | None, FREE] = Field(
         None, description="The `host:port` at which server 0 serves Prometheus metrics. Server I adds I to the port."
     )
-    servers: Annotated[Whole, SHARED] = Field(1, ge=1, le=100, description="How many servers there are.")
+    shards: Annotated[Whole, SHARED, FREE] = Field(
+        1,
+        ge=1,
+        le=100,
+        description="Processes that [share the server's work](shards.md), each for a part of the model.",
+    )
+    servers: Annotated[Whole, SHARED] = Field(
+        1, ge=1, le=100, description="How many servers there are, each with the whole model."
+    )
     f_servers: Annotated[Whole, SHARED] = Field(0, ge=0, description="How many servers may be Byzantine.")
     server_attack: OnePlugin = Field(Plugin("none"), description="What the `f_servers` highest servers do.")
     model_rule: Annotated[RuleChain, SHARED] = Field(
@@ -306,6 +314,15 @@ class Config(Section):
     @property
     def rule_f(self) -> int:
         return self.f if self.round_f is None else self.round_f
+
+    @property
+    def server_processes(self) -> int:
+        """Replicas or shards, since a job cannot have both. Either is started as a `server` with its rank."""
+        return self.servers * self.shards
+
+    def key_that_counts(self, role: str) -> str:
+        """Return the key that says how many `servers` or `workers` are started."""
+        return "shards" if role == "servers" and self.shards > 1 else role
 
     @property
     def copies_needed(self) -> int:

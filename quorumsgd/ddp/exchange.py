@@ -7,7 +7,7 @@ parameter is a chunk of its own, which leaves from its bucket and returns there.
 
 from collections.abc import Iterator, Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -114,6 +114,9 @@ class Exchange:
         packed_place = self._own_starts[-1] + part // self.n * self._width + within
         places = np.where(is_packed, packed_place, self._own_starts[index] + own_within)
         return torch.from_numpy(ranks == self.rank).to(columns.device), torch.from_numpy(places).to(columns.device)
+
+    def within(self, columns: slice) -> NoReturn:
+        raise AssertionError("a rule under DDP is told of no layers, since a rank's columns are spread over them all")
 
     def _split(self, index: int, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return its own chunk, the rest of it, and that rest's place among the packed numbers."""

@@ -8,47 +8,38 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from quorumsgd.aggregators.reducer import Reducer
 from quorumsgd.attacks.campaign import Aftermath
 from quorumsgd.attacks.link import AttackedLink
 from quorumsgd.attacks.server_attacks import forged_models
-from quorumsgd.compute.ballots import PLAIN
 from quorumsgd.compute.fleet import Fleet
 from quorumsgd.compute.learner import Learner
-from quorumsgd.compute.optimizer import FlatOptimizer
 from quorumsgd.compute.rounding import Rounding, RoundingOptions
-from quorumsgd.data.shard import Shard
 from quorumsgd.errors import QuorumError, Restartable, RunError, cause
 from quorumsgd.hardware.gpus import first_line, is_fatal
+from quorumsgd.launch.build_rounds import Rounds, rounds_in_pieces, whole_rounds
 from quorumsgd.launch.build_vote import add_plain_model, build_panel
 from quorumsgd.launch.evaluator import Evaluator
 from quorumsgd.launch.limits import Limits
-from quorumsgd.link.base import Link
-from quorumsgd.link.ef21 import Ef21Link
-from quorumsgd.messages import ROW, Stateful, Tensors
+from quorumsgd.messages import Tensors
 from quorumsgd.methods.base import PrivateMethod, Site
 from quorumsgd.plan.callbacks import build_callback
 from quorumsgd.plan.defence import defence_name, differences_are_suspect
 from quorumsgd.plan.model_card import write_card
 from quorumsgd.plan.plan import Plan
 from quorumsgd.plan.same_job import provenance
+from quorumsgd.plan.sharding import travels_in_pieces
 from quorumsgd.plan.trial import learner_on
 from quorumsgd.ps.collect import Collector, StallCheck
 from quorumsgd.ps.divergence import DivergenceCheck
 from quorumsgd.ps.events import EventLog
 from quorumsgd.ps.hand_over import HandOver
 from quorumsgd.ps.launcher import Launcher
-from quorumsgd.ps.matrices import ReplyMatrices
-from quorumsgd.ps.momenta import Momenta, ServerMomentum
 from quorumsgd.ps.panel import Panel
 from quorumsgd.ps.poll import Poll
 from quorumsgd.ps.pool import PoolCollector
 from quorumsgd.ps.quorum import QuorumCollector
-from quorumsgd.ps.reduce import SegmentReducers
 from quorumsgd.ps.replicas.agreement import Replicas
 from quorumsgd.ps.replicas.history import History
 from quorumsgd.ps.replicas.peers import Peers, ReplicaOptions
@@ -57,12 +48,12 @@ from quorumsgd.ps.replicas.stop_vote import rounds_in_a_vote
 from quorumsgd.ps.reply_checks import ResultChecks, absurd_loss
 from quorumsgd.ps.rollback import UndoPoints
 from quorumsgd.ps.roster import QuorumOptions, Roster
-from quorumsgd.ps.round import Annotation, Round
+from quorumsgd.ps.round import Annotation
 from quorumsgd.ps.saving import Saver
 from quorumsgd.ps.server import Server, ServerOptions
-from quorumsgd.ps.sizes import Sizes, claimed_sizes
+from quorumsgd.ps.shards.crew import Desk
 from quorumsgd.ps.stalls import StallReporter
-from quorumsgd.ps.state import MethodState, ServerState
+from quorumsgd.ps.state import SavedState, ServerState
 from quorumsgd.ps.tallies import Tallies
 from quorumsgd.ps.traffic import Traffic
 from quorumsgd.ps.verify.audit import Auditor
@@ -80,7 +71,6 @@ from quorumsgd.record.json_lines import METRICS, JsonLinesFiles, read_lines
 from quorumsgd.record.releases import Releases
 from quorumsgd.record.resume import Start
 from quorumsgd.record.status import StatusFile
-from quorumsgd.streams import numpy_stream
 from quorumsgd.system.clock import Clock
 from quorumsgd.system.threads import SameThread
 from quorumsgd.transport.base import StopRequest, Transport
@@ -107,8 +97,9 @@ class ServerSetup:
     stop: StopRequest
     display: Callback
     workers: Transport
-    servers: Transport | None = None
+    servers: Transport | None = None  # its replicas, or the other shards
     published: PublishedStates | None = None
+    desk: Desk | None = None  # where the other shards reach this one
     background: Callable[[int], futures.Executor] = background_thread
     launcher: Launcher = Launcher()  # what is known of the workers' processes
     fleet: Fleet | None = None  # of batched workers
@@ -161,63 +152,39 @@ class ServerSetup:
         recorder = Recorder(evaluator.scores, callbacks, self.background(config.threads))
         cleanup.callback(recorder.close)
 
-        # All that a checkpoint holds.
-        only_asked = plan.method.draws_workers(config.workers) and not plan.codec
-        matrices = ReplyMatrices(plan.spec, learner.device, only_asked)
-        optimizer = FlatOptimizer(learner.model, plan.job.optimizer, plan.job.schedule)
-        method_state = MethodState()
-        reducers = self._reducers(learner, method_state)
-        momentum = ServerMomentum(config.worker_momentum if config.pools_shards else 0, plan.spec, learner.device)
-        parts: dict[str, Stateful] = {"optimizer": optimizer, "method": method_state}
-        parts |= {"momenta": reducers.momenta, "momentum": momentum}
-        parts |= {reducer.stream.replace(".", "-"): reducer for reducer in reducers.by_segment.values()}
-        link: Link = plan.plain_link
-        if plan.codec:
-            link = parts["estimates"] = Ef21Link(
-                plan.spec, plan.codec, learner.device, caller.idle_connections, matrices.row
-            )
-        state = ServerState(learner, parts)
+        # The models, and how they and the rows travel.
+        checks = ResultChecks(plan.plain_link.row_dtype, learner.dtype, absurd_loss(config.scale_targets))
+        stalls = StallReporter(roster, config.options(Timeouts), StatusFile(folder), config.pools_shards)
+        cleanup.callback(stalls.status.remove)
+        waves = Waves(roster, checks, stalls.timeouts, Traffic())
+        rounds = self._rounds(learner, waves)
+        link, state, trainee = rounds.link, rounds.state, rounds.trainees[0]
+        if config.attackers or self._is_byzantine:
+            link = AttackedLink(link, plan.spec, caller, plan.campaigns, trainee.reducers.by_segment, self._serve)
 
         # The round.
-        if config.attackers or self._is_byzantine:
-            link = AttackedLink(link, plan.spec, caller, plan.campaigns, reducers.by_segment, self._serve)
-        checks = ResultChecks(link.row_dtype, learner.dtype, absurd_loss(config.scale_targets))
         panel: Panel
         own_loss = partial(evaluator.own_loss, recorder, lambda: panel.snapshot())
         divergence = DivergenceCheck(config.rule_f, learner, own_loss, checks.absurd_loss)
         replicas = self._replicas(state, best)
         stall_checks: list[StallCheck] = [replicas.check_in_step] if replicas else []
-        stalls = StallReporter(roster, config.options(Timeouts), StatusFile(folder), config.pools_shards)
-        cleanup.callback(stalls.status.remove)
-        waves = Waves(plan.spec, roster, checks, stalls.timeouts, Traffic())
+        stall_checks.append(divergence.at_stall)
         verifier = self._verifier(learner, waves, cleanup)
         waiting = Waiting(stalls.timeouts, caller, self.launcher, stop)
-        stall_checks.append(divergence.at_stall)
-        common = roster, link, caller, checks, verifier, matrices, tallies, waves.traffic, waiting, stalls, stall_checks
+        ends = roster, link, rounds.intake, caller, checks, verifier, rounds.matrices
+        common = *ends, tallies, waves.traffic, waiting, stalls, stall_checks, stop
         collector: Collector
         if config.pools_shards:
-            worker_states, collector = None, PoolCollector(*common, stop, waves)
+            worker_states, collector = None, PoolCollector(*common, waves)
         else:
             worker_states = WorkerStates(caller, config.workers, Limits(plan).worker_state_bytes)
-            collector = QuorumCollector(*common, stop, worker_states)
+            collector = QuorumCollector(*common, worker_states)
         releases = Releases(folder, self.start.step) if isinstance(plan.method, PrivateMethod) else None
-        round_ = Round(
-            plan.job,
-            plan.method,
-            learner,
-            optimizer,
-            method_state,
-            collector,
-            reducers,
-            momentum,
-            None if config.pools_shards and config.audits else tallies,
-            [method_state, reducers, reducers.momenta, momentum, link],
-            list(self._annotations(roster)),
-            releases,
+        judge = None if config.pools_shards and config.audits else tallies
+        round_ = rounds.kinds[0](
+            plan.job, plan.method, trainee, collector, judge, list(self._annotations(roster)), releases
         )
-        plain = None
-        if plan.plain is not None:
-            plain, parts[PLAIN] = add_plain_model(plan.plain, round_)
+        plain = None if plan.plain is None else add_plain_model(plan.plain, round_, rounds.trainees[1], rounds.kinds[1])
         panel = build_panel(plan, round_, plain, folder)
         saver = Saver(
             folder, provenance(plan), state, worker_states, verifier, roster, tallies, recorder, stop, best, panel
@@ -252,40 +219,18 @@ class ServerSetup:
             closing.callback(callback.close)
             yield callback
 
-    def _reducers(self, learner: Learner, method_state: MethodState) -> SegmentReducers:
+    def _rounds(self, learner: Learner, waves: Waves) -> Rounds:
         plan, config = self.plan, self.plan.config
-        streams = {segment: "rule" if segment == ROW else f"rule.{segment}" for segment in plan.spec.segments}
-        return SegmentReducers(
-            {segment: Reducer(plan.chain, plan.spec.seed, stream) for segment, stream in streams.items()},
-            Momenta(
-                config.worker_momentum if config.audits and not config.pools_shards else 0, plan.spec, learner.device
-            ),
-            learner,
-            self._trusted_row(learner, method_state),
-            plan.model_facts,
-            Limits(plan).rule_state_bytes,
-            self.start.step,
-            self._sizes(),
-        )
+        learners = [learner] if plan.plain is None else [learner, learner.copy(learner.device)]
+        if not self._travels_in_pieces:
+            return whole_rounds(plan, learners, self.start, waves.roster.caller)
+        # A signal must not cut an order short, so the shards' caller never hears of one.
+        shards = None if self.servers is None else Caller(self.servers, config.deadline, StopRequest())
+        return rounds_in_pieces(plan, learners, self.start, waves, shards, self.desk or Desk(1))
 
-    def _sizes(self) -> Sizes | None:
-        if self.plan.config.weigh_sites == "equal":
-            return None
-        if not self.plan.config.pools_shards:
-            return claimed_sizes
-        known = np.repeat([float(len(share)) for share in self.plan.job.shares], self.plan.method.ranks_per_shard)
-        return lambda _: known
-
-    def _trusted_row(self, learner: Learner, method_state: MethodState) -> Callable[[int], Tensor | None]:
-        plan, config, train = self.plan, self.plan.config, self.plan.data.train
-        if not plan.chain.root_size:
-            return lambda step: None
-        assert train is not None
-        known = np.setdiff1d(np.arange(len(train)), plan.validation)
-        trusted = numpy_stream(config.seed, "root").choice(known, plan.chain.root_size, replace=False)
-        shard = Shard(train, trusted, len(trusted), config.seed, config.workers)
-        site = Site(plan.job, config.workers, learner.copy(learner.device), shard)
-        return lambda step: plan.method.root(site, method_state.draft | learner.snapshot(), step)
+    @property
+    def _travels_in_pieces(self) -> bool:
+        return travels_in_pieces(self.plan.job, self.plan.method, self.plan.campaigns)
 
     def _verifier(self, learner: Learner, waves: Waves, cleanup: ExitStack) -> Verifier:
         plan, config, audit = self.plan, self.plan.config, self.plan.config.audits
@@ -312,12 +257,16 @@ class ServerSetup:
         cleanup.callback(thread.shutdown, cancel_futures=True)
         if not config.pools_shards:
             return Auditor(audit.replies, recomputer, waves.roster, thread)
-        backlog = Backlog(audit.by, recomputer, thread, waves, plan.plain_link, spares_the_link=plan.codec is not None)
+        spares_the_link = plan.codec is not None or config.shards > 1
+        backlog = Backlog(
+            audit.by, recomputer, thread, waves, plan.plain_link, spares_the_link, spares_memory=self._travels_in_pieces
+        )
         return SpotChecks(audit.replies, config.steps, self._can_undo, backlog, waves.roster)
 
-    def _replicas(self, state: ServerState, best: Best | None) -> Replicas | None:
+    def _replicas(self, state: SavedState, best: Best | None) -> Replicas | None:
         if self.servers is None or self.published is None:
             return None
+        assert isinstance(state, ServerState)
         config = self.plan.config
         self.published.best = best
         peers = Peers(config.options(ReplicaOptions), Caller(self.servers, config.deadline / 2, self.stop))

@@ -15,6 +15,7 @@ from quorumsgd.data.shard import Shard
 from quorumsgd.errors import RunError
 from quorumsgd.hardware.devices import choose_device, usable_cores
 from quorumsgd.link.ef21 import Ef21Service
+from quorumsgd.link.piecework import Piecework
 from quorumsgd.messages import SCORE
 from quorumsgd.methods.base import Site
 from quorumsgd.plan.plan import Plan
@@ -112,5 +113,7 @@ def momentum_of(plan: Plan) -> Momentum:
 
 def as_service(plan: Plan, worker: Worker, plain: Worker | None = None) -> Service:
     """`plain` is the same site's worker for the plain model of a vote."""
-    service = worker if plain is None else TwinWorker(worker, plain)
+    service: Service = worker if plain is None else TwinWorker(worker, plain)
+    if plan.config.transport != "inprocess":
+        service = Piecework(service, worker.rank, plan.spec)
     return Ef21Service(service, plan.spec, plan.codec, worker.reply_device) if plan.codec else service

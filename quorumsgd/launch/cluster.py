@@ -17,7 +17,7 @@ from quorumsgd.launch.addresses import listed_address, means_this_host, own_ip, 
 from quorumsgd.launch.endpoint import Endpoint, has_port, peers_of
 from quorumsgd.launch.open_files import allow_open_files
 from quorumsgd.launch.over_rpc import new_fork_server
-from quorumsgd.launch.process import serve_as_server, serve_as_worker
+from quorumsgd.launch.process import serve_as_server, serve_as_shard, serve_as_worker
 from quorumsgd.launch.signals import stop_on_signals
 from quorumsgd.launch.survey_messages import Told
 from quorumsgd.plan.auditing import random_hardware
@@ -27,8 +27,9 @@ from quorumsgd.plan.plan import Plan
 from quorumsgd.plan.same_job import check_same_job
 from quorumsgd.record.agreement import write_agreement
 from quorumsgd.record.callbacks import Callback
-from quorumsgd.record.folder import claim
+from quorumsgd.record.folder import check_contents, claim
 from quorumsgd.record.layout import server_folder
+from quorumsgd.record.lock import locked
 from quorumsgd.transport import sockets
 from quorumsgd.transport.base import MASTER
 from quorumsgd.transport.certificates import read_certificate
@@ -51,7 +52,7 @@ def start_worker(plan: Plan, rank: int, keep: Keep | None = None) -> None:
 
 def workers_endpoint(config: Config, credentials: Credentials) -> Endpoint:
     rank = credentials.me.rank
-    allow_open_files(config.transport, peers=config.servers, loaders=config.loaders or 0)
+    allow_open_files(config.transport, peers=config.server_processes, loaders=config.loaders or 0)
     port = open_port(config, credentials.me)
     if port is not None:
         log.info(f"worker {rank} listens at {Address(*port.getsockname())}.")
@@ -75,18 +76,33 @@ def _warn_of_private_slips(plan: Plan, shard: Shard, rank: int) -> None:
 
 def start_server(plan: Plan, rank: int, out: Path, resume: bool, display: Callback) -> Path:
     """Run one server to the end, and return the folder with its results."""
-    config, credentials = plan.config, credentials_for_job(plan, Peer("server", rank))
-    allow_open_files(config.transport, peers=config.workers + 2 * config.servers)
-    has_gateways = config.transport == "rpc" and config.isolate is not False
-    fork_server = new_fork_server(credentials, config.deadline) if has_gateways else None
-    start_device(config.device, choose_device(config.device, rank))
-    port = open_port(config, credentials.me)
-    endpoint = replace(meet(config, credentials, port), fork_server=fork_server, keys_folder=keys_folder(config))
+    config, endpoint = plan.config, _servers_endpoint(plan, rank)
     with claim(out, config, [rank], resume, partial(check_same_job, plan)) as starts, stop_on_signals() as stop:
         write_agreement(starts[rank].folder, plan.data.agreement)
         log.info(f"server {rank} waits for {config.workers} workers. Defence: {plan.defence}.")
         serve_as_server(plan, endpoint, starts[rank], stop, display)
     return server_folder(out, rank)
+
+
+def start_shard(plan: Plan, rank: int, out: Path, resume: bool) -> None:
+    """Run a shard other than the first, whose folder has only its parts of the checkpoints."""
+    endpoint, folder = _servers_endpoint(plan, rank), server_folder(out, rank)
+    if not resume:
+        check_contents(folder, resume)
+    with locked(folder, wait=2 if resume else 0), stop_on_signals() as stop:
+        log.info(f"shard {rank} waits for shard 0.")
+        serve_as_shard(plan, endpoint, out, stop, plan.config.patience)
+    log.info(f"shard {rank} has finished. The results are with shard 0.")
+
+
+def _servers_endpoint(plan: Plan, rank: int) -> Endpoint:
+    config, credentials = plan.config, credentials_for_job(plan, Peer("server", rank))
+    allow_open_files(config.transport, peers=config.workers + 2 * config.server_processes)
+    has_gateways = config.transport == "rpc" and config.isolate is not False
+    fork_server = new_fork_server(credentials, config.deadline) if has_gateways else None
+    start_device(config.device, choose_device(config.device, rank))
+    port = open_port(config, credentials.me)
+    return replace(meet(config, credentials, port), fork_server=fork_server, keys_folder=keys_folder(config))
 
 
 def keys_folder(config: Config) -> Path | None:
@@ -95,7 +111,7 @@ def keys_folder(config: Config) -> Path | None:
 
 def open_port(config: Config, me: Peer) -> socket.socket | None:
     """Bind a process's fixed port, if it has one. Under rpc with a master, any port will do."""
-    if not has_port(me.role, config.transport, config.servers):
+    if not has_port(me.role, config):
         return None
     cluster = _cluster(config, me)
     if config.transport == "grpc":
@@ -110,13 +126,13 @@ def open_port(config: Config, me: Peer) -> socket.socket | None:
 def meet(config: Config, credentials: Credentials, port: socket.socket | None) -> Endpoint:
     """Find the others in the config's lists, or through the master."""
     me, cluster = credentials.me, _cluster(config, credentials.me)
-    peers, master = peers_of(me, config.servers, config.workers), cluster.master
+    peers, master = peers_of(me, config), cluster.master
     endpoint = Endpoint(credentials, peers, config.deadline, partial(listed_address, cluster), port)
     if master is None:
         return endpoint
     if config.transport == "grpc":
-        servers = ServerDirectory(master, config.servers)
-        return replace(endpoint, locate=servers.locate, directory=servers if config.servers > 1 else None)
+        servers = ServerDirectory(master, config.server_processes)
+        return replace(endpoint, locate=servers.locate, directory=servers if config.server_processes > 1 else None)
     own = Address(*port.getsockname()) if port else Address("", 0)
     if me == MASTER:
         ip = "0.0.0.0" if means_this_host(master) and not config.interface else own_ip(cluster, me, config.interface)
@@ -132,16 +148,17 @@ def _cluster(config: Config, me: Peer) -> Cluster:
         example = "master: a:29500" if config.transport == "grpc" else "workers: [a:29501, b:29501]"
         other_fix = "" if config.method.is_named("own_loop") else ", or use `quorumsgd run` for a job on one host"
         raise InputError(f"a {me.role} needs the key cluster, as in `cluster: {{{example}}}`.\nAdd it{other_fix}.")
-    count = config.servers if me.role == "server" else config.workers
+    key = config.key_that_counts(f"{me.role}s")
+    count = getattr(config, key)
     if not 0 <= me.rank < count:
-        raise InputError(f"--rank is {me.rank}, but {me.role}s is {count}. Give a rank from 0 to {count - 1}.")
+        raise InputError(f"--rank is {me.rank}, but {key} is {count}. Give a rank from 0 to {count - 1}.")
     if config.transport == "inprocess":
         raise InputError(f"a {me.role} of its own talks RPC, but transport is inprocess. Set transport to rpc or grpc.")
     master = config.cluster.master
-    if config.transport == "grpc" and master and master.port + config.servers > 65536:
+    if config.transport == "grpc" and master and master.port + config.server_processes > 65536:
         raise InputError(
-            f"cluster.master is {master}, but {config.servers} servers take that port and the next ones, "
-            f"and ports end at 65535. Choose one up to {65536 - config.servers}."
+            f"cluster.master is {master}, but {config.server_processes} servers take that port and the next ones, "
+            f"and ports end at 65535. Choose one up to {65536 - config.server_processes}."
         )
     return config.cluster
 
@@ -162,7 +179,7 @@ def credentials_of(config: Config, me: Peer) -> Credentials:
             )
         return Credentials(me, {}, certificate=read_certificate(config.keys, me.slug))
     if config.keys is not None:
-        return Credentials(me, {}, read_keyring(config.keys, me, peers_of(me, config.servers, config.workers)))
+        return Credentials(me, {}, read_keyring(config.keys, me, peers_of(me, config)))
     if config.insecure:
         log.warning(
             "this job has no keys, so it is not encrypted, and anyone who can reach its ports can pose as one of its "
@@ -180,7 +197,7 @@ def credentials_of(config: Config, me: Peer) -> Credentials:
 
 def _how_to_get_keys(config: Config) -> str:
     """The command names no config file, since `trainer.py` has none."""
-    counts = f"--set servers={config.servers} --set workers={config.workers}"
+    counts = f"--set {config.key_that_counts('servers')}={config.server_processes} --set workers={config.workers}"
     transport = " --set transport=grpc" if config.transport == "grpc" else ""
     return (
         f"Run `quorumsgd keys {counts}{transport} --out keys` once, copy each host the files of its processes, "
@@ -194,8 +211,8 @@ def _addresses_in_use(config: Config, cluster: Cluster, me: Peer) -> list[Addres
     elif me.role == "worker":
         known = [listed_address(cluster, me)]
     else:
-        known = [*cluster.workers, *(cluster.servers if config.servers > 1 else ())]
-    if cluster.master is not None or has_port(me.role, config.transport, config.servers):
+        known = [*cluster.workers, *(cluster.servers if config.server_processes > 1 else ())]
+    if cluster.master is not None or has_port(me.role, config):
         known.append(Address(own_ip(cluster, me, config.interface), known[0].port))
     return known
 

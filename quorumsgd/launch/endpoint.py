@@ -6,6 +6,7 @@ from itertools import groupby
 from pathlib import Path
 
 from quorumsgd.config.cluster import Peer, Role, all_peers
+from quorumsgd.config.schema import Config
 from quorumsgd.transport.base import Locate
 from quorumsgd.transport.credentials import Credentials
 from quorumsgd.transport.gateways.fork_server import ForkServer
@@ -34,12 +35,19 @@ class Endpoint:
         return self.by_role.get("server", [])
 
 
-def has_port(role: Role, transport: str, servers: int) -> bool:
-    if transport == "grpc":
+def has_port(role: Role, config: Config) -> bool:
+    if config.transport == "grpc":
         return role == "server"
-    return role == "worker" or servers > 1
+    return role == "worker" or config.server_processes > 1
 
 
-def peers_of(me: Peer, servers: int, workers: int) -> list[Peer]:
-    """Workers never talk to each other."""
-    return [peer for peer in all_peers(servers, workers) if peer != me and "server" in (me.role, peer.role)]
+def peers_of(me: Peer, config: Config) -> list[Peer]:
+    """Workers never talk to each other, and of the shards each talks only to the first."""
+    peers = [peer for peer in all_peers(config.server_processes, config.workers) if peer != me]
+    if me.role == "worker":
+        return [peer for peer in peers if peer.role == "server"]
+    return [peer for peer in peers if not is_further_shard(me, config) or not is_further_shard(peer, config)]
+
+
+def is_further_shard(peer: Peer, config: Config) -> bool:
+    return peer.role == "server" and peer.rank > 0 and config.shards > 1

@@ -6,27 +6,31 @@ They are forked from this process, which has imported torch and loaded the data,
 import logging
 import signal
 import socket
+from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import wait
+from pathlib import Path
 
 from quorumsgd.config.cluster import Address, Peer, all_peers
-from quorumsgd.errors import InputError, QuorumError, RunError, cause
-from quorumsgd.launch.endpoint import Endpoint, has_port, peers_of
+from quorumsgd.config.schema import A_WEEK
+from quorumsgd.errors import InputError, QuorumError, Restartable, RunError, cause
+from quorumsgd.launch.endpoint import Endpoint, has_port, is_further_shard, peers_of
 from quorumsgd.launch.over_rpc import new_fork_server
-from quorumsgd.launch.process import serve_as_server, serve_as_worker
+from quorumsgd.launch.process import serve_as_server, serve_as_shard, serve_as_worker
 from quorumsgd.launch.restarts import MOST_RESTARTS, LocalLauncher
 from quorumsgd.plan.identity import identity
 from quorumsgd.plan.plan import Plan
+from quorumsgd.plan.same_job import check_same_job
 from quorumsgd.record.callbacks import Callback
-from quorumsgd.record.folder import PROCESSES
+from quorumsgd.record.folder import PROCESSES, read_starts
 from quorumsgd.record.resume import Start
 from quorumsgd.system.files import strict_json, write_text
 from quorumsgd.system.processes import Child, end, how_it_ended, ignore_signals, share_objects_with_children
 from quorumsgd.transport import sockets
-from quorumsgd.transport.base import StopRequest
+from quorumsgd.transport.base import MASTER, StopRequest
 from quorumsgd.transport.certificates import Certificate
 from quorumsgd.transport.credentials import Credentials
 from quorumsgd.transport.keys import new_keyrings
@@ -38,7 +42,10 @@ def run_processes(plan: Plan, starts: dict[int, Start], stop: StopRequest, displ
     """Run the job, and return the rank of the first honest server that finished."""
     with closing(_Processes(plan, starts, stop, display)) as processes:
         processes.start_all()
-        return _supervise(plan, processes, stop)
+        if plan.config.shards == 1:
+            return _supervise(plan, processes, stop)
+        _supervise_shards(processes, stop)
+        return 0
 
 
 class _Processes:
@@ -51,6 +58,7 @@ class _Processes:
         self._ports: dict[Peer, socket.socket] = {}
         self._addresses: dict[Peer, Address] = {}
         self._children: dict[Peer, Child] = {}
+        self._shard_restarts: Counter[Peer] = Counter()
 
     def of_role(self, role: str) -> dict[Peer, Child]:
         return {peer: child for peer, child in self._children.items() if peer.role == role}
@@ -59,7 +67,7 @@ class _Processes:
         # The ports are bound here and handed down, so that no other run can take one in between.
         config = self._plan.config
         bind = sockets.reserve if config.transport == "grpc" else sockets.listen_at
-        listeners = [peer for peer in self._credentials if has_port(peer.role, config.transport, config.servers)]
+        listeners = [peer for peer in self._credentials if has_port(peer.role, config)]
         self._ports = {peer: bind("127.0.0.1", 0) for peer in listeners}
         self._addresses = {peer: Address(*port.getsockname()) for peer, port in self._ports.items()}
         share_objects_with_children()
@@ -78,6 +86,25 @@ class _Processes:
             else:
                 self._give_up_on(peer)
 
+    def restart_killed_shards(self) -> None:
+        """Raise if one of the others has died for good. The first says for itself why it has ended."""
+        for peer, child in self.of_role("server").items():
+            status = child.poll()
+            if not status or self._stop.requested:
+                continue
+            if (status > 0 and status != Restartable.exit_status) or self._shard_restarts[peer] == MOST_RESTARTS:
+                if peer.rank:
+                    raise _error_of(peer, child) or RunError(f"{peer} has ended.")
+                continue
+            self._shard_restarts[peer] += 1
+            times = f"{self._shard_restarts[peer]} of at most {MOST_RESTARTS} times"
+            log.warning(f"shard {peer.rank} {how_it_ended(status)}, and is restarted ({times}).")
+            if not peer.rank:
+                check = partial(check_same_job, self._plan)
+                self._starts |= read_starts({0: self._starts[0].folder}, self._plan.config, check)
+            self._start(peer)
+            self._write_listing()
+
     def close(self) -> None:
         end([self._children[peer] for peer in sorted(self._children)])  # servers first, so that none records the loss
         for port in self._ports.values():
@@ -86,9 +113,11 @@ class _Processes:
 
     def _start(self, peer: Peer) -> None:
         plan, launcher, rank = self._plan, self._launcher, peer.rank
-        peers, port = peers_of(peer, plan.config.servers, plan.config.workers), self._ports.get(peer)
+        peers, port = peers_of(peer, plan.config), self._ports.get(peer)
         endpoint = Endpoint(self._credentials[peer], peers, plan.config.deadline, self._addresses.get, port)
-        if peer.role == "server":
+        if is_further_shard(peer, plan.config):
+            main = partial(_shard, plan, endpoint, self._starts[0].folder)
+        elif peer.role == "server":
             display = Callback() if rank else self._display
             main = partial(_server, plan, endpoint, self._starts[rank], self._stop, display, launcher)
         else:
@@ -101,7 +130,8 @@ class _Processes:
             raise RunError(f"cannot start {peer}: {error.strerror}. {advice}") from None
         if peer.role == "worker":
             launcher.note_process(rank, self._children[peer].pid)
-        if peer.role == "server" or not launcher.may_restart(rank):  # or else its next process gets the port
+        may_restart = launcher.may_restart(rank) if peer.role == "worker" else plan.config.shards > 1
+        if not may_restart:  # or else its next process gets the port
             self._release_port(peer)
 
     def _restart(self, peer: Peer, status: int) -> None:
@@ -130,7 +160,7 @@ class _Processes:
 
 
 def _throw_away_credentials(plan: Plan) -> dict[Peer, Credentials]:
-    servers, workers, job = plan.config.servers, plan.config.workers, identity(plan)
+    servers, workers, job = plan.config.server_processes, plan.config.workers, identity(plan)
     if plan.config.transport == "rpc":
         return {peer: Credentials(peer, job, ring) for peer, ring in new_keyrings(servers, workers).items()}
     authority = Certificate.new_authority()
@@ -140,9 +170,18 @@ def _throw_away_credentials(plan: Plan) -> dict[Peer, Credentials]:
 def _server(
     plan: Plan, endpoint: Endpoint, start: Start, stop: StopRequest, display: Callback, launcher: LocalLauncher
 ) -> None:
+    serve_as_server(plan, _with_gateways(plan, endpoint), start, stop, display, launcher)
+
+
+def _shard(plan: Plan, endpoint: Endpoint, out: Path) -> None:
+    """It heeds no signal, since the first shard needs it to save. The launcher ends it."""
+    serve_as_shard(plan, _with_gateways(plan, endpoint), out, StopRequest(), A_WEEK)
+
+
+def _with_gateways(plan: Plan, endpoint: Endpoint) -> Endpoint:
     if plan.config.transport == "rpc" and plan.config.isolate:
-        endpoint = replace(endpoint, fork_server=new_fork_server(endpoint.credentials, endpoint.deadline))
-    serve_as_server(plan, endpoint, start, stop, display, launcher)
+        return replace(endpoint, fork_server=new_fork_server(endpoint.credentials, endpoint.deadline))
+    return endpoint
 
 
 def _run_as(peer: Peer, main: Callable[[], None], not_its_own: list[socket.socket]) -> None:
@@ -168,6 +207,24 @@ def _error_of(peer: Peer, child: Child) -> QuorumError | None:
         return None
     death = f"{peer} {how_it_ended(status)}. Add --resume to go on from the last checkpoint."
     return child.last_words() or RunError(death)
+
+
+def _supervise_shards(processes: _Processes, stop: StopRequest) -> None:
+    is_told = False
+    while True:
+        first = processes.of_role("server")[MASTER]
+        if stop.requested and not is_told:
+            is_told = True
+            first.terminate()
+        wait([first.sentinel], timeout=0.1)
+        has_ended = first.poll() is not None
+        if first.poll() != 0:
+            processes.restart_killed_shards()
+        if has_ended and processes.of_role("server")[MASTER] is first:
+            break
+        processes.restart_dead_workers()
+    if error := _error_of(MASTER, first):
+        raise error
 
 
 def _supervise(plan: Plan, processes: _Processes, stop: StopRequest) -> int:

@@ -2,6 +2,7 @@
 
 from functools import cached_property
 
+from quorumsgd.link.piecework import WIDTH
 from quorumsgd.messages import EXPORT, FORGE, Message
 from quorumsgd.plan.plan import Plan
 from quorumsgd.ps.replicas.published_states import MODEL, STATE
@@ -37,6 +38,8 @@ class Limits:
 
     def of_a_workers_reply(self, request: Message) -> Limit:
         if form := self._forms.get(request.op):
+            if self._plan.codec is None and isinstance(width := request.values.get(WIDTH), int):
+                return Limit(self._itemsize * width, 1)
             whole, codec = Limit(self._itemsize * sum(form.lengths.values()), len(form.lengths)), self._plan.codec
             if codec is None or not form.segments:
                 return whole
@@ -47,6 +50,8 @@ class Limits:
 
     def of_a_servers_reply(self, request: Message) -> Limit:
         learner, after = self._plan.learner, request.values.get("after")
+        if self._plan.config.shards > 1:  # they trust each other
+            return self.of_a_request
         if request.op == MODEL:
             return Limit(self._itemsize * (learner.size + sum(learner.buffer_lengths.values())), 2)
         if request.op == STATE and isinstance(after, int):
@@ -61,6 +66,10 @@ class Limits:
         numbers = 2 * plan.learner.numbers_with_optimizer() + (workers + 2) * for_each_worker
         states = self.worker_state_bytes + self.rule_state_bytes * self._segments
         return Limit(WIDEST_NUMBER * (numbers + 2 * sum(map(len, plan.job.shares))) + states)
+
+    @property
+    def of_a_servers_request(self) -> Limit:
+        return self.of_a_request if self._plan.config.shards > 1 else NO_TENSORS
 
     def largest_reply_of(self, role: str) -> int:
         if role == "server":

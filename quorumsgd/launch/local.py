@@ -64,7 +64,7 @@ def _optimizer_text(optimizer: Plugin) -> str:
 def run_plan(plan: Plan, out: Path, resume: bool, display: Callback) -> Path:
     config, loaders = plan.config, plan.config.loaders or 0
     if config.transport != "inprocess":
-        allow_open_files(config.transport, peers=config.workers + 2 * config.servers, loaders=loaders)
+        allow_open_files(config.transport, peers=config.workers + 2 * config.server_processes, loaders=loaders)
     else:
         allow_open_files(config.transport, peers=config.servers, loaders=loaders * config.workers)
     with (
@@ -78,6 +78,7 @@ def run_plan(plan: Plan, out: Path, resume: bool, display: Callback) -> Path:
             f"training {config.model.name} ({plan.learner.size:,} parameters) on {config.data.name}: "
             f"{config.workers} workers ({config.transport}), {attack}, f={config.f}"
             + ("" if config.round_f is None else f" ({config.round_f} in a round)")
+            + (f", {config.shards} shards" if config.shards > 1 else "")
             + f", optimizer {_optimizer_text(config.optimizer)}"
             + (f" with worker_momentum {config.worker_momentum:g}" if config.worker_momentum else "")
             + f". Defence: {plan.defence}."

@@ -1,12 +1,12 @@
 """Connects a process through TensorPipe, with or without gateways."""
 
 from functools import partial
+from pathlib import Path
 
 from quorumsgd.errors import InputError
 from quorumsgd.launch.endpoint import Endpoint
 from quorumsgd.launch.limits import Limits
 from quorumsgd.plan.plan import Plan
-from quorumsgd.record.resume import Start
 from quorumsgd.transport import sockets
 from quorumsgd.transport.base import Transport
 from quorumsgd.transport.credentials import Credentials
@@ -30,8 +30,8 @@ def connect_worker(plan: Plan, endpoint: Endpoint, tracker: ServerTracker) -> No
     _answer(endpoint, _agent(endpoint), tracker)
 
 
-def connect_server(plan: Plan, endpoint: Endpoint, start: Start, tracker: ServerTracker | None) -> dict[str, Transport]:
-    """Return a transport for each role among its peers. Only one of several servers has a `tracker`."""
+def connect_server(plan: Plan, endpoint: Endpoint, folder: Path, tracker: ServerTracker | None) -> dict[str, Transport]:
+    """Return a transport for each role among its peers. Only a replica or a shard has a `tracker`."""
     if endpoint.fork_server is not None:
         return _through_gateways(Limits(plan), endpoint, tracker)
     agent = _agent(endpoint)
@@ -53,6 +53,7 @@ def _through_gateways(limits: Limits, endpoint: Endpoint, tracker: ServerTracker
         order = {
             "interface": sockets.interface_of(endpoint.port.getsockname()[0]),
             "largest": limits.largest_reply_of("server"),
+            "request": limits.of_a_servers_request,
         }
         GatewayAcceptor(fork_server, endpoint.port, endpoint.servers, tracker, order)
     return {

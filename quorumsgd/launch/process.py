@@ -6,26 +6,33 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from quorumsgd.config.schema import A_WEEK
-from quorumsgd.errors import Restartable
+from quorumsgd.errors import Interrupted, Restartable
 from quorumsgd.hardware.devices import choose_device
 from quorumsgd.hardware.gpus import torch_settings
 from quorumsgd.launch.build_server import ServerSetup, new_published_states
+from quorumsgd.launch.build_shard import build_keeper
 from quorumsgd.launch.build_worker import as_service, build_worker, open_shard
 from quorumsgd.launch.endpoint import Endpoint
 from quorumsgd.launch.environment import hide_unused_gpus
+from quorumsgd.link.ef21 import Ef21Service
 from quorumsgd.methods.base import Site
 from quorumsgd.plan.plan import Plan
 from quorumsgd.plan.trial import learner_on, warm_up
 from quorumsgd.ps.launcher import Launcher
+from quorumsgd.ps.shards.courier import Courier
+from quorumsgd.ps.shards.crew import Desk, Follower
 from quorumsgd.record.callbacks import Callback
+from quorumsgd.record.layout import server_folder
 from quorumsgd.record.resume import Start
 from quorumsgd.system.clock import Clock
 from quorumsgd.transport.base import StopRequest
+from quorumsgd.transport.caller import POLL_SECONDS, Caller
 from quorumsgd.transport.server_tracker import ServerTracker
 from quorumsgd.worker.final_model import FinalModel, Keep
 from quorumsgd.worker.keep_in_touch import KeepInTouch
@@ -34,6 +41,7 @@ from quorumsgd.worker.worker import Worker
 log = logging.getLogger("quorumsgd")
 
 LAST_WORDS_SECONDS = 0.5  # for the reply that tells the server why a worker ends
+SECONDS_TO_SAVE = 20
 
 
 def serve_as_worker(
@@ -94,12 +102,46 @@ def serve_as_server(
 ) -> None:
     config, me = plan.config, endpoint.credentials.me
     published = new_published_states(plan, start, Clock()) if config.servers > 1 else None
+    desk, device = Desk(config.shards), choose_device(config.device, me.rank)
     tracker = None if published is None else ServerTracker(me, published)
-    transports = _connections(config.transport).connect_server(plan, endpoint, start, tracker)
-    device = choose_device(config.device, me.rank)
-    setup = ServerSetup(plan, me.rank, start, device, stop, display, transports["worker"], transports.get("server"))
+    if config.shards > 1:
+        decoding = desk if plan.codec is None else Ef21Service(desk, plan.spec, plan.codec, torch.device("cpu"))
+        tracker = ServerTracker(me, KeepInTouch(decoding, config.deadline))
+    transports = _connections(config.transport).connect_server(plan, endpoint, start.folder, tracker)
+    workers, servers = transports["worker"], transports.get("server")
+    setup = ServerSetup(plan, me.rank, start, device, stop, display, workers, servers, published, desk)
     with _computing(plan):
-        replace(setup, published=published, launcher=launcher or Launcher(), hands_over=launcher is None).run()
+        replace(setup, launcher=launcher or Launcher(), hands_over=launcher is None).run()
+
+
+def serve_as_shard(plan: Plan, endpoint: Endpoint, out: Path, stop: StopRequest, patience: float) -> None:
+    """Carry out the first shard's orders until it ends the run, or has been away for `patience` seconds."""
+    config, me = plan.config, endpoint.credentials.me
+    follower = Follower(config.threads)
+    tracker = ServerTracker(me, KeepInTouch(follower, config.deadline))
+    transports = _connections(config.transport).connect_server(plan, endpoint, server_folder(out, me.rank), tracker)
+    workers, first = (Caller(transports[role], config.deadline, StopRequest()) for role in ("worker", "server"))
+    try:
+        with _computing(plan):
+            courier, whole = Courier(first), learner_on(plan, choose_device(config.device, me.rank))
+            wholes = [whole] * len(plan.for_each_model)
+            follower.begin(build_keeper(plan, me.rank, wholes, workers, out, courier, courier.add_up), courier)
+            del whole, wholes
+            _wait_for_the_first_shard(tracker, stop, patience)
+    finally:
+        for transport in transports.values():
+            transport.close(bool(tracker.finished))
+
+
+def _wait_for_the_first_shard(tracker: ServerTracker, stop: StopRequest, patience: float) -> None:
+    while not tracker.finished and not stop.requested:
+        tracker.check_still_wanted(0, patience)
+        tracker.changed.wait(POLL_SECONDS)
+        tracker.changed.clear()
+    if not tracker.finished:
+        _linger(tracker, SECONDS_TO_SAVE)  # the signal has most likely reached the first shard too
+    if not tracker.finished:
+        raise Interrupted("interrupted. Add --resume to go on.")
 
 
 def _connections(transport: str) -> Any:

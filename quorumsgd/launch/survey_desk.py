@@ -133,7 +133,11 @@ def _collect(config: Resolved, credentials: Credentials) -> dict[int, str]:
 
 
 def _tell(config: Resolved, credentials: Credentials, waiting: set[int]) -> None:
-    pause = _listen(config, replace(credentials, take_summary=lambda site, _: waiting.discard(site.rank)))
+    def note(peer: Peer, _: dict[str, Any]) -> None:
+        if peer.role == "worker":
+            waiting.discard(peer.rank)
+
+    pause = _listen(config, replace(credentials, take_summary=note))
     for _ in Clock().countdown(config.deadline):
         if not waiting:
             return

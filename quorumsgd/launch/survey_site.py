@@ -35,18 +35,27 @@ Ask = Callable[[], dict[Peer, Description]]
 
 
 def prepare_worker(config: Config, rank: int) -> Plan:
+    return prepare_told(config, Peer("worker", rank))
+
+
+def prepare_told(config: Config, me: Peer) -> Plan:
+    """Plan for a worker, or for a shard other than the first, which has nothing to tell and only listens."""
     try:
         return prepare(config, conduct=postponed)
     except Pending as pending:
         survey = pending.survey
-    credentials, shard = credentials_of(survey.config, Peer("worker", rank)), survey.shard_of(rank)
+    credentials, shard = credentials_of(survey.config, me), survey.shard_of(me.rank) if me.role == "worker" else None
     survey.sites.check(shard)
-    log.info(f"worker {rank} has data of its own, so it asks the server for the classes and the scaling.")
-    told = Told.read(_take_part(survey, credentials), credentials.me)
+    whose = "has data of its own" if me.role == "worker" else "serves sites with data of their own"
+    log.info(f"{me} {whose}, so it asks the server for the classes and the scaling.")
+    told = Told.read(_take_part(survey, credentials), me)
     if config.epochs is not None:
         config = config.model_copy(update={"epochs": None, "steps": told.steps})
-    data = replace(survey.at_site(told.agreement, shard, told.test_digest), class_prior=told.prior)
-    return prepare(config, conduct=lambda _: data)
+    if shard is None:
+        data = survey.sites.on_server(told.agreement)
+    else:
+        data = survey.at_site(told.agreement, shard, told.test_digest)
+    return prepare(config, conduct=lambda _: replace(data, class_prior=told.prior))
 
 
 def _take_part(survey: Survey, credentials: Credentials) -> Description:
@@ -61,8 +70,10 @@ def _take_part(survey: Survey, credentials: Credentials) -> Description:
             return description
         question = Question.read(description, me)
         question.check_same_data(survey, me)
-        asked, summary = description, survey.summary(survey.shard_of(me.rank), question.has_central_test).model_dump()
-        log.info(f"{me} sends the summary of its data, and waits for the other sites.")
+        asked = description
+        if me.role == "worker":
+            summary = survey.summary(survey.shard_of(me.rank), question.has_central_test).model_dump()
+            log.info(f"{me} sends the summary of its data, and waits for the other sites.")
 
 
 def _lines(text: object) -> str:
@@ -106,7 +117,7 @@ def _over_grpc(config: Config, credentials: Credentials, tracker: ServerTracker,
 def _over_rpc(config: Config, credentials: Credentials, tracker: ServerTracker, offer: Offer) -> Ask:
     master = config.cluster and config.cluster.master
     listener = None if master else open_port(config, credentials.me)
-    servers = [MASTER] if master else peers_of(credentials.me, config.servers, config.workers)
+    servers = [MASTER] if master else [peer for peer in peers_of(credentials.me, config) if peer.role == "server"]
 
     def connect() -> socket.socket:
         if listener is not None:

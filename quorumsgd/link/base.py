@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
 from quorumsgd.errors import shown
@@ -18,10 +17,6 @@ Gap = Callable[[Tensor], Tensor]
 
 
 class Link(Committed, Protocol):
-    @property
-    def row_dtype(self) -> torch.dtype:
-        """Of the rows that `receive` yields."""
-
     def send(self, tasks: Tasks, whole: Collection[int] = ()) -> tuple[dict[int, Message], Tasks]:
         """Return the requests, and the tasks as the workers will decode them. `whole` are to reply without a code."""
 

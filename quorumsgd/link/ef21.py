@@ -9,6 +9,7 @@ that estimate whole, once.
 """
 
 import secrets
+import sys
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Mapping, Set
@@ -23,6 +24,7 @@ from quorumsgd.aggregators.kernels.cpu import padded_matrix
 from quorumsgd.hardware.devices import copy_into, move
 from quorumsgd.link.base import Gap, Replies, Results, Tasks, as_requests, as_result
 from quorumsgd.link.codecs.base import Codec
+from quorumsgd.link.piecework import WIDTH
 from quorumsgd.messages import (
     ROW,
     SHARD,
@@ -119,7 +121,6 @@ class Ef21Link:
     row_buffer: Callable[[str, int], Tensor]  # where the row of an op and a shard is decoded to
 
     def __post_init__(self) -> None:
-        self.row_dtype = self.spec.dtype
         self._rows = {
             op: torch.zeros(self.spec.workers, form.length, dtype=self.spec.dtype, device=self.device)
             for op, form in self.spec.forms.items()
@@ -155,10 +156,14 @@ class Ef21Link:
             task = tasks[rank]
             channel, result = self._channels.get(task.op), as_result(task, reply)
             if channel and isinstance(result, Failure) and result.detail == OUT_OF_STEP:
-                channel.known.pop(rank, None)
+                self.forget(rank, task.op)
             if channel and isinstance(result, Result) and rank not in self._asked_whole:
                 result = self._decoded(task, result, channel.known.get(rank))
             yield rank, result
+
+    def forget(self, rank: int, op: str) -> None:
+        """That worker gets the estimates whole with its next request."""
+        self._channels[op].known.pop(rank, None)
 
     def as_if_sent(self, rank: int, task: Task, result: Result) -> Result | Failure:
         if task.op not in self._channels:
@@ -169,8 +174,12 @@ class Ef21Link:
     def gap(self, task: Task, row: Tensor) -> Gap:
         if task.op not in self._channels:
             return row.sub
-        code = {name: part.clone() for name, part in self._channels[task.op].replies[task.shard].code.items()}
-        return partial(self.codec.gap, code, estimate=self._rows[task.op][task.shard].clone())
+        code, estimate = self.code_and_estimate(task.op, task.shard)
+        return partial(self.codec.gap, {name: part.clone() for name, part in code.items()}, estimate=estimate.clone())
+
+    def code_and_estimate(self, op: str, shard: int) -> tuple[Tensors, Tensor]:
+        """Return the code that has just been received for a shard, and what it applies to. Both last until `commit`."""
+        return self._channels[op].replies[shard].code, self._rows[op][shard]
 
     def reply_bytes(self, op: str) -> int:
         form = self.spec.forms[op]
@@ -338,7 +347,7 @@ class Ef21Service:
 
     def _follow_row(self, mirror: _RowMirror, request: Message) -> None:
         named, sent = request.values.get(ROW_VERSION), request.tensors.get(ROW_ESTIMATE)
-        length = self.spec.forms[request.op].length
+        length = min(self.spec.forms[request.op].length, int(request.values.get(WIDTH) or sys.maxsize))
         if named is None:
             mirror.estimate = None
         elif named == ZEROS:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Protocol, Self
+from typing import Annotated, Any, ClassVar, Protocol, Self, TypeVar
 
 from pydantic import Field
 from torch import Tensor, nn
@@ -29,6 +29,7 @@ from quorumsgd.task import Form, Result, State, Task
 from quorumsgd.traits import Trait, Traits
 
 Fraction = Annotated[float, Field(gt=0, le=1)]
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,8 @@ class Question:
     spares: Sequence[int] = ()  # who stands in, in this order, if too few of `ranks` answer
     own: Mapping[int, Tensors] = field(default_factory=dict)  # more payload, by rank
     optional: bool = False  # whether it does without a quorum
+    # Returns each reply's share of a plain mean, which `aggregate` then takes, or None to leave it to the rule.
+    shares: "Callable[[Replies], Floats | None]" = lambda replies: None
 
 
 class Replies(Protocol):
@@ -111,6 +114,9 @@ class RoundContext(Protocol):
 
     def update(self, vector: Tensor, step: int) -> None:
         """Step the optimizer with the vector as the gradient."""
+
+    def subtract(self, change: Tensor, rate: float) -> None:
+        """Move the model by this multiple of a change, past the optimizer."""
 
     def count_release(self) -> None:
         """Count a private method's noisy model on disk. Call it before the model changes."""
@@ -173,6 +179,16 @@ class Site:
         return optimizer
 
 
+def by_columns(round_: Function) -> Function:
+    """Mark a `round` that shards can serve, and that a server can serve without keeping the rows.
+
+    It asks once, with the learner's snapshot. It reads neither the rows nor the parameters, and hands the result of
+    `aggregate` to `update` or `subtract` as it is.
+    """
+    round_.by_columns = True  # type: ignore[attr-defined]
+    return round_
+
+
 class Method(ABC):
     """Its fields are its options. Only `round` and `handle` must be written."""
 
@@ -212,6 +228,11 @@ class Method(ABC):
     def settle(self, job: Job) -> Self:
         """Raise an InputError if the job does not suit, and return the method with its `auto` options decided."""
         return self
+
+    @property
+    def works_by_columns(self) -> bool:
+        """The mark is on the function, so that a subclass with a round of its own does not inherit it."""
+        return hasattr(self.round, "by_columns")
 
     @property
     def ranks_per_shard(self) -> int:

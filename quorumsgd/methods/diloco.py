@@ -12,7 +12,7 @@ from quorumsgd.compute.learner import Gradient, flat
 from quorumsgd.compute.optimizer import FlatOptimizer, OptimizerFactory, Schedule, resolve_optimizer
 from quorumsgd.config.plugin import Plugin, read_plugin
 from quorumsgd.messages import CUT_SHORT, ROW, prefixed, section
-from quorumsgd.methods.base import Job, Question, RoundContext, Site
+from quorumsgd.methods.base import Job, Question, RoundContext, Site, by_columns
 from quorumsgd.methods.local_steps import LocalSteps
 from quorumsgd.methods.second_moment import (
     SECOND_MOMENT,
@@ -76,6 +76,7 @@ class DiLoCo(LocalSteps):
     def own_rates(self, job: Job, done: int) -> dict[str, Iterable[float]]:
         return {"inner_schedule": map(self._schedule(job), range(done * self.local_steps))}
 
+    @by_columns
     def round(self, context: RoundContext, step: int) -> dict[str, float]:
         config = context.job.config
         is_timed = self.cut_short and config.transport != "inprocess"

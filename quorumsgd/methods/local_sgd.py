@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from quorumsgd.compute.optimizer import FlatOptimizer, OptimizerFactory, Schedule, resolve_optimizer
 from quorumsgd.config.plugin import Plugin, read_plugin
 from quorumsgd.errors import InputError
-from quorumsgd.methods.base import Fraction, Job, Question, Replies, RoundContext, Site, share_of
+from quorumsgd.methods.base import Fraction, Job, Question, Replies, RoundContext, Site, by_columns, share_of
 from quorumsgd.methods.local_steps import LocalSteps
 from quorumsgd.registry import METHODS
 from quorumsgd.registry.options import Count, NonNegative, Positive
@@ -37,6 +37,10 @@ class LocalSgd(LocalSteps):
             raise InputError("method has both server_lr and server_optimizer. Set the rate as server_optimizer.lr.")
         return self._with_optimizer_spelled_out(job, "server_optimizer")
 
+    @property
+    def works_by_columns(self) -> bool:
+        return super().works_by_columns and self.server_optimizer is None
+
     def draws_workers(self, workers: int) -> bool:
         return self.rows_per_round(workers) < workers
 
@@ -51,6 +55,7 @@ class LocalSgd(LocalSteps):
             return lambda step: self.server_lr
         return self._optimizer(job, job.initial.model).rate
 
+    @by_columns
     def round(self, context: RoundContext, step: int) -> dict[str, float]:
         drawn = context.job.drawn_ranks(step)
         count, model = self.rows_per_round(len(drawn)), context.learner.snapshot()
@@ -68,7 +73,7 @@ class LocalSgd(LocalSteps):
 
     def _descend(self, context: RoundContext, change: Tensor, step: int) -> None:
         if self.server_optimizer is None:
-            context.learner.subtract(self.server_lr * change)
+            context.subtract(change, self.server_lr)
             return
         optimizer = self._optimizer(context.job, context.learner.model)
         optimizer.load_state_dict(context.state)

@@ -1,8 +1,9 @@
 from dataclasses import dataclass, replace
+from functools import partial
 
 from quorumsgd.aggregators.kernels.plain import Floats
 from quorumsgd.messages import LABELS
-from quorumsgd.methods.base import Job, Method, Question, Replies, RoundContext, Site
+from quorumsgd.methods.base import Job, Method, Question, Replies, RoundContext, Site, by_columns
 from quorumsgd.registry import METHODS
 from quorumsgd.task import Form, Result, State, Task
 from quorumsgd.traits import Trait
@@ -22,9 +23,11 @@ class Sgd(Method):
             form = replace(form, numbers=(*form.numbers, LABELS), flaw=_negative_count)
         return {"grad": form}
 
+    @by_columns
     def round(self, context: RoundContext, step: int) -> dict[str, float]:
-        (replies,) = context.ask(step, Question("grad", context.learner.snapshot()))
-        context.update(context.aggregate(replies, step, weights=_shares_of_labels(context, replies)), step)
+        question = Question("grad", context.learner.snapshot(), shares=partial(_shares_of_labels, context))
+        (replies,) = context.ask(step, question)
+        context.update(context.aggregate(replies, step), step)
         context.learner.load(replies.median_tensors())
         return {"loss": replies.median("loss")}
 

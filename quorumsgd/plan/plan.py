@@ -74,6 +74,15 @@ class Plan:
         return self.job.initial
 
     @property
+    def rows_per_round(self) -> int:
+        return self.method.rows_per_round(self.config.workers)
+
+    @property
+    def keeps_only_asked_rows(self) -> bool:
+        """A codec has an estimate for every worker anyway."""
+        return self.method.draws_workers(self.config.workers) and self.codec is None
+
+    @property
     def is_plain(self) -> bool:
         return self.chain is PLAIN_CHAIN
 

@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from quorumsgd.aggregators.chain import Chain
-from quorumsgd.compute.optimizer import resolve_optimizer
+from quorumsgd.compute.optimizer import is_elementwise, resolve_optimizer
 from quorumsgd.config.consistency import settle
 from quorumsgd.config.load import config_data
 from quorumsgd.config.plugin import Plugin
@@ -52,6 +52,7 @@ from quorumsgd.plan.requirements import (
     codec_parts,
     data_parts,
     method_parts,
+    optimizer_parts,
     rule_parts,
     setting_parts,
 )
@@ -60,6 +61,7 @@ from quorumsgd.plan.rules import (
     model_facts,
     warn_if_no_worker_is_spare,
 )
+from quorumsgd.plan.sharding import check_shards
 from quorumsgd.plan.survey import Conduct, Pending, Survey, as_far_as_here, on_this_host
 from quorumsgd.plan.target_scale import with_scaled_targets
 from quorumsgd.plan.transport import with_usable_transport
@@ -138,6 +140,7 @@ def _plan(
         job, settled = _settled(job, method, chosen["method"])
         facts = model_facts(job, settled, validation)
         campaigns = campaigns_of(job, settled, attacks, facts)
+        check_shards(job, campaigns)
         job, note_on_prior = with_class_prior(job, settled, campaigns)
         warn_if_no_worker_is_spare(job.config, job.chain, settled)
         defence = defence_text(job.config, job.chain, obstacle, why_no_vote(undecided, settled, parts)) + note_on_prior
@@ -180,6 +183,7 @@ def _plan(
         config, learner = with_scaled_targets(given, config, data, learner, loss)
         config, build_optimizer = with_optimizer(config, learner.model)
         optimizer = build_optimizer(learner.model)
+        check_combination(parts + optimizer_parts(config.optimizer.name, is_elementwise(optimizer)))
         schedule = schedule_of(config, method.workers_optimize)
         config = with_one_momentum(config, optimizer, schedule)
         metrics = build_metrics(config, data, learner)

@@ -58,6 +58,7 @@ SETTINGS = (
     Setting("balance_classes", False, True, _needs(Trait.LABELS, Trait.DRAWS_BY_CLASS)),
     Setting("weigh_sites", "equal", "size", _needs(Trait.WEIGHTS)),
     Setting("batched", False, True, _BATCHED),
+    Setting("shards", 1, 4, _needs(Trait.COLUMNS, Trait.ONE_SERVER)),
     Setting("servers", 1, 3, _lacks(Trait.ONE_SERVER)),
     Setting("transport", "inprocess", "grpc", _lacks(Trait.ONE_PROCESS)),
     Setting("wire", "float32", "bfloat16", _lacks(Trait.UNROUNDED_WIRE)),
@@ -94,6 +95,9 @@ def setting_parts(config: Config) -> list[Part]:
 
 def method_parts(name: str, method: "Method", workers: int) -> list[Part]:
     parts = [Part("method", name, method.traits, "use another method, such as sgd")]
+    if not method.works_by_columns:
+        traits = _lacks(Trait.COLUMNS, "its server works on whole updates")
+        parts.append(Part("method", name, traits, "use another method, such as sgd or diloco"))
     if method.draws_workers(workers):
         traits = _lacks(Trait.EVERY_WORKER, "a round asks only some workers")
         parts.append(Part("method", name, traits, "set method.fraction to 1"))
@@ -119,12 +123,19 @@ def rule_parts(chain: "Chain", has_vote: bool = False) -> list[Part]:
     if chain.rule.needs_every_round:
         needs[Trait.EVERY_WORKER] = "it compares each worker's update with that of the step before"
     parts = [Part("rule", chain.name, Traits(needs=needs), "use another rule")]
+    if chain.unsliceable:
+        parts.append(Part("rule", chain.name, _lacks(Trait.COLUMNS, chain.unsliceable), "use another rule"))
     if chain.before or not chain.rule.is_plain_mean:
         parts.append(Part("rule", chain.name, _lacks(Trait.PLAIN_MEAN), "set rule to average"))
         if not has_vote:
             traits = _lacks(Trait.WEIGHTS, "it withstands liars by counting every worker once")
             parts.append(Part("rule", chain.name, traits, "use a plain mean, as the default has where it can vote"))
     return parts
+
+
+def optimizer_parts(name: str, is_elementwise: bool) -> list[Part]:
+    traits = _lacks(Trait.COLUMNS, "it may look at a whole layer at once")
+    return [] if is_elementwise else [Part("optimizer", name, traits, "use another optimizer, such as adamw or sgd")]
 
 
 def attack_parts(name: str, attack: "Attack") -> list[Part]:

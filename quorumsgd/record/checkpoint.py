@@ -1,6 +1,5 @@
 """Checkpoints: a folder for each step, of safetensors files and a JSON manifest, that appears whole or not at all."""
 
-import hashlib
 import json
 import logging
 import re
@@ -20,6 +19,7 @@ from torch import Tensor
 from quorumsgd.errors import InputError, cause, check_format
 from quorumsgd.messages import Tensors, section
 from quorumsgd.record.migrations import upgraded_state
+from quorumsgd.record.parts import PARTS, hash_of_file, joined, missing_part, sound_part
 from quorumsgd.system.files import strict_json, sync, writing
 
 log = logging.getLogger("quorumsgd")
@@ -69,8 +69,20 @@ class Checkpoint:
 
     def model(self) -> dict[str, Tensor]:
         """Return the server's tensors, or those of the plain model if a vote had chosen it."""
-        tensors = self.tensors("server")
+        tensors = self.server_tensors()
         return section("plain", tensors) if self.state.get("vote", {}).get("chosen") == "plain" else tensors
+
+    def server_tensors(self) -> dict[str, Tensor]:
+        """Those of shards are put together, from the parts under this run's folder."""
+        if PARTS not in self.state:
+            return self.tensors("server")
+        parts = []
+        for owner, name in enumerate(self.state[PARTS]["names"]):
+            path = sound_part(self.folder.parent.parent, name)
+            if path is None:
+                raise missing_part(self.folder, owner, name)
+            parts.append(load_file(path))
+        return self.tensors("server") | joined(parts, self.state[PARTS]["shapes"])
 
     def tensors(self, part: str) -> dict[str, Tensor]:
         return self.upgrade_tensors(load_file(self.folder / f"{part}.safetensors"))
@@ -129,6 +141,15 @@ def saved_steps(folder: Path) -> list[int]:
     return sorted((int(name[1]) for name in names if name), reverse=True)
 
 
+def parts_named_in(folder: Path) -> set[str]:
+    """Return the shards' parts that these checkpoints need. It checks none, and one may be removed meanwhile."""
+    names = set()
+    for step in saved_steps(folder):
+        with suppress(*_DAMAGE):
+            names |= set(json.loads((folder / _name(step) / MANIFEST).read_bytes())["content"]["state"][PARTS]["names"])
+    return names
+
+
 def remove_later(folder: Path, step: int) -> None:
     with writing(folder):
         for later in (saved for saved in saved_steps(folder) if saved > step):
@@ -174,7 +195,7 @@ def _verified(folder: Path, step: int) -> Checkpoint:
     if manifest["blake3"] != _hash_json(content) or content["step"] != step:
         raise ValueError(f"{MANIFEST} does not match its checksum")
     for part, expected in content["files"].items():
-        if _hash_file(folder / f"{part}.safetensors") != expected:
+        if hash_of_file(folder / f"{part}.safetensors") != expected:
             raise ValueError(f"{part}.safetensors does not match its checksum")
     version, parts = manifest["format"], frozenset(content["files"])
     return Checkpoint(folder, step, upgraded_state(version, content["state"], parts), parts, version)
@@ -193,13 +214,8 @@ def _remove(folder: Path) -> None:
 
 
 def _hashes_in(folder: Path) -> dict[str, str]:
-    return {path.stem: _hash_file(path) for path in sorted(folder.glob("*.safetensors"))}
+    return {path.stem: hash_of_file(path) for path in sorted(folder.glob("*.safetensors"))}
 
 
 def _hash_json(content: Any) -> str:
     return blake3(json.dumps(content, sort_keys=True).encode()).hexdigest()
-
-
-def _hash_file(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, blake3).hexdigest()  # type: ignore[type-var]

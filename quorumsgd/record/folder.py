@@ -1,7 +1,7 @@
 """A run's folder: claiming it for one run at a time."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from quorumsgd.record.checkpoint import Checkpoint, remove_drafts, sound_checkpo
 from quorumsgd.record.json_lines import EVENTS, METRICS, SUSPICION, read_lines
 from quorumsgd.record.layout import CARD, CARD_FILES, CONFIG, MODEL, SUMMARY, UNDO, server_folder
 from quorumsgd.record.lock import locked
+from quorumsgd.record.parts import PARTS
 from quorumsgd.record.releases import RELEASES
 from quorumsgd.record.resume import Start, usable_checkpoints
 from quorumsgd.record.status import STATUS
@@ -24,7 +25,7 @@ log = logging.getLogger("quorumsgd")
 PROCESSES = "processes.json"
 RUN_FILES = (
     *(CONFIG, METRICS, EVENTS, SUSPICION, SUMMARY, MODEL, BEST, CARD, CARD_FILES),
-    *("checkpoint", UNDO, PROCESSES, BANS, RELEASES),
+    *("checkpoint", UNDO, PARTS, PROCESSES, BANS, RELEASES),
 )
 
 # Returns a folder's checkpoints as the job reads them, and raises an InputError if they are another job's.
@@ -41,24 +42,30 @@ def claim(
         for folder in folders.values():
             stack.enter_context(locked(folder, wait=2 if resume else 0))
             check_contents(folder, resume)
-        saved = {rank: sound_checkpoints(folder / "checkpoint") for rank, folder in folders.items()}
-        usable = usable_checkpoints(saved, config.copies_needed, config.f_servers)
-        if resume:
-            usable = {rank: check_same_job(folder, usable[rank]) for rank, folder in folders.items()}
-            done = max((checkpoints[0].step for checkpoints in usable.values() if checkpoints), default=0)
-            if not any(usable.values()):
-                for folder in folders.values():
-                    _check_nothing_is_overwritten(folder)
-            log.info(
-                f"resuming after step {done}." if done else f"{out} has no checkpoint, so the run starts at step 1."
-            )
-        bans = {rank: read_bans(folder, config.workers, config.f) for rank, folder in folders.items()}
+        starts = read_starts(folders, config, check_same_job if resume else None)
         for folder in folders.values():
-            remove_drafts(folder / "checkpoint")
             write_text(folder / CONFIG, config_yaml(config))
             for outdated in (SUMMARY, PROCESSES, STATUS):
                 (folder / outdated).unlink(missing_ok=True)
-        yield {rank: Start(folder, usable[rank], bans[rank]) for rank, folder in folders.items()}
+        yield starts
+
+
+def read_starts(folders: Mapping[int, Path], config: Config, check_same_job: CheckSameJob | None) -> dict[int, Start]:
+    """Return what each server goes on from. Only a resume has a check."""
+    saved = {rank: sound_checkpoints(folder / "checkpoint") for rank, folder in folders.items()}
+    usable = usable_checkpoints(saved, config.copies_needed, config.f_servers)
+    if check_same_job is not None:
+        usable = {rank: check_same_job(folder, usable[rank]) for rank, folder in folders.items()}
+        done = max((checkpoints[0].step for checkpoints in usable.values() if checkpoints), default=0)
+        if not any(usable.values()):
+            for folder in folders.values():
+                _check_nothing_is_overwritten(folder)
+        first = next(iter(folders.values()))
+        log.info(f"resuming after step {done}." if done else f"{first} has no checkpoint, so the run starts at step 1.")
+    bans = {rank: read_bans(folder, config.workers, config.f) for rank, folder in folders.items()}
+    for folder in folders.values():
+        remove_drafts(folder / "checkpoint")
+    return {rank: Start(folder, usable[rank], bans[rank]) for rank, folder in folders.items()}
 
 
 def _check_nothing_is_overwritten(folder: Path) -> None:

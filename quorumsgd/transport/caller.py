@@ -42,7 +42,7 @@ class _Line:
 class Caller:
     def __init__(self, transport: Transport, deadline: float, stop: StopRequest, grace: float | None = None) -> None:
         self.transport, self.now = transport, transport.clock.now
-        self._deadline, self.stop, self._grace = deadline, stop, grace
+        self.deadline, self.stop, self._grace = deadline, stop, grace
         self._lines: dict[int, _Line] = {}
         self._redials: Counter[int] = Counter()  # since the peer's last reply
         self._joins: Counter[int] = Counter()
@@ -68,12 +68,12 @@ class Caller:
         started, unsent = self.now(), self._send(requests)
         yield from unsent.items()
         pending, reply_seconds = requests.keys() - unsent.keys(), list[float]()
-        end = started + self._deadline
+        end = started + self.deadline
         while pending:
             if self.stop.requested:
                 end = min(end, self.now() + STOP_GRACE)
             elif allowed is not None:
-                end = max(end, *(self._lines[peer].polled_at + self._deadline for peer in pending))
+                end = max(end, *(self._lines[peer].polled_at + self.deadline for peer in pending))
             if allowed is not None:
                 limit = min(end, started + allowed())
             else:
@@ -93,6 +93,27 @@ class Caller:
             line = self._lines[peer]
             line.past_grace = line.prompt and self.now() < end
             yield peer, self._why_late(line)
+
+    def obstacle(self, peer: int) -> Failure | None:
+        """Say why a request would not go out to this peer, as far as is known."""
+        line = self._lines.get(peer)
+        if line is None:
+            return LOST
+        return None if line.op is None else self._why_late(line)
+
+    def start(self, peer: int, request: Message) -> Failure | None:
+        """Send a request whose reply is to come from `arrivals`, or say why not."""
+        obstacle = self.obstacle(peer)
+        if obstacle is None:
+            self.asked_at[peer] = self.now()
+            self._lines[peer] = _Line(self._lines[peer].prompt, request.op, request.step, self.asked_at[peer])
+            self.transport.send(peer, request)
+        return obstacle
+
+    def arrivals(self, awaited: Container[int]) -> list[tuple[int, Outcome]]:
+        """Wait a moment for what ends these peers' requests. Their times count for no worker's pace."""
+        events = [event for event in self._noted(self.now() + POLL_SECONDS, untimed=awaited) if event.peer in awaited]
+        return [(event.peer, event.outcome if isinstance(event, Reply) else LOST) for event in events]
 
     def connected(self) -> set[int]:
         self._catch_up()
@@ -145,26 +166,16 @@ class Caller:
 
     def _send(self, requests: Mapping[int, Message]) -> dict[int, Failure]:
         """Return why not, for those that could not be sent."""
-        unsent = {}
-        for peer, request in requests.items():
-            line = self._lines.get(peer)
-            if line is None:
-                unsent[peer] = LOST
-            elif line.op is not None:
-                unsent[peer] = self._why_late(line)
-            else:
-                self.asked_at[peer] = self.now()
-                self._lines[peer] = _Line(line.prompt, request.op, request.step, self.asked_at[peer])
-                self.transport.send(peer, request)
-        return unsent
+        obstacles = {peer: self.start(peer, request) for peer, request in requests.items()}
+        return {peer: obstacle for peer, obstacle in obstacles.items() if obstacle is not None}
 
     def _why_late(self, line: _Line) -> Failure:
-        if line.past_grace and self.now() - line.sent_at < self._deadline:
+        if line.past_grace and self.now() - line.sent_at < self.deadline:
             return PAST_GRACE
         return COMPUTING if self._is_computing(line) else LATE
 
     def _is_computing(self, line: _Line) -> bool:
-        return line.op is not None and self.now() - line.polled_at <= self._deadline
+        return line.op is not None and self.now() - line.polled_at <= self.deadline
 
     def _says_busy(self, reply: Reply) -> bool:
         line = self._lines[reply.peer]
@@ -191,12 +202,12 @@ class Caller:
         for _ in self._noted(until):
             pass  # a reply that nobody waits for any more can never pass for a new one
         for peer, line in [item for item in self._lines.items() if item[1].op is not None]:
-            patience = DEADLINES_BEFORE_REDIAL * self._deadline * 2 ** self._redials[peer]  # each redial costs an id
+            patience = DEADLINES_BEFORE_REDIAL * self.deadline * 2 ** self._redials[peer]  # each redial costs an id
             if self.now() - max(line.sent_at, line.polled_at) > patience:
                 self._redials[peer] += 1
                 self.transport.drop(peer, f"no reply for {patience:g} seconds, so it is dialled again")
 
-    def _noted(self, until: float) -> Iterator[Reply | Left]:
+    def _noted(self, until: float, untimed: Container[int] = ()) -> Iterator[Reply | Left]:
         """Keep track of every event, and yield those that end a request."""
         for event in self.transport.events(until):
             if isinstance(event, Reply):
@@ -205,8 +216,9 @@ class Caller:
                     continue
                 line = self._lines[event.peer]
                 seconds, silence = event.at - line.sent_at, event.at - max(line.sent_at, line.polled_at)
-                self._timings.append(Timing(event.peer, line.op or "", seconds))
-                line.op, line.prompt = None, silence <= self._deadline and seconds <= max(self._deadline, line.allowed)
+                if event.peer not in untimed:
+                    self._timings.append(Timing(event.peer, line.op or "", seconds))
+                line.op, line.prompt = None, silence <= self.deadline and seconds <= max(self.deadline, line.allowed)
                 self._redials.pop(event.peer, None)
                 if isinstance(event.outcome, Failure):
                     self.last_errors[event.peer] = event.outcome

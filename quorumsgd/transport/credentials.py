@@ -13,7 +13,7 @@ from quorumsgd.transport.frames import Refused, parse_object
 from quorumsgd.transport.keys import Keyring
 from quorumsgd.version import __version__
 
-PROTOCOL = 6
+PROTOCOL = 7
 WANTS_DESCRIPTION = {"wants": "the description of the data"}  # the identity of a worker that has none yet
 SURVEY = "survey"  # the key of a description that asks for the site's summary
 MOST_DESCRIPTION_BYTES = MOST_SUMMARY_BYTES = 1 << 21

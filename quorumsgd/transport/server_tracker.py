@@ -40,7 +40,7 @@ class ServerTracker:
         if (self.seconds_alone() or 0) > patience:
             raise RunError(
                 f"{self._me} gives up: no server has been connected for {patience:g} seconds.{self._obstacle}\n"
-                "Start the server and then this worker again, or raise patience."
+                "Start the server and then this one again, or raise patience."
             )
 
     @property

@@ -1,8 +1,8 @@
 import pytest
 
-from quorumsgd import QuorumError
+from quorumsgd import Config, QuorumError
 from quorumsgd.config.cluster import Address, Cluster, Peer
-from quorumsgd.deploy.hosts import HostOptions, read_hosts, seats_of, with_ports
+from quorumsgd.deploy.hosts import read_hosts, seats_of, with_ports
 from quorumsgd.launch.addresses import own_ip
 from quorumsgd.transport import sockets
 
@@ -34,7 +34,7 @@ def test_an_mpi_host_file_has_a_process_for_each_slot(tmp_path):
 def test_the_hosts_must_match_the_counts(tmp_path):
     (tmp_path / "hosts").write_text("a\n")
     with pytest.raises(QuorumError, match="workers is 3, but .* lists 1.* --set workers=1"):
-        seats_of(HostOptions(1, 3, None), {"servers": tmp_path / "hosts", "workers": tmp_path / "hosts"})
+        seats_of(Config(workers=3), {"servers": tmp_path / "hosts", "workers": tmp_path / "hosts"})
 
 
 def test_a_name_that_leads_to_loopback_gives_way_to_the_route_to_the_peers(monkeypatch):

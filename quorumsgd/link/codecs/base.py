@@ -25,10 +25,12 @@ class Codec(ABC):
     @property
     def traits(self) -> Traits:
         needs = {Trait.ESTIMATES: "", Trait.UNROUNDED_WIRE: "a codec rounds already"}
-        if type(self).shortest_change is not Codec.shortest_change:
-            return Traits(needs)
-        reason = "without `shortest_change`, a codec cannot tell a false code from one that was only rounded otherwise"
-        return Traits(needs, lacks={Trait.REPEATABLE: reason})
+        lacks = {Trait.COLUMNS: "its code depends on the whole update"}
+        if type(self).shortest_change is Codec.shortest_change:
+            lacks[Trait.REPEATABLE] = (
+                "without `shortest_change`, a codec cannot tell a false code from one that was only rounded otherwise"
+            )
+        return Traits(needs, lacks)
 
     @abstractmethod
     def layout(self, length: int) -> Layout: ...

@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 from quorumsgd.hardware.devices import move
 from quorumsgd.link.codecs.base import Codec, Layout
 from quorumsgd.messages import Tensors
+from quorumsgd.traits import Trait, Traits
 
 BLOCK = 64
 BLOCKS_IN_CACHE = 1024  # that a CPU takes through all steps before the next; a GPU takes more, for fewer launches
@@ -18,6 +19,10 @@ BLOCKS_IN_CACHE = 1024  # that a CPU takes through all steps before the next; a 
 
 class Blockwise(Codec):
     bits: ClassVar[int]
+
+    @property
+    def traits(self) -> Traits:
+        return super().traits.changed(offers=(Trait.COLUMNS,))
 
     @abstractmethod
     def quantize(self, blocks: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,6 +5,7 @@ import socket
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from queue import SimpleQueue
 
 from quorumsgd.config.cluster import Peer
@@ -14,7 +15,7 @@ from quorumsgd.transport.credentials import Credentials
 from quorumsgd.transport.frames import Refused, decode, parse_object
 from quorumsgd.transport.gateways.channel import Channel, Note, SharedParcel, mapped_frame
 from quorumsgd.transport.gateways.fork_server import ForkServer, MemoryCap
-from quorumsgd.transport.pieces import NO_TENSORS
+from quorumsgd.transport.pieces import Limit
 from quorumsgd.transport.server_tracker import ServerTracker
 from quorumsgd.transport.tensorpipe.agent import Agent
 from quorumsgd.transport.tensorpipe.callee import Callee
@@ -29,7 +30,7 @@ class AnsweringGateway(ServerTracker):
 
     def __init__(self, credentials: Credentials, deadline: float, channel: Channel, order: Note) -> None:
         super().__init__(credentials.me, self)
-        self._channel, self._asking = channel, threading.Lock()
+        self._channel, self._asking, self._limit = channel, threading.Lock(), Limit(*order["request"])
         self._replies: SimpleQueue[Message] = SimpleQueue()
         self._places = threading.Semaphore(MOST_CALLERS)
         agent = Agent("gateway", order["interface"], threads=2)
@@ -39,8 +40,10 @@ class AnsweringGateway(ServerTracker):
             self._obey(*channel.receive(1))
 
     def handle(self, server: int, request: Message) -> Message:
-        with self._asking:  # a request between servers holds no tensors
-            self._channel.send({"kind": "request"}, message=Message(request.op, request.step, {}, request.values))
+        if not self._limit.admits(request.nbytes, len(request.tensors)):
+            request = replace(request, tensors={})
+        with self._asking:
+            self._channel.send({"kind": "request"}, message=request)
             return self._replies.get()
 
     def presence(self, server: int, present: bool) -> None:
@@ -109,7 +112,7 @@ class GatewayAcceptor:
                 elif note["kind"] == "refusal":
                     self._tracker.note_refusal(printable(str(note["refusal"])))
                 else:
-                    self._answer(server, channel.receive_message(note, NO_TENSORS), channel)
+                    self._answer(server, channel.receive_message(note, Limit(*self._order["request"])), channel)
         self._tracker.note_presence(server.rank, False)
         self._tracker.note_refusal(f"what {server} has sent: its gateway has died, and is replaced")
         with self._lock:
