@@ -8,6 +8,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
+from quorumsgd.config.consistency import settle
 from quorumsgd.config.load import load_config
 from quorumsgd.deploy import pod, supervisor
 from tests.commands import until
@@ -167,3 +168,14 @@ def test_a_pod_is_healthy_while_it_listens_and_rests_once_its_job_has_finished(c
                 assert supervisor.read_state(folder)["state"] == "finished" and pod.is_healthy(folder, port)
             finally:
                 container.terminate()
+
+
+def test_each_shard_is_a_server_pod_with_its_own_key_and_volume(commands, tmp_path):
+    commands.start("deploy", "kubernetes", commands.config(workers=2, shards=3), "--out", "out").succeeds()
+    manifests = list(yaml.safe_load_all((tmp_path / "out/manifests/job.yaml").read_text()))
+    for manifest in manifests:
+        kubernetes_validate.validate(manifest, "1.30", strict=True)
+    (servers,) = (each["spec"] for each in manifests if each["metadata"]["name"].endswith("-server"))
+    assert servers["replicas"] == 3 and servers["volumeClaimTemplates"]
+    assert len(settle(load_config(tmp_path / "out/job.yaml")).cluster.servers) == 3
+    assert len(list(tmp_path.glob("out/keys/server-*"))) == 3

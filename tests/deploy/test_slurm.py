@@ -149,3 +149,10 @@ def test_several_servers_find_each_other_under_grpc(commands, deploy, tmp_path):
     job = {"workers": 1, "servers": 2, "steps": 5}
     deploy("slurm", commands.config(**job, transport="grpc"), "--out", "out").succeeds(200)
     assert summary(tmp_path / "out/server-1")["model_sha256"] == undisturbed(job)
+
+
+def test_a_sharded_job_ends_with_one_servers_model(commands, deploy, tmp_path):
+    job = {"workers": 1, "steps": 5}
+    deploy("slurm", commands.config(**job, shards=2, transport="grpc"), "--out", "out").succeeds(200)
+    assert summary(tmp_path / "out")["model_sha256"] == undisturbed(job)
+    assert len(list(tmp_path.glob("out/server-1/parts/*"))) == 1

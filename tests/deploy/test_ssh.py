@@ -163,3 +163,20 @@ def test_a_job_under_grpc_leaves_no_certificate_behind(commands, deploy, tmp_pat
     copy = summary(remote_folder(tmp_path) / "worker-2/model")
     assert summary(tmp_path / "out")["model_sha256"] == copy["model_sha256"] == undisturbed(job)
     assert not list(remote_folder(tmp_path).glob("*/keys/*"))
+
+
+def test_a_killed_shard_comes_back_and_every_part_of_the_checkpoint_comes_home(commands, deploy, tmp_path):
+    job = {"workers": 1, "steps": ENDLESS, "checkpoint_every": 10}
+    (tmp_path / "servers").write_text("node0\nnode1\n")
+    (tmp_path / "workers").write_text("node2\n")
+    commands.config(**job, shards=2)
+    deploy("ssh", "--detach").succeeds(200)
+    remote = remote_folder(tmp_path) / "out"
+    reach(remote, 15)
+    os.kill(processes(tmp_path)["server-1"]["pid"], signal.SIGKILL)
+    reach(remote, until(lambda: events(remote, "shard_lost"))[0]["step"] + 5)
+    deploy("stop", "out").succeeds()
+    steps = len(metrics(tmp_path / "out")) + 1
+    here = commands.start("run", commands.config(**job | {"steps": steps}), "--out", "out", "--resume").succeeds()
+    assert f"resuming after step {steps - 1}." in here.output
+    assert summary(tmp_path / "out")["model_sha256"] == undisturbed(job, steps=steps)

@@ -19,7 +19,7 @@ def configure(commands, frames, transport, addresses, **keys):
     job, folder = job_on(commands.folder, frames) | keys, commands.folder
     places = {"master": commands.addresses(1)[0]}
     if addresses == "listed":
-        places = {"servers": commands.addresses(1), "workers": commands.addresses(len(frames))}
+        places = {"servers": commands.addresses(keys.get("shards", 1)), "workers": commands.addresses(len(frames))}
     hosted = {"data": {"name": "csv", "path": "site-{rank}.csv"}, "transport": transport, "keys": "../keys"}
     for host in ("server", *range(len(frames))):
         (folder / str(host)).mkdir()
@@ -52,6 +52,18 @@ def test_a_server_without_samples_gets_the_model_of_one_host(commands, tmp_path,
     assert "The class prior is on" in server.output
     ours, local = summary(tmp_path / "server/out"), run(job)
     assert all(ours[key] == local[key] for key in ("model_sha256", "steps", "preprocessing", "accuracy"))
+
+
+@pytest.mark.parametrize(("transport", "addresses"), [("rpc", "listed"), ("grpc", "listed")])
+def test_a_further_shard_learns_the_agreement_from_the_first(commands, tmp_path, transport, addresses):
+    keys = {"shards": 2, "model": {"name": "mlp", "hidden": 200}}
+    job = configure(commands, some_sites((120, 60, 30)), transport, addresses, f=1, epochs=1, quorum=3, **keys)
+    sites = [start_site(commands, rank) for rank in range(3)]
+    shards = [start_server(commands, rank=rank, prelude=partial(at, "server")) for rank in (1, 0)]
+    for command in (*shards, *sites):
+        command.succeeds()
+    ours, local = summary(tmp_path / "server/out"), run(job | {"shards": 1})
+    assert ours["defence"] == "voted" and ours["test_loss"] == pytest.approx(local["test_loss"], rel=1e-5)
 
 
 def claim_nan():

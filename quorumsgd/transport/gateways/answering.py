@@ -47,7 +47,7 @@ class AnsweringGateway(ServerTracker):
             return self._replies.get()
 
     def presence(self, server: int, present: bool) -> None:
-        self._channel.send({"kind": "presence", "present": present})
+        self._channel.send({"kind": "presence", "present": present, "finished": server in self.finished})
 
     def note_refusal(self, refusal: str) -> None:
         self._channel.send({"kind": "refusal", "refusal": refusal})
@@ -108,6 +108,8 @@ class GatewayAcceptor:
             while True:
                 note, _ = channel.receive()
                 if note["kind"] == "presence":
+                    if note["finished"]:
+                        self._tracker.finished.add(server.rank)
                     self._tracker.note_presence(server.rank, bool(note["present"]))
                 elif note["kind"] == "refusal":
                     self._tracker.note_refusal(printable(str(note["refusal"])))
