@@ -31,7 +31,7 @@ JOB = {"f": 1, "model": {"name": "mlp", "hidden": HIDDEN}, "steps": ENDLESS, "ev
 
 @contextmanager
 def shaped_hosts(count: int) -> Iterator[tuple[list[str], Commands]]:
-    shaping = ["root", "tbf", "rate", f"{MEGABITS}mbit", "burst", "8k", "latency", "200ms"]
+    shaping = ["root", "tbf", "rate", f"{MEGABITS}mbit", "burst", "8k", "latency", "2s"]
     with network(count) as hosts, tempfile.TemporaryDirectory() as folder, closing(Commands(Path(folder))) as commands:
         switch = hosts[0].rpartition("-")[0] + "-switch"
         for index, host in enumerate(hosts):

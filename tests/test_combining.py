@@ -77,6 +77,8 @@ def refusal(one, other, cache):
     keys = JOB | one | other
     if keys.get("rule") == "zeno" and keys["data"] is central:
         keys["validation"] = 0.1
+    if "shards" in keys:  # each needs a process, and some parameters
+        keys = {**keys, "transport": "grpc", "model": {**keys["model"], "hidden": 20}}
     if "attack" in keys:
         keys["attackers"] = 1
     check = prepare if keys.get("compile") else prepare_local  # the latter would also compile the model

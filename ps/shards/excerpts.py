@@ -17,7 +17,7 @@ from quorumsgd.link.codecs.blockwise import BLOCK
 from quorumsgd.messages import Tensors, prefixed, section
 
 LEAST_SHARE = 1 / 32  # of the blocks. One that is c times as heavy as the average is c times as likely to be drawn
-FEWEST_BLOCKS = 512  # of the whole model, so a small one is checked whole
+FEWEST_BLOCKS = 256  # of the whole model, so a small one is checked whole
 
 
 def excerpt(row: Tensor, code: Tensors, estimate: Tensor, whole_length: int) -> dict[str, Tensor]:

@@ -212,7 +212,10 @@ class Keeper:
         return facts | {"overflows": _listed(sink.overflows)}
 
     def _hold(self, op: str, by_worker: Mapping[int, Dialogue], seconds: float) -> dict[str, object]:
-        dialogues = Dialogues(self.caller, by_worker, Patience(seconds, TIMES_THE_MEDIAN))
+        # Each shard begins with another worker, or all would crowd onto one worker's link at a time.
+        workers, first = sorted(by_worker), len(by_worker) * self.carrier.stripe.start // self.length
+        in_turn = {worker: by_worker[worker] for worker in workers[first:] + workers[:first]}
+        dialogues = Dialogues(self.caller, in_turn, Patience(seconds, TIMES_THE_MEDIAN))
         dialogues.hold()
         for worker in dialogues.failures:
             self.carrier.forget(worker, op)

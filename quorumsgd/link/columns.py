@@ -3,8 +3,8 @@
 from itertools import pairwise
 
 BLOCK = 256  # columns. Every cut is at a multiple, so that it splits no block of a codec or of a sketch
-FEWEST_PIECES = 8  # of a stripe, so that one can be sent back while the next still come in
-LEAST_PIECE_BYTES = 1 << 15
+FEWEST_PIECES = 16  # of a stripe, so that one can be sent back while the next still come in
+LEAST_PIECE_BYTES = 1 << 14
 BYTES_OF_ALL_WORKERS = 1 << 25  # for one piece from each, so that a server's memory does not grow with their number
 
 

@@ -58,7 +58,7 @@ SETTINGS = (
     Setting("balance_classes", False, True, _needs(Trait.LABELS, Trait.DRAWS_BY_CLASS)),
     Setting("weigh_sites", "equal", "size", _needs(Trait.WEIGHTS)),
     Setting("batched", False, True, _BATCHED),
-    Setting("shards", 1, 4, _needs(Trait.COLUMNS, Trait.ONE_SERVER)),
+    Setting("shards", 1, 4, _needs(Trait.COLUMNS, Trait.ONE_SERVER).changed(lacks={Trait.ONE_PROCESS: ""})),
     Setting("servers", 1, 3, _lacks(Trait.ONE_SERVER)),
     Setting("transport", "inprocess", "grpc", _lacks(Trait.ONE_PROCESS)),
     Setting("wire", "float32", "bfloat16", _lacks(Trait.UNROUNDED_WIRE)),

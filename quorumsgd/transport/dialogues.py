@@ -52,7 +52,7 @@ class Dialogues:
         count = None
         while count != len(self._open):
             count = len(self._open)
-            for peer in sorted(self._open.keys() - self._asked_at.keys()):
+            for peer in [peer for peer in self._open if peer not in self._asked_at]:
                 self._go_on(peer, None)
         return bool(self._asked_at)
 

@@ -6,7 +6,7 @@ from torch import nn
 
 from quorumsgd import run
 
-JOB = {"workers": 3, "steps": 14, "model": {"name": "mlp", "hidden": 600}, "threads": 1}  # two pieces on most shards
+JOB = {"workers": 3, "steps": 14, "model": {"name": "mlp", "hidden": 600}, "threads": 1}  # several pieces on each shard
 
 
 def normed(input_shape, classes):
@@ -22,3 +22,7 @@ def on_one_server(job, folder, **changes):
 def assert_same_to_rounding(out, folder, name="model"):
     ours, theirs = (load_file(each / f"{name}.safetensors") for each in (out, folder / "whole"))
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=2e-6)
+
+
+def sharded(commands, job, *arguments, **options):
+    return commands.start("run", commands.config(**job), "--out", "out", *arguments, **options)

@@ -13,8 +13,7 @@ from quorumsgd.messages import ROW, error_reply
 from quorumsgd.ps.shards.keeper import Keeper
 from tests.commands import events, metrics, reach, summary
 from tests.runs.jobs import ENDLESS, start_server, start_workers
-from tests.shards.jobs import JOB, assert_same_to_rounding, on_one_server
-from tests.shards.test_runs import sharded
+from tests.shards.jobs import JOB, assert_same_to_rounding, on_one_server, sharded
 
 
 def die_once(deaths):

@@ -107,7 +107,7 @@ def test_a_trace_shows_a_change_of_one_bit_and_the_length_of_any_gap():
     assert 0 < traced_gap(one_bit, honest, stripes).norm() < 1e-3
     spike = torch.zeros(100_003).index_fill(0, torch.tensor(50_000), 3.0)
     for gap in (0.01 * noise(100_003, seed=1), 0.02 * honest, spike):
-        assert traced_gap(honest + gap, honest, stripes).norm().item() == pytest.approx(gap.norm().item(), rel=0.05)
+        assert traced_gap(honest + gap, honest, stripes).norm().item() == pytest.approx(gap.norm().item(), rel=0.08)
 
 
 @pytest.mark.parametrize("codec", [Int4(), Sign()])

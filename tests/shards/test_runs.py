@@ -10,15 +10,11 @@ from quorumsgd.plan import sharding
 from quorumsgd.plan.prepare import prepare
 from quorumsgd.ps.shards.keeper import Keeper
 from tests.commands import events, metrics, summary
-from tests.shards.jobs import JOB, assert_same_to_rounding, on_one_server
+from tests.shards.jobs import JOB, assert_same_to_rounding, on_one_server, sharded
 
 NORMED = "tests.shards.jobs:normed"
 ADAMW = {"name": "adamw", "lr": 0.01, "weight_decay": 0.1, "no_decay": ["bias"]}
 BYTES = 4 * (65 * 600 + 601 * 10)
-
-
-def sharded(commands, job, *arguments, **options):
-    return commands.start("run", commands.config(**job), "--out", "out", *arguments, **options)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +76,7 @@ def test_a_resume_may_change_the_number_of_shards(commands, tmp_path):
     assert summary(out)["model_sha256"] == on_one_server(job, tmp_path, steps=8)["model_sha256"]
     assert [record["step"] for record in metrics(out)] == list(range(1, 9))
     on_one_server(job, tmp_path / "early", steps=4)
-    earlier, expected = (load(tmp_path / name).model.state_dict() for name in ("exported", "early/whole"))
+    earlier, expected = (load(tmp_path / name).state_dict() for name in ("exported", "early/whole"))
     torch.testing.assert_close(earlier, expected, rtol=0, atol=0)
 
 
@@ -114,8 +110,8 @@ def test_a_lone_server_adds_a_large_models_rows_up_as_they_come_and_sends_the_ne
     command = sharded(commands, job, prelude=count_what_each_spread_sends).succeeds()
     assert summary(tmp_path / "out")["model_sha256"] == on_one_server(job, tmp_path)["model_sha256"]
     sent = [int(line.split()[1]) for line in command.output.splitlines() if line.startswith("spread ")]
-    # Of 6 pieces, at most the last 3 are summed after a worker's last request.
-    assert sent[:2] == [3 * BYTES] * 2 and max(sent[2:]) <= 3 * BYTES / 2 and len(sent) == 14
+    # Of 11 pieces, at most the last 3 are summed after a worker's last request.
+    assert sent[:2] == [3 * BYTES] * 2 and max(sent[2:]) <= 3 * BYTES * 3 / 10 and len(sent) == 14
     total = sum(record["bytes_sent"] for record in metrics(tmp_path / "out"))
     assert 14 * 3 * BYTES <= total < 15 * 3 * BYTES  # so each guess was right
 
