@@ -1,6 +1,7 @@
 import numpy as np
 
 from quorumsgd.aggregators.base import Aggregate, Context, Rule, mean_of
+from quorumsgd.aggregators.blas import one_blas_thread
 from quorumsgd.aggregators.kernels.plain import Floats
 from quorumsgd.aggregators.rows import Rows
 from quorumsgd.registry import RULES
@@ -27,6 +28,7 @@ class CovarianceAgnosticFilter(Rule):
         return Aggregate(rows.weighted_sum(weights), weights)
 
 
+@one_blas_thread
 def filtered(distances: Floats, credit: Floats, least_credit: float) -> Floats:
     """Take credit away while more than `least_credit` is left, and return the weights of the lowest spread."""
     least, best, credit = np.inf, credit / credit.sum(), credit.copy()

@@ -4,6 +4,7 @@ from typing import Literal
 import numpy as np
 
 from quorumsgd.aggregators.base import Aggregate, Context, Rule
+from quorumsgd.aggregators.blas import one_blas_thread
 from quorumsgd.aggregators.kernels.plain import Floats
 from quorumsgd.aggregators.rows import SHORTEST, Rows
 from quorumsgd.errors import InputError
@@ -32,6 +33,7 @@ class FlagMedian(Rule):
     iterations: Count = 5
     scale: Literal["reference", "median_norm"] = "reference"
 
+    @one_blas_thread
     def __call__(self, rows: Rows, f: int, context: Context) -> Aggregate:
         gram = rows.gram()
         norms = np.sqrt(gram.diagonal())

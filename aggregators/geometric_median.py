@@ -3,6 +3,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from quorumsgd.aggregators.base import Aggregate, Context, Rule, equal_weights, lowest
+from quorumsgd.aggregators.blas import one_blas_thread
 from quorumsgd.aggregators.rows import Rows
 from quorumsgd.registry import RULES
 from quorumsgd.registry.options import Count, Positive
@@ -25,6 +26,7 @@ class GeometricMedian(Rule):
     iterations: Count = 100
     nu: Positive = 1e-6
 
+    @one_blas_thread
     def __call__(self, rows: Rows, f: int, context: Context) -> Aggregate:
         n, distances = len(rows), rows.distances()
         majority = n // 2 + 1

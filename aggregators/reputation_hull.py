@@ -8,6 +8,7 @@ diagonal entry is the squared residual of a row alone.
 import numpy as np
 
 from quorumsgd.aggregators.base import lowest
+from quorumsgd.aggregators.blas import one_blas_thread
 from quorumsgd.aggregators.caf import centred_products
 from quorumsgd.aggregators.kernels.plain import Floats, Indices
 
@@ -17,6 +18,7 @@ MOST_BLAME = 2.0  # in one step
 MOST_GROUPS = 32
 
 
+@one_blas_thread
 def blame_group_off_hull(distances: Floats, credit: Floats, f: int) -> Floats:
     """Blame the f rows that stand furthest off the others' hull, by how much further than a typical row alone."""
     blame = np.zeros(len(distances))

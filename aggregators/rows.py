@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from quorumsgd.aggregators.blas import one_blas_thread
 from quorumsgd.aggregators.kernels import kernels_for
 from quorumsgd.aggregators.kernels.plain import SMALLEST_FLOAT32_SUM, Flag, Floats, Indices, Kernels, column_blocks
 from quorumsgd.hardware.devices import move
@@ -108,7 +109,7 @@ class Rows:
     def input_weights(self, weights: Floats) -> Floats:
         """Express weights on these rows as weights on all rows of the matrix."""
         spread = np.zeros(len(self._input.matrix))
-        spread[self._take] = weights if self._mix is None else weights @ self._mix
+        spread[self._take] = self._on_taken(weights)
         return spread
 
     def rank_mean(self, low: int, high: int, keep: int | None = None, dtype: torch.dtype | None = None) -> Tensor:
@@ -119,7 +120,7 @@ class Rows:
         return self.rank_mean((len(self) - 1) // 2, len(self) // 2 + 1, keep, dtype)
 
     def weighted_sum(self, weights: Floats) -> Tensor:
-        weights = weights if self._mix is None else weights @ self._mix
+        weights = self._on_taken(weights)
         (used,) = weights.nonzero()
         if not len(used):
             self.check()
@@ -241,6 +242,14 @@ class Rows:
         lacking = int(places.max()) + 1 - len(known)
         return torch.cat([known, sample.new_zeros(lacking, sample.shape[1])]) if lacking > 0 else known
 
+    def _on_taken(self, weights: Floats) -> Floats:
+        """Express weights on these rows as weights on the rows that are taken from the matrix."""
+        if self._mix is None:
+            return weights
+        with one_blas_thread:
+            return weights @ self._mix
+
+    @one_blas_thread
     def _through_mix(self, weights: Floats) -> Floats:
         assert self._mix is not None
         distinct, position = np.unique(weights, axis=0, return_inverse=True)  # equal rows must stay exactly equal

@@ -6,6 +6,7 @@ import torch
 from pydantic import Field
 
 from quorumsgd.aggregators.base import Aggregate, Context, Rule, clipping_factors, lower_median
+from quorumsgd.aggregators.blas import one_blas_thread
 from quorumsgd.aggregators.kernels.plain import Floats, Indices
 from quorumsgd.aggregators.rows import Rows
 from quorumsgd.registry import RULES
@@ -69,6 +70,7 @@ def _seeds(points: Floats, bandwidth: float) -> Floats:
     return points if len(cells) == len(points) else cells * bandwidth
 
 
+@one_blas_thread
 def _modes(points: Floats, bandwidth: float) -> Floats:
     """Return them by falling density, without those that lie within the bandwidth of a denser one."""
     centres = _seeds(points, bandwidth)

@@ -4,6 +4,7 @@ from itertools import combinations, islice
 import numpy as np
 
 from quorumsgd.aggregators.base import Aggregate, Context, Rule, mean_of
+from quorumsgd.aggregators.blas import one_blas_thread
 from quorumsgd.aggregators.kernels.plain import Floats
 from quorumsgd.aggregators.mda import check_subsets
 from quorumsgd.aggregators.rows import Rows
@@ -45,6 +46,7 @@ class SmallestMaximumEigenvalueAveraging(Rule):
 _TIE = 1 + 1e-12  # equal subsets in another order differ by rounding
 
 
+@one_blas_thread
 def _spreads(distances: Floats) -> Floats:
     """Return a fixed multiple of the covariance's top eigenvalue, for each matrix of squared distances."""
     centred = distances - distances.mean(axis=1, keepdims=True)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from quorumsgd.aggregators.blas import one_blas_thread
 from quorumsgd.aggregators.kernels.plain import Floats, Indices, mirrored
 from quorumsgd.aggregators.rows import Rows
 
@@ -74,6 +75,7 @@ class _SpannedRows(Rows):
                 return self._on_host().distances_to(coordinates)
         return super().distances_to(point)
 
+    @one_blas_thread
     def changes(self, columns: Tensor, record: Tensor | None, places: Indices) -> tuple[Floats, Tensor]:
         span, shares = self.span, self._shares()
         if span.last_record and span.last_record[1] is record and np.array_equal(span.last_record[0], shares):
@@ -89,6 +91,7 @@ class _SpannedRows(Rows):
         span.last_record = shares, grown.index_copy(0, at, sample)
         return products, span.last_record[1]
 
+    @one_blas_thread
     def _shares(self) -> Floats:
         """How much of each vector is in each of these rows."""
         taken = self.combination[self._take]
@@ -98,6 +101,7 @@ class _SpannedRows(Rows):
         return Rows.of(self.span.coordinates, checked=True).mixed(self._shares())
 
 
+@one_blas_thread
 def _coordinates(products: Floats) -> Tensor:
     """Return short vectors with these inner products. It works on cosines, so that a long one drowns no other."""
     lengths = np.sqrt(products.diagonal())
