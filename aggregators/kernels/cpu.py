@@ -1,17 +1,23 @@
 """The kernels on the CPU: lays out the arguments of the compiled programs, and launches them."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from quorumsgd.aggregators.kernels import compiler, programs
+from quorumsgd.aggregators.kernels import compiler, programs, sort_programs
 from quorumsgd.aggregators.kernels.emitter import FRAME_SLOTS, STRIDE
+from quorumsgd.aggregators.kernels.network import comparators, layers
 from quorumsgd.aggregators.kernels.plain import SMALLEST_FLOAT32_SUM, Flag, Floats, Indices, Kernels, mirrored, round_up
+from quorumsgd.aggregators.kernels.sort_programs import Fixed
 from quorumsgd.aggregators.kernels.threads import run_kernel
+from quorumsgd.aggregators.kernels.wires import BLOCK, SPARE_WIRES
 
-LARGEST_NETWORK = 128  # beyond this many rows a network takes seconds to compile, and torch sorts instead
+FEW_ROWS = 128  # beyond this an unrolled network takes seconds to compile
+WORTH_UNROLLING = 1 << 14  # columns; with fewer it takes hundreds of passes to win back the time to compile
 LARGEST_GROUP = 8  # rows that a weighted sum reads side by side
 ELEMENTS_PER_THREAD = 1 << 18  # less work than this does not repay waking a thread
 
@@ -22,9 +28,22 @@ def padded_matrix(n: int, d: int, dtype: torch.dtype) -> Tensor:
     Rows start an odd number of cache lines apart: a power of two would put a whole column in one cache set.
     """
     pitch = ((d // STRIDE + 1) * STRIDE * dtype.itemsize // programs.CACHE_LINE | 1) * programs.CACHE_LINE
-    memory = np.empty(n * pitch + programs.CACHE_LINE, np.uint8)  # numpy asks for huge pages; torch does not
+    return torch.from_numpy(_aligned(n * pitch)).view(dtype).view(n, -1)[:, :d]
+
+
+def _aligned(size: int) -> NDArray[np.uint8]:
+    memory = np.empty(size + programs.CACHE_LINE, np.uint8)  # numpy asks for huge pages; torch does not
     start = -memory.ctypes.data % programs.CACHE_LINE
-    return torch.from_numpy(memory[start : start + n * pitch]).view(dtype).view(n, -1)[:, :d]
+    return memory[start : start + size]
+
+
+@lru_cache(64)
+def _network_table(n: int, block: int, wanted: range | None) -> NDArray[np.int64]:
+    """Return the first wires of the two blocks in each comparison: layer by layer, so that none waits for the last."""
+    pairs = np.array(sum(layers(comparators(-(-n // block), wanted)), []), np.int64).reshape(-1, 2)
+    if block > 1:  # the kernel has sorted them two at a time
+        pairs = pairs[pairs[:, 0] // 2 != pairs[:, 1] // 2]
+    return pairs * block
 
 
 class CpuKernels(Kernels):
@@ -33,23 +52,19 @@ class CpuKernels(Kernels):
         self._machine = compiler.host()
         self._size = matrix.element_size()
         self._body = self.d // STRIDE * STRIDE
-        most_spans = 64 if self.n <= LARGEST_NETWORK else 8  # each span has its own n x n sums
+        most_spans = 64 if self.n <= FEW_ROWS else 8  # each span has its own n x n sums
         self._span_width = round_up(max(4 * programs.PIECE, -(-self.d // most_spans)), programs.PIECE)
         self._spans = -(-self._body // self._span_width)
 
     def rank_mean(self, low: int, high: int, keep: int | None, dtype: torch.dtype) -> tuple[Tensor, Flag]:
-        if self.n > LARGEST_NETWORK:
-            return super().rank_mean(low, high, keep, dtype)
         out = padded_matrix(1, self.d, dtype)
-        kernel = self._compiled(programs.rank_mean, dtype.itemsize, self.n, low, high, keep)
-        return out[0], self._launch(kernel, self.take, [out.data_ptr()])
+        sort = Fixed(self.n, range(low, high) if keep is None else None, (low, high, keep or 0))
+        return out[0], self._sort(sort_programs.rank_mean, sort, [out.data_ptr()], dtype.itemsize, keep is not None)
 
     def clamped_sum(self, weights: Floats, trim: int) -> tuple[Tensor, Flag]:
-        if self.n > LARGEST_NETWORK:
-            return super().clamped_sum(weights, trim)
         out, factors = self.new_matrix(1, self.matrix.dtype), np.ascontiguousarray(weights, np.float64)
-        kernel = self._compiled(programs.clamped_sum, self.n, trim)
-        return out[0], self._launch(kernel, self.take, [out.data_ptr(), factors.ctypes.data])
+        sort = Fixed(self.n, range(trim, self.n - trim), (trim, self.n - trim))
+        return out[0], self._sort(sort_programs.clamped_sum, sort, [out.data_ptr(), factors.ctypes.data])
 
     def variances(self, scales: Floats) -> tuple[Tensor, Flag]:
         out, factors = self.new_matrix(1, self.matrix.dtype), np.append(scales, 1 / self.n).astype(f"f{self._size}")
@@ -98,6 +113,16 @@ class CpuKernels(Kernels):
 
     def distances_and_dots(self, point: Tensor) -> Floats:
         return self._row_sums("distance product", point)
+
+    def _sort(self, program: compiler.Program, sort: Fixed, addresses: list[int], *parameters: Any) -> bool:
+        is_unrolled = self.n <= FEW_ROWS and self.d >= WORTH_UNROLLING
+        # Few rows have one network either way, so the order of a mean's terms does not depend on the rows' length.
+        block, wanted = (1, sort.wanted) if self.n <= FEW_ROWS else (BLOCK, None)
+        kernel = self._compiled(program, sort if is_unrolled else None, block, *parameters)
+        wires = _aligned(max(1, self._spans) * (self.n + SPARE_WIRES) * self._machine.vector_bytes)
+        table = _network_table(self.n, block, wanted)
+        arguments = [wires.ctypes.data, self.n, table.ctypes.data, table.size, *addresses, *sort.ranks]
+        return self._launch(kernel, self.take, arguments)
 
     def _pair_sums(
         self, sum_size: int, term: str, centre: int, scales: Floats | None = None, column_scales: Tensor | None = None

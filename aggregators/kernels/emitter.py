@@ -118,6 +118,11 @@ class Emitter:
         memory.align = 64
         return self.b.ptrtoint(memory, I64)
 
+    def own_memory(self, argument: int, size: Value) -> Value:
+        """Take `size` bytes for this thread from the memory that an argument points to, and return their address."""
+        slot = self.pointer(self._slots, len(FRAME_SLOTS) + argument, 8, I64)
+        return self.b.atomic_rmw("add", slot, size, "monotonic")
+
     def any_lane(self, mask: Value) -> Value:
         bits = ir.IntType(mask.type.count)
         return self.b.icmp_unsigned("!=", self.b.bitcast(mask, bits), bits(0))

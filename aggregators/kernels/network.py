@@ -1,7 +1,8 @@
 """Sorting networks: fixed lists of comparisons, which sort many columns at once without a branch."""
 
+from collections import defaultdict
 from collections.abc import Iterator
-from functools import cache
+from functools import lru_cache
 
 Comparator = tuple[int, int]
 
@@ -22,7 +23,7 @@ def _merge(wires: list[int]) -> Iterator[Comparator]:
         yield from zip(wires[1:-1:2], wires[2::2], strict=True)
 
 
-@cache
+@lru_cache(64)
 def comparators(n: int, wanted: range | None) -> tuple[Comparator, ...]:
     """Return Batcher's odd-even merge sort, or just the part that brings the ranks `wanted` together in any order."""
     # Wires beyond n would hold +Inf and never move.
@@ -36,3 +37,18 @@ def comparators(n: int, wanted: range | None) -> tuple[Comparator, ...]:
             needed.append((a, b))
             read_later |= {a, b}
     return tuple(reversed(needed))
+
+
+def merger(n: int) -> tuple[Comparator, ...]:
+    """Return the network that merges two sorted halves. n is a power of two."""
+    return tuple(_merge(list(range(n))))
+
+
+def layers(network: tuple[Comparator, ...]) -> list[list[Comparator]]:
+    """Regroup a network, to the same effect, so that the comparisons within a layer share no wire."""
+    grouped: defaultdict[int, list[Comparator]] = defaultdict(list)
+    depths: defaultdict[int, int] = defaultdict(int)
+    for a, b in network:
+        depths[a] = depths[b] = max(depths[a], depths[b]) + 1
+        grouped[depths[a]].append((a, b))
+    return list(grouped.values())

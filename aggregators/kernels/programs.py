@@ -1,45 +1,12 @@
 """The CPU kernels, as programs that emit vector code. Sizes are bytes per element."""
 
-from functools import partial, reduce
 from itertools import product
 
 from quorumsgd.aggregators.kernels.emitter import Emitter, Value
-from quorumsgd.aggregators.kernels.network import Comparator, comparators
 
 PIECE = 1024  # columns that stay in cache while all pairs visit them, and the longest float32 sum
 CHAINS = 4  # independent sums, to hide the latency of an addition
 CACHE_LINE = 64
-
-
-def rank_mean(e: Emitter, size: int, out_size: int, n: int, low: int, high: int, keep: int | None) -> None:
-    """Run a sorting network on a vector of adjacent columns at a time."""
-    (out,) = e.arguments(1)
-    lanes = e.machine.vector_bytes // size
-    network = comparators(n, range(low, high) if keep is None else None)
-    with e.spans() as span, e.watch(size, lanes) as show, e.loop(span.start, span.stop, lanes) as column:
-        values = _column_of_all_rows(e, span.rows, n, column, size)
-        show(values)
-        wires = _sorted(e, values, network)
-        mean = _mean(e, wires[low:high], size)
-        if keep is not None:
-            mean = _nearest_mean(e, span.rows, column, size, wires, mean, keep)
-        e.store(mean, out, column, out_size)
-
-
-def clamped_sum(e: Emitter, size: int, n: int, trim: int) -> None:
-    """Sum the weighted rows in float64, and clamp that to the range of the ranks trim..n-1-trim."""
-    out, weights = e.arguments(2)
-    lanes = e.machine.vector_bytes // size
-    network = comparators(n, range(trim, n - trim))
-    with e.spans() as span, e.watch(size, lanes) as show, e.loop(span.start, span.stop, lanes) as column:
-        values = _column_of_all_rows(e, span.rows, n, column, size)
-        show(values)
-        total = e.variable(e.constant(0, 8, lanes))
-        for index, value in enumerate(values):
-            e.add_product(total, e.splat(e.double_at(weights, index), lanes), e.resize(value, 8))
-        middle = _sorted(e, values, network)[trim : n - trim]
-        low, high = (reduce(partial(e.pick, comparison), middle) for comparison in "<>")
-        e.store(e.pick("<", e.pick(">", e.resize(e.b.load(total), size), low), high), out, column, size)
 
 
 def variances(e: Emitter, size: int) -> None:
@@ -64,64 +31,6 @@ def variances(e: Emitter, size: int) -> None:
         variance = b.fsub(mean_square, b.fmul(mean, mean))
         show([variance])
         e.store(e.pick(">", variance, zero), out, column, size)
-
-
-def _column_of_all_rows(e: Emitter, table: Value, n: int, column: Value, size: int) -> list[Value]:
-    rows = [e.integer_at(table, index) for index in range(n)]
-    for row in rows:
-        e.prefetch(row, column, size, 6 * CACHE_LINE)
-    return [e.load(row, column, size, e.machine.vector_bytes // size) for row in rows]
-
-
-def _sorted(e: Emitter, values: list[Value], network: tuple[Comparator, ...]) -> list[Value]:
-    wires = list(values)
-    for a, b in network:
-        wires[a], wires[b] = e.pick("<", wires[a], wires[b]), e.pick(">", wires[a], wires[b])
-    return wires
-
-
-def _mean(e: Emitter, vectors: list[Value], size: int) -> Value:
-    doubles = [e.resize(vector, 8) for vector in vectors]
-    count, lanes = len(doubles), doubles[0].type.count
-    shrink = 0.5 ** (count - 1).bit_length() if size == 8 else 1  # exact, and keeps a float64 sum from overflowing
-    total = reduce(e.b.fadd, [e.b.fmul(double, e.constant(shrink, 8, lanes)) for double in doubles])
-    return e.b.fdiv(total, e.constant(count * shrink, 8, lanes))
-
-
-def _nearest_mean(
-    e: Emitter, rows: Value, column: Value, size: int, ranked: list[Value], centre: Value, keep: int
-) -> Value:
-    """Average the `keep` values nearest to the centre: a window of the sorted column, slid up while that helps."""
-    b, window, ties = e.b, ranked[:keep], []
-    for first, (leaving, entering) in enumerate(zip(ranked, ranked[keep:], strict=False)):
-        below, above = b.fsub(centre, e.resize(leaving, 8)), b.fsub(e.resize(entering, 8), centre)
-        window[first % keep] = b.select(b.fcmp_ordered(">", below, above), entering, window[first % keep])
-        ties.append(b.and_(b.fcmp_ordered("==", below, above), b.fcmp_ordered("!=", leaving, entering)))
-    mean = e.variable(_mean(e, window, size))
-    if ties:
-        tied = reduce(b.or_, ties)
-        with b.if_then(e.any_lane(tied), likely=False):
-            by_row = _nearest_mean_by_row(e, rows, len(ranked), column, size, window, centre)
-            b.store(b.select(tied, by_row, b.load(mean)), mean)
-    return b.load(mean)
-
-
-def _nearest_mean_by_row(
-    e: Emitter, rows: Value, n: int, column: Value, size: int, window: list[Value], centre: Value
-) -> Value:
-    """Settle a tie between the window's two ends in favour of the earlier row."""
-    b, lanes = e.b, centre.type.count
-    zero, one, count = (e.constant(number, 8, lanes) for number in (0, 1, len(window)))
-    radius = reduce(partial(e.pick, ">"), [e.magnitude(b.fsub(e.resize(value, 8), centre)) for value in window])
-    total, places = e.variable(zero), e.variable(count)
-    for comparison in ("<", "=="):  # all that lie inside, then those on the edge while places remain
-        with e.loop(0, n) as index:
-            value = e.resize(e.load(e.integer_at(rows, index), column, size, lanes), 8)
-            taken = b.fcmp_ordered(comparison, e.magnitude(b.fsub(value, centre)), radius)
-            taken = b.and_(taken, b.fcmp_ordered(">", b.load(places), zero))
-            b.store(b.fadd(b.load(total), b.select(taken, value, zero)), total)
-            b.store(b.fsub(b.load(places), b.select(taken, one, zero)), places)
-    return b.fdiv(b.load(total), count)
 
 
 def mix(e: Emitter, size: int, out_size: int, group: int) -> None:

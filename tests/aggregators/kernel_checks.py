@@ -5,6 +5,7 @@ from itertools import product
 import numpy as np
 import torch
 
+from quorumsgd.aggregators.kernels.cpu import CpuKernels
 from tests.aggregators import reference
 
 
@@ -49,3 +50,23 @@ def check_against_numpy(kind, device="cpu", d=1131, dtypes=(torch.float32, torch
             assert not kind(spoilt, take).variances(scales)[1]
             assert not kind(spoilt, take).mix(np.ones((1, 11)), single)
             assert not np.isfinite(kind(spoilt, take).distances(False)).all()
+
+
+def check_sorts(values, kind=CpuKernels):
+    """Compare the passes that sort with their definitions, and return the bytes of their results."""
+    n, x, matrix = len(values), values.astype(np.float64), torch.from_numpy(values)
+    kernels, f, ranked = kind(matrix, np.arange(n)), n // 5, np.sort(x, axis=0)
+    middle, weights = ((n - 1) // 2, n // 2 + 1), np.linspace(-1, 1.1, n) / n**0.5
+    nearest = np.abs(x - np.median(x, axis=0)).argsort(axis=0, kind="stable")
+    results = []
+    for (result, finite), expected in [
+        (kernels.rank_mean(*middle, None, torch.float64), np.median(x, axis=0)),
+        (kernels.rank_mean(f, n - f, None, matrix.dtype), ranked[f : n - f].mean(axis=0)),
+        (kernels.rank_mean(*middle, n - f, matrix.dtype), np.take_along_axis(x, nearest[: n - f], 0).mean(axis=0)),
+        (kernels.rank_mean(*middle, f + 3, matrix.dtype), np.take_along_axis(x, nearest[: f + 3], 0).mean(axis=0)),
+        (kernels.clamped_sum(weights, f), (weights @ x).clip(ranked[f], ranked[-1 - f])),
+    ]:
+        assert finite
+        np.testing.assert_allclose(result, expected, rtol=np.finfo(result.numpy().dtype).eps, atol=1e-13)
+        results.append(result.numpy().tobytes())
+    return results

@@ -5,21 +5,21 @@ import pytest
 import torch
 from llvmlite import binding
 
-from quorumsgd.aggregators.kernels import compiler, programs, threads
+from quorumsgd.aggregators.kernels import compiler, programs, sort_programs, threads
 from quorumsgd.aggregators.kernels.cpu import CpuKernels
 from quorumsgd.aggregators.kernels.emitter import Machine
 from quorumsgd.aggregators.kernels.network import comparators
 from quorumsgd.aggregators.kernels.plain import Kernels
-from tests.aggregators.kernel_checks import check_against_numpy
+from tests.aggregators.kernel_checks import check_against_numpy, check_sorts
 
 PROGRAMS = [
-    (programs.rank_mean, 4, 4, 15, 7, 8, None),
-    (programs.rank_mean, 8, 8, 9, 4, 5, 3),
+    (sort_programs.rank_mean, 4, sort_programs.Fixed(15, range(7, 8), (7, 8, 0)), 1, 4, False),
+    (sort_programs.rank_mean, 8, None, 8, 8, True),
     (programs.mix, 4, 4, 5),
     (programs.dense_mix, 4, 4),
     (programs.pair_sums, 4, 4, "scaled"),
     (programs.pair_sums, 4, 4, "rescaled"),
-    (programs.clamped_sum, 4, 15, 5),
+    (sort_programs.clamped_sum, 4, sort_programs.Fixed(15, range(5, 10), (5, 10)), 1),
     (programs.variances, 4),
     (programs.row_sums, 4, 8, "distance"),
 ]
@@ -36,6 +36,9 @@ def test_code_for_older_x86_cpus_agrees_too(monkeypatch, cpu, features):
     if not host.triple.startswith("x86_64") or features and "+avx2" not in host.features:
         pytest.skip(f"this CPU cannot run code for {cpu}")
     monkeypatch.setattr(compiler, "host", lambda: Machine(host.triple, cpu, features))
+    check_against_numpy(CpuKernels)
+    check_sorts(np.random.default_rng(0).standard_normal((130, 70)).astype(np.float32))
+    monkeypatch.setattr("quorumsgd.aggregators.kernels.cpu.WORTH_UNROLLING", 0)
     check_against_numpy(CpuKernels)
 
 
