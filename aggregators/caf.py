@@ -1,10 +1,15 @@
+import hashlib
+
 import numpy as np
 
 from quorumsgd.aggregators.base import Aggregate, Context, Rule, mean_of
 from quorumsgd.aggregators.blas import one_blas_thread
 from quorumsgd.aggregators.kernels.plain import Floats
+from quorumsgd.aggregators.lanczos import top_eigenpair
 from quorumsgd.aggregators.rows import Rows
 from quorumsgd.registry import RULES
+
+MOST_FOR_A_FULL_SOLUTION = 128  # rows; all eigenpairs cost n³, and the top one alone a multiple of n²
 
 
 @RULES.register("caf")
@@ -32,9 +37,10 @@ class CovarianceAgnosticFilter(Rule):
 def filtered(distances: Floats, credit: Floats, least_credit: float) -> Floats:
     """Take credit away while more than `least_credit` is left, and return the weights of the lowest spread."""
     least, best, credit = np.inf, credit / credit.sum(), credit.copy()
+    top_direction = _top_direction if len(credit) <= MOST_FOR_A_FULL_SOLUTION else _iterated_top_direction
     while credit.sum() > least_credit:
         weights, alive = credit / credit.sum(), np.flatnonzero(credit)
-        spread, offsets = _top_direction(distances[alive][:, alive], weights[alive])
+        spread, offsets = top_direction(distances[alive][:, alive], weights[alive])
         if spread < least:
             least, best = spread, weights
         if not offsets.any():
@@ -56,3 +62,18 @@ def _top_direction(distances: Floats, weights: Floats) -> tuple[float, Floats]:
     roots = np.sqrt(weights)
     values, vectors = np.linalg.eigh(roots[:, None] * centred * roots)
     return float(values[-1]), np.abs(centred @ (roots * vectors[:, -1]))
+
+
+def _iterated_top_direction(distances: Floats, weights: Floats) -> tuple[float, Floats]:
+    """Return the same to about 10 digits, without forming the inner products."""
+    unit, roots = float(distances.max()) or 1.0, np.sqrt(weights)
+
+    def centred_times(vector: Floats) -> Floats:
+        pull = distances @ (vector - weights * vector.sum()) / unit
+        return np.asarray((weights @ pull - pull) / 2)
+
+    # The start follows from all distances, so that attackers cannot choose a direction that it lacks.
+    seed = int.from_bytes(hashlib.sha256((distances @ weights).tobytes()).digest())
+    start = np.random.default_rng(seed).standard_normal(len(weights))
+    value, vector = top_eigenpair(lambda each: roots * centred_times(roots * each), start)
+    return value * unit, np.abs(centred_times(roots * vector))

@@ -146,5 +146,4 @@ def _flag(finite: Tensor) -> Flag:
 
 def mirrored(square: Floats) -> Floats:
     """Copy the upper triangle to the lower one, so that ties between rows are exact."""
-    index = np.arange(len(square))
-    return np.where(index[:, None] <= index, square, square.T)
+    return np.where(np.tri(len(square), k=-1, dtype=bool), square.T, square)
