@@ -11,7 +11,15 @@ from torch import Tensor
 
 from quorumsgd.aggregators.blas import one_blas_thread
 from quorumsgd.aggregators.kernels import kernels_for
-from quorumsgd.aggregators.kernels.plain import SMALLEST_FLOAT32_SUM, Flag, Floats, Indices, Kernels, column_blocks
+from quorumsgd.aggregators.kernels.plain import (
+    SMALLEST_FLOAT32_SUM,
+    Flag,
+    Floats,
+    Indices,
+    Kernels,
+    column_blocks,
+    widened,
+)
 from quorumsgd.hardware.devices import move
 
 LARGEST_SQUARABLE = 1e140  # a float64 beyond this has no distance or norm that float64 can hold
@@ -88,7 +96,7 @@ class Rows:
     @property
     def dtype(self) -> torch.dtype:
         """The dtype of the vectors that passes return: half precision is widened."""
-        return torch.float64 if self._input.matrix.dtype == torch.float64 else torch.float32
+        return widened(self._input.matrix.dtype)
 
     def subset(self, indices: Indices) -> "Rows":
         if self._mix is None:
@@ -271,7 +279,7 @@ class Rows:
     def _blocks(self, mix_dtype: torch.dtype) -> Iterator[tuple[slice, Kernels]]:
         """Yield all columns at once if the kernels can read them in place, else block by block in reused memory."""
         matrix, kind = self._input.matrix, kernels_for(self.device)
-        native = matrix.dtype == self.dtype and matrix.stride(1) == 1
+        native = kind.can_read(matrix.dtype) and matrix.stride(1) == 1
         if native and self._mix is None:
             yield slice(0, self.d), kind(matrix, self._take)
             return

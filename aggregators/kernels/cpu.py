@@ -9,17 +9,23 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from quorumsgd.aggregators.kernels import compiler, programs, sort_programs
-from quorumsgd.aggregators.kernels.emitter import FRAME_SLOTS, STRIDE
+from quorumsgd.aggregators.kernels.emitter import FRAME_SLOTS, STRIDE, Element
 from quorumsgd.aggregators.kernels.network import comparators, layers
 from quorumsgd.aggregators.kernels.plain import SMALLEST_FLOAT32_SUM, Flag, Floats, Indices, Kernels, mirrored, round_up
 from quorumsgd.aggregators.kernels.sort_programs import Fixed
-from quorumsgd.aggregators.kernels.threads import run_kernel
+from quorumsgd.aggregators.kernels.threads import run_kernel, thread_count
 from quorumsgd.aggregators.kernels.wires import BLOCK, SPARE_WIRES
 
 FEW_ROWS = 128  # beyond this an unrolled network takes seconds to compile
 WORTH_UNROLLING = 1 << 14  # columns; with fewer it takes hundreds of passes to win back the time to compile
 LARGEST_GROUP = 8  # rows that a weighted sum reads side by side
 ELEMENTS_PER_THREAD = 1 << 18  # less work than this does not repay waking a thread
+ELEMENTS = {
+    torch.bfloat16: Element.BFLOAT16,
+    torch.float16: Element.FLOAT16,
+    torch.float32: Element.FLOAT32,
+    torch.float64: Element.FLOAT64,
+}
 
 
 def padded_matrix(n: int, d: int, dtype: torch.dtype) -> Tensor:
@@ -50,11 +56,16 @@ class CpuKernels(Kernels):
     def __init__(self, matrix: Tensor, take: Indices) -> None:
         super().__init__(matrix, take)
         self._machine = compiler.host()
-        self._size = matrix.element_size()
+        self._element, self._size = ELEMENTS[matrix.dtype], self.dtype.itemsize
         self._body = self.d // STRIDE * STRIDE
         most_spans = 64 if self.n <= FEW_ROWS else 8  # each span has its own n x n sums
         self._span_width = round_up(max(4 * programs.PIECE, -(-self.d // most_spans)), programs.PIECE)
         self._spans = -(-self._body // self._span_width)
+        self._threads = thread_count(min(self._spans, self.n * self.d // ELEMENTS_PER_THREAD))
+
+    @staticmethod
+    def can_read(dtype: torch.dtype) -> bool:
+        return compiler.host().widens_float16 if dtype == torch.float16 else dtype in ELEMENTS
 
     def rank_mean(self, low: int, high: int, keep: int | None, dtype: torch.dtype) -> tuple[Tensor, Flag]:
         out = padded_matrix(1, self.d, dtype)
@@ -62,12 +73,12 @@ class CpuKernels(Kernels):
         return out[0], self._sort(sort_programs.rank_mean, sort, [out.data_ptr()], dtype.itemsize, keep is not None)
 
     def clamped_sum(self, weights: Floats, trim: int) -> tuple[Tensor, Flag]:
-        out, factors = self.new_matrix(1, self.matrix.dtype), np.ascontiguousarray(weights, np.float64)
+        out, factors = self.new_matrix(1, self.dtype), np.ascontiguousarray(weights, np.float64)
         sort = Fixed(self.n, range(trim, self.n - trim), (trim, self.n - trim))
         return out[0], self._sort(sort_programs.clamped_sum, sort, [out.data_ptr(), factors.ctypes.data])
 
     def variances(self, scales: Floats) -> tuple[Tensor, Flag]:
-        out, factors = self.new_matrix(1, self.matrix.dtype), np.append(scales, 1 / self.n).astype(f"f{self._size}")
+        out, factors = self.new_matrix(1, self.dtype), np.append(scales, 1 / self.n).astype(f"f{self._size}")
         arguments = [out.data_ptr(), self.n, factors.ctypes.data, factors[-1:].ctypes.data]
         return out[0], self._launch(self._compiled(programs.variances), self.take, arguments)
 
@@ -100,7 +111,7 @@ class CpuKernels(Kernels):
         if column_scales is None:
             return self._pair_sums(sum_size, "distance" if scales is None else "scaled", 0, scales)
         scales = np.ones(self.n) if scales is None else scales
-        return self._pair_sums(sum_size, "rescaled", 0, scales, column_scales.to(self.matrix.dtype).contiguous())
+        return self._pair_sums(sum_size, "rescaled", 0, scales, column_scales.to(self.dtype).contiguous())
 
     def gram(self, exact: bool, centre: int | None = None) -> Floats:
         return self._pair_sums(8 if exact else self._size, "product" if centre is None else "centred", centre or 0)
@@ -119,7 +130,7 @@ class CpuKernels(Kernels):
         # Few rows have one network either way, so the order of a mean's terms does not depend on the rows' length.
         block, wanted = (1, sort.wanted) if self.n <= FEW_ROWS else (BLOCK, None)
         kernel = self._compiled(program, sort if is_unrolled else None, block, *parameters)
-        wires = _aligned(max(1, self._spans) * (self.n + SPARE_WIRES) * self._machine.vector_bytes)
+        wires = self._memory_for_each_thread((self.n + SPARE_WIRES) * self._machine.vector_bytes)
         table = _network_table(self.n, block, wanted)
         arguments = [wires.ctypes.data, self.n, table.ctypes.data, table.size, *addresses, *sort.ranks]
         return self._launch(kernel, self.take, arguments)
@@ -130,26 +141,31 @@ class CpuKernels(Kernels):
         take = self.take[self._in_groups(self._machine.tile).ravel()]
         sums = np.zeros((self._spans + 1, len(take), len(take)))
         scales = np.empty(0) if scales is None else np.resize(scales, len(take))
-        kernel = self._compiled(programs.pair_sums, sum_size, term)
-        self._launch(kernel, take, [sums.ctypes.data, len(take), centre, scales.ctypes.data], column_scales)
+        is_staged = self._element.size < self._size or term == "rescaled" and self.n > FEW_ROWS
+        stage = self._memory_for_each_thread(is_staged * len(take) * (programs.PIECE * sum_size + programs.CACHE_LINE))
+        arguments = [sums.ctypes.data, len(take), centre, scales.ctypes.data, stage.ctypes.data]
+        self._launch(self._compiled(programs.pair_sums, sum_size, term, is_staged), take, arguments, column_scales)
         return mirrored(sums.sum(axis=0)[: self.n, : self.n])
 
     def _row_sums(self, term: str, point: Tensor | None) -> Floats:
         take = self.take[self._in_groups(programs.CHAINS).ravel()]
         sums = np.zeros((self._spans + 1, len(term.split()), len(take)))
-        kernel = self._compiled(programs.row_sums, self._size if point is None else point.element_size(), term)
+        kernel = self._compiled(programs.row_sums, self._element if point is None else ELEMENTS[point.dtype], term)
         self._launch(kernel, take, [sums.ctypes.data, len(take)], None if point is None else point.contiguous())
         return np.asarray(sums.sum(axis=0)[:, : self.n])
 
+    def _memory_for_each_thread(self, size: int) -> NDArray[np.uint8]:
+        return _aligned(self._threads * size)
+
     def _compiled(self, program: compiler.Program, *parameters: Any) -> Any:
-        return compiler.compiled(self._machine, program, self._size, *parameters)
+        return compiler.compiled(self._machine, program, self._element, *parameters)
 
     def _launch(self, kernel: Any, take: Indices, arguments: list[int], point: Tensor | None = None) -> bool:
         """Run a kernel on all columns, and return whether what it watched was finite."""
         tables, tails = [], []
         sources = [(self.matrix, take)] + ([] if point is None else [(point[None], np.zeros(1, np.intp))])
         for tensor, rows in sources:
-            array = tensor.numpy()
+            array = (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()  # numpy lacks it
             if array.shape[1] != self.d or array.strides[1] != array.itemsize and self.d > 1:
                 raise ValueError("a kernel needs contiguous rows of one length")
             tail = np.zeros((len(rows), STRIDE), array.dtype)
@@ -164,5 +180,5 @@ class CpuKernels(Kernels):
         address = table.ctypes.data
         frame = [0, 0, self._spans, self._span_width, self._body, address, address + table.strides[0]]
         slots = np.array(frame + arguments, np.int64)
-        run_kernel(kernel, slots.ctypes.data, min(self._spans, self.n * self.d // ELEMENTS_PER_THREAD))
+        run_kernel(kernel, slots.ctypes.data, self._threads)
         return not slots[FRAME_SLOTS.index("non_finite")]

@@ -7,16 +7,30 @@ columns from a shared counter. The cut into spans is fixed, so no result depends
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any
 
 from llvmlite import ir
 
 Value = Any  # llvmlite has no type information
-I32, I64 = ir.IntType(32), ir.IntType(64)
+I16, I32, I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
 FLOATS = {4: ir.FloatType(), 8: ir.DoubleType()}  # by size in bytes
 
 STRIDE = 64  # a kernel is given a multiple of this many columns; the rest are copied to a padded tail
 FRAME_SLOTS = ("next_span", "non_finite", "spans", "span_width", "body_width", "body_rows", "tail_rows")
+
+
+class Element(Enum):
+    """How the values of a row are stored."""
+
+    BFLOAT16 = "bfloat16", 2
+    FLOAT16 = "float16", 2
+    FLOAT32 = "float32", 4
+    FLOAT64 = "float64", 8
+
+    def __init__(self, _: str, size: int) -> None:
+        self.size = size
+        self.wide = max(size, 4)  # the size once it is read
 
 
 @dataclass(frozen=True)
@@ -35,7 +49,15 @@ class Machine:
     @property
     def tile(self) -> int:
         """The side of the largest square of accumulators that fits in the vector registers."""
-        return 4 if self.vector_bytes == 64 or self.triple.startswith(("aarch64", "arm64")) else 3
+        return 4 if self.vector_bytes == 64 or self._is_arm else 3
+
+    @property
+    def widens_float16(self) -> bool:
+        return self._is_arm or "+f16c" in self.features.split(",")
+
+    @property
+    def _is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
 
 
 @dataclass(frozen=True)
@@ -145,6 +167,18 @@ class Emitter:
 
     def load(self, address: Value, index: Value, size: int, lanes: int) -> Value:
         return self.b.load(self.pointer(address, index, size, ir.VectorType(FLOATS[size], lanes)), align=size)
+
+    def read(self, row: Value, column: Value, element: Element, lanes: int) -> Value:
+        """Load some values of a row, at their wide size."""
+        if element.size > 2:
+            return self.load(row, column, element.size, lanes)
+        b, floats = self.b, ir.VectorType(FLOATS[4], lanes)
+        bits = b.load(self.pointer(row, column, 2, ir.VectorType(I16, lanes)), align=2)
+        if element is Element.FLOAT16:
+            return b.fpext(b.bitcast(bits, ir.VectorType(ir.HalfType(), lanes)), floats)
+        value = b.bitcast(b.shl(b.zext(bits, ir.VectorType(I32, lanes)), self.splat(I32(16), lanes)), floats)
+        # Without the fence LLVM picks between the integers, with two instructions in place of one.
+        return self.intrinsic(f"llvm.arithmetic.fence.v{lanes}f32", floats, value)
 
     def store(self, vector: Value, address: Value, index: Value, size: int) -> None:
         vector = self.resize(vector, size)

@@ -17,6 +17,11 @@ Flag = bool | Tensor  # on a GPU a 0-dim tensor, whose value only those who need
 SMALLEST_FLOAT32_SUM = 1e-24  # below this the products in a float32 sum start to underflow
 
 
+def widened(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype in which rows of this one are computed with."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
 def column_blocks(n: int, d: int, device: torch.device) -> Iterator[slice]:
     """Cut d columns so that a temporary of n rows stays small: in cache on a CPU, and a few launches on a GPU."""
     width = max(1024, (1 << 22 if device.type == "cpu" else 1 << 24) // n // 1024 * 1024)
@@ -24,7 +29,7 @@ def column_blocks(n: int, d: int, device: torch.device) -> Iterator[slice]:
 
 
 class Kernels:
-    """Passes over the rows `take` of a float32 or float64 matrix whose rows are contiguous.
+    """Passes over the rows `take` of a matrix whose rows are contiguous, and of a dtype that they can read.
 
     A NaN or Inf in the rows makes every sum that reads it non-finite. Passes that return columns say instead
     whether all that they read was finite. So no pass needs another pass to check its input.
@@ -35,6 +40,11 @@ class Kernels:
     def __init__(self, matrix: Tensor, take: Indices) -> None:
         self.matrix, self.take = matrix, take
         self.n, self.d = len(take), matrix.shape[1]
+        self.dtype = widened(matrix.dtype)
+
+    @staticmethod
+    def can_read(dtype: torch.dtype) -> bool:
+        return dtype == widened(dtype)
 
     def rank_mean(self, low: int, high: int, keep: int | None, dtype: torch.dtype) -> tuple[Tensor, Flag]:
         """Average each column's ranks low..high-1 or, with `keep`, the `keep` values nearest to that average."""

@@ -1,30 +1,32 @@
 """The CPU kernels, as programs that emit vector code. Sizes are bytes per element."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import product
 
-from quorumsgd.aggregators.kernels.emitter import Emitter, Value
+from quorumsgd.aggregators.kernels.emitter import Element, Emitter, Span, Value
 
 PIECE = 1024  # columns that stay in cache while all pairs visit them, and the longest float32 sum
 CHAINS = 4  # independent sums, to hide the latency of an addition
 CACHE_LINE = 64
 
 
-def variances(e: Emitter, size: int) -> None:
+def variances(e: Emitter, element: Element) -> None:
     """Take each column's variance over the scaled rows. They are seen from the first, so that no offset cancels."""
     out, n, scales, share = e.arguments(4)  # `share` points to 1 / n
-    b, lanes = e.b, e.machine.vector_bytes // size
+    b, size, lanes = e.b, element.wide, e.machine.vector_bytes // element.wide
     zero = e.constant(0, size, lanes)
 
     def factor(address: Value, index: Value) -> Value:
         return e.splat(b.extract_element(e.load(address, index, size, 1), n.type(0)), lanes)
 
     with e.spans() as span, e.watch(size, lanes) as show, e.loop(span.start, span.stop, lanes) as column:
-        origin = b.fmul(e.load(e.integer_at(span.rows, 0), column, size, lanes), factor(scales, 0))
+        origin = b.fmul(e.read(e.integer_at(span.rows, 0), column, element, lanes), factor(scales, 0))
         total, squares = e.variable(zero), e.variable(zero)
         with e.loop(0, n) as index:
             row = e.integer_at(span.rows, index)
-            e.prefetch(row, column, size, 6 * CACHE_LINE)
-            offset = b.fsub(b.fmul(e.load(row, column, size, lanes), factor(scales, index)), origin)
+            e.prefetch(row, column, element.size, 6 * CACHE_LINE)
+            offset = b.fsub(b.fmul(e.read(row, column, element, lanes), factor(scales, index)), origin)
             b.store(b.fadd(b.load(total), offset), total)
             e.add_product(squares, offset, offset)
         mean, mean_square = (b.fmul(b.load(cell), factor(share, 0)) for cell in (total, squares))
@@ -33,7 +35,7 @@ def variances(e: Emitter, size: int) -> None:
         e.store(e.pick(">", variance, zero), out, column, size)
 
 
-def mix(e: Emitter, size: int, out_size: int, group: int) -> None:
+def mix(e: Emitter, element: Element, out_size: int, group: int) -> None:
     """Make each output row a float64 sum of `terms` weighted rows, which are read `group` at a time."""
     out, out_pitch, outputs, terms, sources, weights = e.arguments(6)
     b, lanes = e.b, e.machine.vector_bytes // 4
@@ -57,8 +59,8 @@ def mix(e: Emitter, size: int, out_size: int, group: int) -> None:
             with b.if_then(is_later):
                 b.store(e.load(partial_sums, b.sub(column, start), 8, lanes), total)
             for row, factor in zip(rows, factors, strict=True):
-                e.prefetch(row, column, size, 12 * CACHE_LINE)
-                e.add_product(total, factor, e.resize(e.load(row, column, size, lanes), 8))
+                e.prefetch(row, column, element.size, 12 * CACHE_LINE)
+                e.add_product(total, factor, e.resize(e.read(row, column, element, lanes), 8))
             with b.if_else(is_last) as (finished, unfinished):
                 with finished:
                     show([b.load(total)])
@@ -67,7 +69,7 @@ def mix(e: Emitter, size: int, out_size: int, group: int) -> None:
                     e.store(b.load(total), partial_sums, b.sub(column, start), 8)
 
 
-def dense_mix(e: Emitter, size: int, sum_size: int) -> None:
+def dense_mix(e: Emitter, element: Element, sum_size: int) -> None:
     """Multiply a dense matrix of weights with the rows, a tile of outputs at a time, and store the sums as they are."""
     out, out_pitch, outputs, inputs, weights = e.arguments(5)
     b, lanes, tile = e.b, e.machine.vector_bytes // sum_size, e.machine.tile**2 // 2
@@ -82,9 +84,9 @@ def dense_mix(e: Emitter, size: int, sum_size: int) -> None:
         sums = [[e.variable(e.constant(0, sum_size, lanes)) for _ in columns] for _ in targets]
         with e.loop(0, inputs) as source:
             row = e.integer_at(span.rows, source)
-            values = [e.resize(e.load(row, at, size, lanes), sum_size) for at in columns]
+            values = [e.resize(e.read(row, at, element, lanes), sum_size) for at in columns]
             for at in columns:
-                e.prefetch(row, at, size, 4 * CACHE_LINE)
+                e.prefetch(row, at, element.size, 4 * CACHE_LINE)
             for target, cells in zip(targets, sums, strict=True):
                 weight = b.extract_element(
                     e.load(weights, e.offset(source, target, inputs), sum_size, 1), first.type(0)
@@ -97,50 +99,82 @@ def dense_mix(e: Emitter, size: int, sum_size: int) -> None:
                 e.store(b.load(cell), e.offset(out, target, out_pitch), at, sum_size)
 
 
-def pair_sums(e: Emitter, size: int, sum_size: int, term: str) -> None:
+def pair_sums(e: Emitter, element: Element, sum_size: int, term: str, is_staged: bool) -> None:
     """Sum a term over the columns for each pair of rows i <= j, a square tile of pairs at a time.
 
     The term is "distance", "scaled" for the distance after each row is multiplied by its scale, "rescaled" for that
     with each column multiplied by its own too, "product", or "centred" for the product after row `centre` is taken
     from both. The columns' scales are one more row in the table, after the others.
+
+    If `is_staged`, a piece of each row is widened and scaled once, into the cache, and not in each tile that reads it.
     """
-    out, n, centre, scales = e.arguments(4)  # n is a multiple of the tile
+    out, n, centre, scales, _ = e.arguments(5)  # n is a multiple of the tile
     b, tile, lanes = e.b, e.machine.tile, e.machine.vector_bytes // sum_size
-    with e.spans() as span, e.pieces(span, PIECE) as (start, stop), e.loop(0, n, tile) as i, e.loop(i, n, tile) as j:
-        indices = [e.offset(corner, step) for corner in (i, j) for step in range(tile)]
-        rows = [e.integer_at(span.rows, index) for index in indices]
-        # A row's next piece is fetched from memory once, on the diagonal. Other tiles find this piece in the cache.
-        ahead = b.select(b.icmp_signed("==", i, j), i.type(PIECE * size), i.type(8 * CACHE_LINE))
-        origin = e.integer_at(span.rows, centre)
-        column_scales = e.integer_at(span.rows, n) if term == "rescaled" else None
-        if term in ("scaled", "rescaled"):
-            stretches = [e.resize(e.splat(e.double_at(scales, index), lanes), sum_size) for index in indices]
-        pairs = product(range(tile), range(tile, 2 * tile))
-        sums = {pair: e.variable(e.constant(0, sum_size, lanes)) for pair in pairs}
-        with e.loop(start, stop, lanes) as column:
-            for row in rows[tile:]:
-                e.prefetch(row, column, size, ahead)
-            values = [e.resize(e.load(row, column, size, lanes), sum_size) for row in rows]
-            if term == "centred":
-                shift = e.resize(e.load(origin, column, size, lanes), sum_size)
-                values = [b.fsub(value, shift) for value in values]
-            elif term in ("scaled", "rescaled"):
-                values = [b.fmul(value, stretch) for value, stretch in zip(values, stretches, strict=True)]
-            if term == "rescaled":
-                widening = e.resize(e.load(column_scales, column, size, lanes), sum_size)
-                values = [b.fmul(value, widening) for value in values]
+    pitch = PIECE * sum_size + CACHE_LINE
+    stage = e.own_memory(4, e.offset(0, n, pitch))
+    with e.spans() as span, e.pieces(span, PIECE) as (start, stop):
+        prepared = partial(_prepared_row, e, element, sum_size, term, span, n, centre, scales)
+
+        def staged(index: Value) -> Value:
+            """Return the address at which the row's column 0 would be."""
+            return e.offset(e.offset(stage, index, pitch), start, -sum_size)
+
+        if is_staged:
+            with e.loop(0, n) as index:
+                read = prepared(index)
+                with e.loop(start, stop, lanes) as column:
+                    e.store(read(column), staged(index), column, sum_size)
+        with e.loop(0, n, tile) as i, e.loop(i, n, tile) as j:
+            indices = [e.offset(corner, step) for corner in (i, j) for step in range(tile)]
+            if is_staged:
+                reads = [partial(e.load, staged(index), size=sum_size, lanes=lanes) for index in indices]
+            else:
+                reads = [prepared(index) for index in indices]
+            rows = [e.integer_at(span.rows, index) for index in indices[tile:]]
+            # A row's next piece is fetched from memory once, on the diagonal. Other tiles find this piece in the cache.
+            ahead = b.select(b.icmp_signed("==", i, j), i.type(PIECE * element.size), i.type(8 * CACHE_LINE))
+            pairs = product(range(tile), range(tile, 2 * tile))
+            sums = {pair: e.variable(e.constant(0, sum_size, lanes)) for pair in pairs}
+            with e.loop(start, stop, lanes) as column:
+                for row in rows:
+                    e.prefetch(row, column, element.size, ahead)
+                values = [read(column) for read in reads]
+                for (p, q), cell in sums.items():
+                    if term in ("distance", "scaled", "rescaled"):
+                        gap = b.fsub(values[p], values[q])
+                        e.add_product(cell, gap, gap)
+                    else:
+                        e.add_product(cell, values[p], values[q])
             for (p, q), cell in sums.items():
-                if term in ("distance", "scaled", "rescaled"):
-                    gap = b.fsub(values[p], values[q])
-                    e.add_product(cell, gap, gap)
-                else:
-                    e.add_product(cell, values[p], values[q])
-        for (p, q), cell in sums.items():
-            line = e.offset(indices[p], span.index, n)
-            e.add_lanes_to(out, e.offset(indices[q], line, n), b.load(cell))
+                line = e.offset(indices[p], span.index, n)
+                e.add_lanes_to(out, e.offset(indices[q], line, n), b.load(cell))
 
 
-def row_sums(e: Emitter, size: int, point_size: int, term: str) -> None:
+def _prepared_row(
+    e: Emitter, element: Element, size: int, term: str, span: Span, n: Value, centre: Value, scales: Value, index: Value
+) -> Callable[[Value], Value]:
+    """Return a function that reads some columns of a row, as the term of `pair_sums` needs them."""
+    b, lanes = e.b, e.machine.vector_bytes // size
+    row, origin = e.integer_at(span.rows, index), e.integer_at(span.rows, centre)
+    if term in ("scaled", "rescaled"):
+        stretch = e.resize(e.splat(e.double_at(scales, index), lanes), size)
+    if term == "rescaled":
+        column_scales = e.integer_at(span.rows, n)
+
+    def read(column: Value) -> Value:
+        value = e.resize(e.read(row, column, element, lanes), size)
+        if term == "centred":
+            value = b.fsub(value, e.resize(e.read(origin, column, element, lanes), size))
+        if term in ("scaled", "rescaled"):
+            value = b.fmul(value, stretch)
+        if term == "rescaled":
+            value = b.fmul(value, e.resize(e.load(column_scales, column, element.wide, lanes), size))
+        return value
+
+    return read
+
+
+def row_sums(e: Emitter, element: Element, of_point: Element, term: str) -> None:
     """Sum a term over the columns for each row in float64: "norm", or "distance" or "product" with a point.
 
     "distance product" has both, and the products follow the distances. The point is one more row in the table.
@@ -153,10 +187,10 @@ def row_sums(e: Emitter, size: int, point_size: int, term: str) -> None:
         point = None if term == "norm" else e.integer_at(span.rows, n)
         sums = {each: [e.variable(e.constant(0, 8, lanes)) for _ in rows] for each in term.split()}
         with e.loop(start, stop, lanes) as column:
-            other = None if point is None else e.resize(e.load(point, column, point_size, lanes), 8)
+            other = None if point is None else e.resize(e.read(point, column, of_point, lanes), 8)
             for chain, row in enumerate(rows):
-                e.prefetch(row, column, size, 16 * CACHE_LINE)
-                value = e.resize(e.load(row, column, size, lanes), 8)
+                e.prefetch(row, column, element.size, 16 * CACHE_LINE)
+                value = e.resize(e.read(row, column, element, lanes), 8)
                 for each, cells in sums.items():
                     factor = e.b.fsub(value, other) if each == "distance" else value
                     e.add_product(cells[chain], factor, other if each == "product" else factor)

@@ -6,7 +6,7 @@ from functools import partial
 
 from llvmlite import ir
 
-from quorumsgd.aggregators.kernels.emitter import FLOATS, I64, Emitter, Span, Value
+from quorumsgd.aggregators.kernels.emitter import FLOATS, I64, Element, Emitter, Span, Value
 from quorumsgd.aggregators.kernels.programs import CACHE_LINE
 from quorumsgd.aggregators.kernels.wires import Tabled, Unrolled, Wires
 
@@ -22,23 +22,25 @@ class Fixed:
     ranks: tuple[int, ...]
 
 
-def rank_mean(e: Emitter, size: int, fixed: Fixed | None, block: int, out_size: int, is_windowed: bool) -> None:
+def rank_mean(e: Emitter, element: Element, fixed: Fixed | None, block: int, out_size: int, is_windowed: bool) -> None:
     """Average the ranks low..high-1 or, if `is_windowed`, the `keep` values nearest to that."""
+    size = element.wide
     wires, (out,), (low, high, keep) = _start(e, size, fixed, block, addresses=1, ranks=3)
     with e.spans() as span, e.watch(size, wires.lanes) as show, e.loop(span.start, span.stop, wires.lanes) as column:
-        read = partial(_read, wires, span, column)
+        read = partial(_read, wires, element, span, column)
         show([_fill(wires, read)])
         wires.sort()
         mean = _mean(wires, low, high)
         e.store(_nearest_mean(wires, read, mean, keep) if is_windowed else mean, out, column, out_size)
 
 
-def clamped_sum(e: Emitter, size: int, fixed: Fixed | None, block: int) -> None:
+def clamped_sum(e: Emitter, element: Element, fixed: Fixed | None, block: int) -> None:
     """Sum the weighted rows in float64, and clamp that to the range of the ranks low..high-1."""
+    size = element.wide
     wires, (out, weights), (low, high) = _start(e, size, fixed, block, addresses=2, ranks=2)
     b, lanes = e.b, wires.lanes
     with e.spans() as span, e.watch(size, lanes) as show, e.loop(span.start, span.stop, lanes) as column:
-        show([_fill(wires, partial(_read, wires, span, column))])
+        show([_fill(wires, partial(_read, wires, element, span, column))])
         total = e.variable(e.constant(0, 8, lanes))
         for row in wires.ranks(0, wires.n):
             e.add_product(total, e.splat(e.double_at(weights, row), lanes), e.resize(wires[row], 8))
@@ -60,10 +62,10 @@ def _start(
     return Unrolled(e, size, fixed.n, fixed.wanted), own[:addresses], list(fixed.ranks)
 
 
-def _read(wires: Wires, span: Span, column: Value, row: Value) -> Value:
+def _read(wires: Wires, element: Element, span: Span, column: Value, row: Value) -> Value:
     address = wires.e.integer_at(span.rows, row)
-    wires.e.prefetch(address, column, wires.size, 6 * CACHE_LINE)
-    return wires.e.load(address, column, wires.size, wires.lanes)
+    wires.e.prefetch(address, column, element.size, 6 * CACHE_LINE)
+    return wires.e.read(address, column, element, wires.lanes)
 
 
 def _fill(wires: Wires, read: Read) -> Value:

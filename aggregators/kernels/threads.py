@@ -33,8 +33,12 @@ def _openmp_parallel() -> Any:
     return parallel
 
 
+def thread_count(most: int) -> int:
+    return max(1, min(most, _THREADS.get() or torch.get_num_threads()))
+
+
 def run_kernel(kernel: Any, slots: int, most_threads: int) -> None:
-    threads = min(most_threads, _THREADS.get() or torch.get_num_threads())
+    threads = thread_count(most_threads)
     if threads <= 1:
         kernel(slots)
     elif parallel := _openmp_parallel():

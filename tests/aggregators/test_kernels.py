@@ -7,21 +7,23 @@ from llvmlite import binding
 
 from quorumsgd.aggregators.kernels import compiler, programs, sort_programs, threads
 from quorumsgd.aggregators.kernels.cpu import CpuKernels
-from quorumsgd.aggregators.kernels.emitter import Machine
+from quorumsgd.aggregators.kernels.emitter import Element, Machine
 from quorumsgd.aggregators.kernels.network import comparators
 from quorumsgd.aggregators.kernels.plain import Kernels
 from tests.aggregators.kernel_checks import check_against_numpy, check_sorts
 
 PROGRAMS = [
-    (sort_programs.rank_mean, 4, sort_programs.Fixed(15, range(7, 8), (7, 8, 0)), 1, 4, False),
-    (sort_programs.rank_mean, 8, None, 8, 8, True),
-    (programs.mix, 4, 4, 5),
-    (programs.dense_mix, 4, 4),
-    (programs.pair_sums, 4, 4, "scaled"),
-    (programs.pair_sums, 4, 4, "rescaled"),
-    (sort_programs.clamped_sum, 4, sort_programs.Fixed(15, range(5, 10), (5, 10)), 1),
-    (programs.variances, 4),
-    (programs.row_sums, 4, 8, "distance"),
+    (sort_programs.rank_mean, Element.FLOAT32, sort_programs.Fixed(15, range(7, 8), (7, 8, 0)), 1, 4, False),
+    (sort_programs.rank_mean, Element.FLOAT64, None, 8, 8, True),
+    (programs.mix, Element.FLOAT32, 4, 5),
+    (programs.dense_mix, Element.FLOAT32, 4),
+    (programs.pair_sums, Element.FLOAT32, 4, "scaled", False),
+    (programs.pair_sums, Element.FLOAT32, 4, "rescaled", False),
+    (programs.pair_sums, Element.FLOAT16, 4, "rescaled", True),
+    (sort_programs.clamped_sum, Element.FLOAT32, sort_programs.Fixed(15, range(5, 10), (5, 10)), 1),
+    (programs.variances, Element.FLOAT32),
+    (programs.row_sums, Element.FLOAT32, Element.FLOAT64, "distance"),
+    (programs.row_sums, Element.BFLOAT16, Element.BFLOAT16, "distance"),
 ]
 
 
