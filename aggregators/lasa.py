@@ -5,10 +5,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from pydantic import Field
-from torch import Tensor
 
 from quorumsgd.aggregators.base import Aggregate, Context, Rule, clipping_factors, lower_median
-from quorumsgd.aggregators.kernels.plain import Floats
+from quorumsgd.aggregators.kernels.plain import Floats, Kernels
 from quorumsgd.aggregators.rows import Rows
 from quorumsgd.registry import RULES
 from quorumsgd.registry.options import NonNegative
@@ -30,7 +29,7 @@ class Lasa(Rule):
     Unlike the authors' code, it never drops a row's largest values when they tie at the cut, and a row that is zero in
     a layer counts as half positive there, where their 0 / 0 lets every row in.
 
-    Cost: the norms, a selection in each row, and a few passes over a copy.
+    Cost: the norms, a selection in each row, the layers' lengths and signs, and a weighted sum.
     Source: Xu et al. 2025, [Achieving Byzantine-Resilient Federated Learning via Layer-Adaptive Sparsified Model
     Aggregation](https://arxiv.org/abs/2409.01435).
     """
@@ -44,31 +43,26 @@ class Lasa(Rule):
     def __call__(self, rows: Rows, f: int, context: Context) -> Aggregate:
         norms = rows.norms()
         factors = clipping_factors(norms, lower_median(norms))  # they change no sign and no order within a row
-        matrix = rows.columns(slice(None))
-        layers = {name: matrix[:, at] for name, at in (context.layers or {"": slice(None)}).items()}
-        self._make_sparse([layer for name, layer in layers.items() if _is_made_sparse(name, context)])
+        kernels, layers = rows.kernels(), _layers(context, rows.d)
+        sparse = {name: at for name, at in layers.items() if _is_made_sparse(name, context)}
+        cuts = self._floors(kernels, list(sparse.values()))
         parts, overall = [], np.zeros(len(rows))
-        for columns in filter(Tensor.numel, layers.values()):
-            layer = Rows.of(columns, checked=True)
-            is_kept = self._is_ordinary(factors * layer.norms(), _purities(columns))
+        for name, at in layers.items():
+            layer, floors = kernels.within(at), cuts if name in sparse else np.zeros(len(rows))
+            squares, balance, nonzero = layer.census(floors)
+            purities = (1 + balance / np.maximum(nonzero, 1)) / 2  # the share of the nonzero values that are positive
+            is_kept = self._is_ordinary(factors * np.sqrt(squares), purities)
             weights = factors * is_kept / is_kept.sum()
-            parts.append(layer.weighted_sum(weights))
+            parts.append(layer.sparse_sum(weights, floors))
             overall += weights * layer.d / rows.d
-        return Aggregate(torch.cat(parts), overall)
+        return Aggregate(torch.cat(parts) if len(parts) > 1 else parts[0], overall)
 
-    def _make_sparse(self, layers: list[Tensor]) -> None:
-        """Zero each row's smallest values in place, by one cut for all these layers."""
-        widths = [layer.shape[1] for layer in layers]
-        count = sum(widths)
+    def _floors(self, kernels: Kernels, layers: list[slice]) -> Floats:
+        """Return the least size that each row keeps, by one cut for all these layers."""
+        count = sum(at.stop - at.start for at in layers)
         if not self.sparsity or not count:
-            return
-        sizes = layers[0].new_empty(len(layers[0]), count)  # used twice, since new memory costs more than a pass
-        pairs = list(zip(layers, sizes.split(widths, dim=1), strict=True))
-        for layer, part in pairs:
-            torch.abs(layer, out=part)
-        smallest = _smallest_beyond(sizes, place=count - max(1, int(count * (1 - self.sparsity))))
-        for layer, part in pairs:
-            layer.mul_(torch.abs(layer, out=part).ge_(smallest))
+            return np.zeros(kernels.n)
+        return kernels.floors(layers, max(1, int(count * (1 - self.sparsity))))
 
     def _is_ordinary(self, lengths: Floats, purities: Floats) -> NDArray[np.bool_]:
         is_ordinary = _is_near(lengths, self.length_radius) & _is_near(purities, self.sign_radius)
@@ -79,20 +73,10 @@ def _is_made_sparse(name: str, context: Context) -> bool:
     return context.shapes is None or len(context.shapes[name]) in (2, 4)
 
 
-def _smallest_beyond(sizes: Tensor, place: int) -> Tensor:
-    """Return the next number above each row's sorted value at `place`, or its largest. It may reorder `sizes`."""
-    if sizes.is_cpu:  # numpy selects many times faster
-        sizes.numpy().partition(place)
-    else:
-        sizes = sizes.sort(dim=1).values
-    return sizes[:, place, None].nextafter(sizes[:, place:].amax(dim=1, keepdim=True))
-
-
-def _purities(columns: Tensor) -> Floats:
-    """The share of each row's nonzero values that are positive, or a half if it has none."""
-    signs = columns.sign()
-    balance, nonzero = torch.stack([signs.sum(dim=1), signs.abs_().sum(dim=1)]).cpu().double().numpy()
-    return np.asarray((1 + balance / np.maximum(nonzero, 1)) / 2)
+def _layers(context: Context, d: int) -> dict[str, slice]:
+    """Return those that have columns, with both ends spelled out."""
+    ends = {name: at.indices(d)[:2] for name, at in (context.layers or {"": slice(None)}).items()}
+    return {name: slice(start, stop) for name, (start, stop) in ends.items() if start < stop}
 
 
 def _is_near(values: Floats, radius: float) -> NDArray[np.bool_]:

@@ -224,6 +224,13 @@ class Rows:
             kernels.mix(self._mix, block)
         return block.to(dtype or self.dtype)
 
+    def kernels(self) -> Kernels:
+        """Return the passes over these rows, or over a copy if they cannot be read in place. They check nothing."""
+        kind = kernels_for(self.device)
+        if self._mix is None and self._is_readable():
+            return kind(self._input.matrix, self._take)
+        return kind(self.columns(slice(None)).contiguous(), np.arange(len(self)))
+
     def changes(self, columns: Tensor, record: Tensor | None, places: Indices) -> tuple[Floats, Tensor]:
         """Compare some columns with the rows `places` of a record of them, which is zero where it has none yet.
 
@@ -276,10 +283,14 @@ class Rows:
         averages = self._mix is not None and np.count_nonzero(self._mix) > len(self._mix)
         return torch.float64 if averages else self.dtype
 
+    def _is_readable(self) -> bool:
+        matrix = self._input.matrix
+        return kernels_for(self.device).can_read(matrix.dtype) and matrix.stride(1) == 1
+
     def _blocks(self, mix_dtype: torch.dtype) -> Iterator[tuple[slice, Kernels]]:
         """Yield all columns at once if the kernels can read them in place, else block by block in reused memory."""
         matrix, kind = self._input.matrix, kernels_for(self.device)
-        native = kind.can_read(matrix.dtype) and matrix.stride(1) == 1
+        native = self._is_readable()
         if native and self._mix is None:
             yield slice(0, self.d), kind(matrix, self._take)
             return

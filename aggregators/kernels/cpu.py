@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from quorumsgd.aggregators.kernels import compiler, programs, sort_programs
+from quorumsgd.aggregators.kernels import compiler, programs, selection, sort_programs
 from quorumsgd.aggregators.kernels.emitter import FRAME_SLOTS, STRIDE, Element
 from quorumsgd.aggregators.kernels.network import comparators, layers
 from quorumsgd.aggregators.kernels.plain import SMALLEST_FLOAT32_SUM, Flag, Floats, Indices, Kernels, mirrored, round_up
@@ -41,6 +41,10 @@ def _aligned(size: int) -> NDArray[np.uint8]:
     memory = np.empty(size + programs.CACHE_LINE, np.uint8)  # numpy asks for huge pages; torch does not
     start = -memory.ctypes.data % programs.CACHE_LINE
     return memory[start : start + size]
+
+
+def _destination(out: Tensor) -> list[int]:
+    return [out.data_ptr(), out.stride(0) * out.element_size(), len(out)]
 
 
 @lru_cache(64)
@@ -86,16 +90,19 @@ class CpuKernels(Kernels):
         return padded_matrix(n, self.d, dtype)
 
     def mix(self, weights: Floats, out: Tensor) -> bool:
-        destination, size = [out.data_ptr(), out.stride(0) * out.element_size(), len(weights)], out.element_size()
-        counts = (weights != 0).sum(axis=1)
-        most = max(1, int(counts.max()))
+        size, most = out.element_size(), (weights != 0).sum(axis=1).max()
         # One output is bound by memory. Many dense ones are bound by arithmetic, and summed in their own dtype.
         sizes = np.abs(weights[weights != 0])
         fit_float32 = ((sizes > SMALLEST_FLOAT32_SUM) & (sizes < 1 / SMALLEST_FLOAT32_SUM)).all()
         if len(weights) > 1 and 4 * most > self.n and fit_float32:
             factors = np.ascontiguousarray(weights, f"f{size}")
             kernel = self._compiled(programs.dense_mix, size)
-            return self._launch(kernel, self.take, [*destination, self.n, factors.ctypes.data])
+            return self._launch(kernel, self.take, [*_destination(out), self.n, factors.ctypes.data])
+        return self._mix_in_float64(weights, out)
+
+    def _mix_in_float64(self, weights: Floats, out: Tensor, floors: Floats | None = None) -> bool:
+        counts = (weights != 0).sum(axis=1)
+        most = max(1, int(counts.max()))
         groups = -(-most // LARGEST_GROUP)
         group = -(-most // groups)
         # Each output gets the same number of terms: the spare ones repeat its first row with weight 0.
@@ -103,8 +110,10 @@ class CpuKernels(Kernels):
         real = term < counts[:, None]
         sources = np.ascontiguousarray((weights == 0).argsort(axis=1, kind="stable")[each, term * real])
         factors = np.ascontiguousarray(weights[each, sources] * real, np.float64)
-        arguments = [*destination, len(term), sources.ctypes.data, factors.ctypes.data]
-        return self._launch(self._compiled(programs.mix, size, group), self.take, arguments)
+        cuts = np.empty(0) if floors is None else floors[sources].astype(f"f{self._size}")
+        arguments = [*_destination(out), len(term), sources.ctypes.data, factors.ctypes.data, cuts.ctypes.data]
+        kernel = self._compiled(programs.mix, out.element_size(), group, floors is not None)
+        return self._launch(kernel, self.take, arguments)
 
     def distances(self, exact: bool, scales: Floats | None = None, column_scales: Tensor | None = None) -> Floats:
         sum_size = 8 if exact else self._size
@@ -124,6 +133,27 @@ class CpuKernels(Kernels):
 
     def distances_and_dots(self, point: Tensor) -> Floats:
         return self._row_sums("distance product", point)
+
+    def floors(self, layers: list[slice], k: int) -> Floats:
+        if sum(at.stop - at.start for at in layers) < selection.FEWEST_COLUMNS:
+            return super().floors(layers, k)
+        bracket = selection.Bracket.around(k, self.matrix, self.take, layers, self.dtype)
+        for at in layers:
+            self.within(at)._launch(self._compiled(selection.fill_bracket), self.take, bracket.arguments())
+        floors = np.array([bracket.above_kth_largest(row, k) for row in range(self.n)])
+        if (is_missed := np.isnan(floors)).any():
+            floors[is_missed] = Kernels(self.matrix, self.take[is_missed]).floors(layers, k)
+        return floors
+
+    def census(self, floors: Floats) -> Floats:
+        sums, cuts = np.zeros((self._spans + 1, 3, self.n)), floors.astype(f"f{self._size}")
+        self._launch(self._compiled(programs.census), self.take, [sums.ctypes.data, self.n, cuts.ctypes.data])
+        return np.asarray(sums.sum(axis=0))
+
+    def sparse_sum(self, weights: Floats, floors: Floats) -> Tensor:
+        out = self.new_matrix(1, self.dtype)
+        self._mix_in_float64(weights[None], out, floors)
+        return out[0]
 
     def _sort(self, program: compiler.Program, sort: Fixed, addresses: list[int], *parameters: Any) -> bool:
         is_unrolled = self.n <= FEW_ROWS and self.d >= WORTH_UNROLLING

@@ -149,6 +149,9 @@ class Emitter:
         bits = ir.IntType(mask.type.count)
         return self.b.icmp_unsigned("!=", self.b.bitcast(mask, bits), bits(0))
 
+    def count_lanes(self, mask: Value) -> Value:
+        return self.b.ctpop(self.b.zext(self.b.bitcast(mask, ir.IntType(mask.type.count)), I64))
+
     def least(self, a: Value, b: Value) -> Value:
         return self.b.select(self.b.icmp_signed("<", a, b), a, b)
 
@@ -200,8 +203,23 @@ class Emitter:
         wanted = ir.VectorType(FLOATS[size], vector.type.count)
         return vector if vector.type == wanted else (self.b.fpext if size == 8 else self.b.fptrunc)(vector, wanted)
 
-    def magnitude(self, doubles: Value) -> Value:
-        return self.intrinsic(f"llvm.fabs.v{doubles.type.count}f64", doubles.type, doubles)
+    def broadcast(self, address: Value, index: Value, size: int, lanes: int) -> Value:
+        return self.splat(self.b.load(self.pointer(address, index, size, FLOATS[size])), lanes)
+
+    def magnitude(self, vector: Value) -> Value:
+        return self.intrinsic(f"llvm.fabs.{_name(vector)}", vector.type, vector)
+
+    def zero_below(self, floor: Value, vector: Value) -> Value:
+        return self.b.select(self.b.fcmp_ordered("<", self.magnitude(vector), floor), vector.type(None), vector)
+
+    def packed(self, vector: Value, mask: Value) -> Value:
+        """Return a vector that starts with the chosen lanes."""
+        name = f"llvm.experimental.vector.compress.{_name(vector)}"
+        return self.intrinsic(name, vector.type, vector, mask, vector.type(ir.Undefined))
+
+    def copy(self, target: Value, source: Value, size: Value) -> None:
+        pointers = [self.pointer(address, 0, 1, ir.IntType(8)) for address in (target, source)]
+        self.intrinsic("llvm.memcpy.inline.p0.p0.i64", ir.VoidType(), *pointers, size, ir.IntType(1)(0))
 
     def add_product(self, cell: Value, a: Value, b: Value) -> None:
         # Only fusing is allowed: the other fast-math flags assume that NaN and Inf do not exist.
@@ -240,6 +258,10 @@ class Emitter:
     def intrinsic(self, name: str, returns: Value, *arguments: Value) -> Value:
         signature = ir.FunctionType(returns, [argument.type for argument in arguments])
         return self.b.call(self.module.globals.get(name) or ir.Function(self.module, signature, name), arguments)
+
+
+def _name(vector: Value) -> str:
+    return f"v{vector.type.count}{vector.type.element.intrinsic_name}"
 
 
 def _integer(value: Value) -> Value:

@@ -1,7 +1,7 @@
 """The kernels' interface, implemented in plain torch for any device and any n."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -126,6 +126,38 @@ class Kernels:
 
     def distances_and_dots(self, point: Tensor) -> Floats:
         return np.stack([self.distances_to(point), self.dots(point)])
+
+    def within(self, columns: slice) -> Self:
+        return type(self)(self.matrix[:, columns], self.take)
+
+    def floors(self, layers: list[slice], k: int) -> Floats:
+        """Return the next number above each finite row's k-th largest size in these columns, or else its largest."""
+        index = self._put(self.take)
+        sizes = torch.cat([self.matrix[:, at].index_select(0, index) for at in layers], dim=1).to(self.dtype).abs_()
+        if sizes.is_cpu:  # numpy selects many times faster
+            sizes.numpy().partition(-k)
+        else:
+            sizes = sizes.sort(dim=1).values
+        return sizes[:, -k].nextafter(sizes[:, -k:].amax(dim=1)).double().cpu().numpy()
+
+    def census(self, floors: Floats) -> Floats:
+        """Of each finite row's values whose size is at least its floor, sum the squares, the signs and their sizes."""
+        total = self._zeros(3, self.n)
+        for _, block in self._sparse_blocks(floors):
+            total += torch.stack([each.sum(dim=1) for each in (block.square(), block.sign(), block.sign().abs_())])
+        return total.cpu().numpy()
+
+    def sparse_sum(self, weights: Floats, floors: Floats) -> Tensor:
+        """Sum the weighted finite rows in float64, without the values whose size is below their row's floor."""
+        out, factors = self.matrix.new_empty(self.d), self._put(weights)
+        for columns, block in self._sparse_blocks(floors):
+            out[columns] = factors @ block
+        return out
+
+    def _sparse_blocks(self, floors: Floats) -> Iterator[tuple[slice, Tensor]]:
+        least = self._put(floors[:, None])
+        for columns, block in self._blocks():
+            yield columns, block.double().mul_(block.abs() >= least)
 
     def _blocks(self) -> Iterator[tuple[slice, Tensor]]:
         index = self._put(self.take)

@@ -16,10 +16,7 @@ def variances(e: Emitter, element: Element) -> None:
     out, n, scales, share = e.arguments(4)  # `share` points to 1 / n
     b, size, lanes = e.b, element.wide, e.machine.vector_bytes // element.wide
     zero = e.constant(0, size, lanes)
-
-    def factor(address: Value, index: Value) -> Value:
-        return e.splat(b.extract_element(e.load(address, index, size, 1), n.type(0)), lanes)
-
+    factor = partial(e.broadcast, size=size, lanes=lanes)
     with e.spans() as span, e.watch(size, lanes) as show, e.loop(span.start, span.stop, lanes) as column:
         origin = b.fmul(e.read(e.integer_at(span.rows, 0), column, element, lanes), factor(scales, 0))
         total, squares = e.variable(zero), e.variable(zero)
@@ -35,9 +32,12 @@ def variances(e: Emitter, element: Element) -> None:
         e.store(e.pick(">", variance, zero), out, column, size)
 
 
-def mix(e: Emitter, element: Element, out_size: int, group: int) -> None:
-    """Make each output row a float64 sum of `terms` weighted rows, which are read `group` at a time."""
-    out, out_pitch, outputs, terms, sources, weights = e.arguments(6)
+def mix(e: Emitter, element: Element, out_size: int, group: int, is_sparse: bool) -> None:
+    """Make each output row a float64 sum of `terms` weighted rows, which are read `group` at a time.
+
+    If `is_sparse`, a value counts as zero where its size is below the floor of its term.
+    """
+    out, out_pitch, outputs, terms, sources, weights, floors = e.arguments(7)
     b, lanes = e.b, e.machine.vector_bytes // 4
     partial_sums = e.scratch(PIECE * 8)
     with (
@@ -50,6 +50,7 @@ def mix(e: Emitter, element: Element, out_size: int, group: int) -> None:
         cells = [e.offset(e.offset(first, member), output, terms) for member in range(group)]
         rows = [e.integer_at(span.rows, e.integer_at(sources, cell)) for cell in cells]
         factors = [e.resize(e.splat(e.double_at(weights, cell), lanes), 8) for cell in cells]
+        cuts = [e.broadcast(floors, cell, element.wide, lanes) if is_sparse else None for cell in cells]
         is_later, is_last = (
             b.icmp_signed("!=", first, first.type(0)),
             b.icmp_signed("==", e.offset(first, group), terms),
@@ -58,9 +59,10 @@ def mix(e: Emitter, element: Element, out_size: int, group: int) -> None:
             total = e.variable(e.constant(0, 8, lanes))
             with b.if_then(is_later):
                 b.store(e.load(partial_sums, b.sub(column, start), 8, lanes), total)
-            for row, factor in zip(rows, factors, strict=True):
+            for row, factor, cut in zip(rows, factors, cuts, strict=True):
                 e.prefetch(row, column, element.size, 12 * CACHE_LINE)
-                e.add_product(total, factor, e.resize(e.read(row, column, element, lanes), 8))
+                value = e.read(row, column, element, lanes)
+                e.add_product(total, factor, e.resize(e.zero_below(cut, value) if is_sparse else value, 8))
             with b.if_else(is_last) as (finished, unfinished):
                 with finished:
                     show([b.load(total)])
@@ -198,3 +200,29 @@ def row_sums(e: Emitter, element: Element, of_point: Element, term: str) -> None
             line = e.offset(place, span.index, len(sums))
             for index, cell in zip(indices, cells, strict=True):
                 e.add_lanes_to(out, e.offset(index, line, n), e.b.load(cell))
+
+
+def census(e: Emitter, element: Element) -> None:
+    """Among each row's values whose size is at least its floor: sum the squares, the signs, and the signs' sizes."""
+    out, n, floors = e.arguments(3)
+    b, size, lanes = e.b, element.wide, e.machine.vector_bytes // element.wide
+    with e.spans() as span, e.loop(0, n) as index, e.pieces(span, 16 * PIECE) as (start, stop):
+        row, floor = e.integer_at(span.rows, index), e.broadcast(floors, index, size, lanes)
+        squares, balance, nonzero = (e.variable(e.constant(0, each, lanes)) for each in (8, size, size))
+        with e.loop(start, stop, lanes) as column:
+            e.prefetch(row, column, element.size, 32 * CACHE_LINE)
+            value = e.zero_below(floor, e.read(row, column, element, lanes))
+            sign = _sign(e, value, size)
+            e.add_product(squares, e.resize(value, 8), e.resize(value, 8))
+            b.store(b.fadd(b.load(balance), sign), balance)
+            e.add_product(nonzero, sign, sign)
+        for place, cell in enumerate((squares, balance, nonzero)):
+            e.add_lanes_to(out, e.offset(index, e.offset(place, span.index, 3), n), b.load(cell))
+
+
+def _sign(e: Emitter, vector: Value, size: int) -> Value:
+    b = e.b
+    zero, one, minus_one = (e.constant(number, size, vector.type.count) for number in (0, 1, -1))
+    return b.select(
+        b.fcmp_ordered(">", vector, zero), one, b.select(b.fcmp_ordered("<", vector, zero), minus_one, zero)
+    )

@@ -70,3 +70,19 @@ def check_sorts(values, kind=CpuKernels):
         np.testing.assert_allclose(result, expected, rtol=np.finfo(result.numpy().dtype).eps, atol=1e-13)
         results.append(result.numpy().tobytes())
     return results
+
+
+def check_floors(kind, dtype=torch.float32):
+    matrix = torch.randn(9, 30_011, dtype=dtype, generator=torch.Generator().manual_seed(0))
+    matrix[1], matrix[2], matrix[3] = matrix[1].relu(), matrix[2].sign(), (3 * matrix[3]).round()
+    matrix[4], matrix[5], matrix[6] = 0, torch.nan, matrix[6].sort().values
+    take, layers = np.array([8, 0, 1, 2, 3, 4, 6, 7]), [slice(3, 9000), slice(9100, 9101), slice(10_000, 30_011)]
+    kernels, x, weights = kind(matrix, take), matrix.numpy()[take], np.linspace(0, 1, 8)
+    sizes = np.sort(np.abs(np.hstack([x[:, at] for at in layers])))
+    for k in (1, 2, 300, 9000, 20_000, sizes.shape[1]):
+        floors = kernels.floors(layers, k)
+        assert (floors == np.nextafter(sizes[:, -k], sizes[:, -1])).all()
+        kept = np.where(np.abs(x) >= floors[:, None], x, 0).astype(np.float64)
+        counts = [(kept**2).sum(axis=1), np.sign(kept).sum(axis=1), (kept != 0).sum(axis=1)]
+        np.testing.assert_allclose(kernels.census(floors), counts, rtol=1e-12)
+        np.testing.assert_allclose(kernels.sparse_sum(weights, floors), weights @ kept, rtol=1e-7, atol=1e-14)

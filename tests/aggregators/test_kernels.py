@@ -5,17 +5,20 @@ import pytest
 import torch
 from llvmlite import binding
 
-from quorumsgd.aggregators.kernels import compiler, programs, sort_programs, threads
+from quorumsgd.aggregators.kernels import compiler, programs, selection, sort_programs, threads
 from quorumsgd.aggregators.kernels.cpu import CpuKernels
 from quorumsgd.aggregators.kernels.emitter import Element, Machine
 from quorumsgd.aggregators.kernels.network import comparators
 from quorumsgd.aggregators.kernels.plain import Kernels
-from tests.aggregators.kernel_checks import check_against_numpy, check_sorts
+from tests.aggregators.kernel_checks import check_against_numpy, check_floors, check_sorts
 
 PROGRAMS = [
     (sort_programs.rank_mean, Element.FLOAT32, sort_programs.Fixed(15, range(7, 8), (7, 8, 0)), 1, 4, False),
     (sort_programs.rank_mean, Element.FLOAT64, None, 8, 8, True),
-    (programs.mix, Element.FLOAT32, 4, 5),
+    (programs.mix, Element.FLOAT32, 4, 5, False),
+    (programs.mix, Element.FLOAT32, 4, 5, True),
+    (programs.census, Element.FLOAT32),
+    (selection.fill_bracket, Element.FLOAT32),
     (programs.dense_mix, Element.FLOAT32, 4),
     (programs.pair_sums, Element.FLOAT32, 4, "scaled", False),
     (programs.pair_sums, Element.FLOAT32, 4, "rescaled", False),
@@ -32,6 +35,25 @@ def test_kernels_agree_with_numpy(kind):
     check_against_numpy(kind)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("kind", [CpuKernels, Kernels])
+def test_the_floors_are_those_of_a_full_sort(kind, dtype):
+    check_floors(kind, dtype)
+
+
+def test_the_floors_are_right_when_the_sample_misleads(monkeypatch):
+    monkeypatch.setattr(selection, "DEVIATIONS", 0.1)  # so that the bounds often miss, and the room between overflows
+    check_floors(CpuKernels)
+
+
+def test_ordinary_rows_need_no_full_selection_on_any_number_of_threads(monkeypatch):
+    rows = torch.randn(9, 100_003, generator=torch.Generator().manual_seed(0))
+    expected = Kernels(rows, np.arange(9)).floors([slice(0, 100_003)], 70_000)
+    monkeypatch.delattr(Kernels, "floors")
+    with threads.kernel_threads(3):
+        assert (CpuKernels(rows, np.arange(9)).floors([slice(0, 100_003)], 70_000) == expected).all()
+
+
 @pytest.mark.parametrize(("cpu", "features"), [("x86-64", ""), ("haswell", "+avx,+avx2,+fma")])
 def test_code_for_older_x86_cpus_agrees_too(monkeypatch, cpu, features):
     host = compiler.host()
@@ -39,6 +61,7 @@ def test_code_for_older_x86_cpus_agrees_too(monkeypatch, cpu, features):
         pytest.skip(f"this CPU cannot run code for {cpu}")
     monkeypatch.setattr(compiler, "host", lambda: Machine(host.triple, cpu, features))
     check_against_numpy(CpuKernels)
+    check_floors(CpuKernels)
     check_sorts(np.random.default_rng(0).standard_normal((130, 70)).astype(np.float32))
     monkeypatch.setattr("quorumsgd.aggregators.kernels.cpu.WORTH_UNROLLING", 0)
     check_against_numpy(CpuKernels)
