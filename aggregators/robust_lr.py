@@ -26,7 +26,7 @@ class RobustLearningRate(Rule):
     cannot reach alone. A higher threshold stops more backdoors and costs accuracy. Their mean weighs each worker by
     its number of samples, and this one weighs all alike.
 
-    Cost: a weighted sum, and a few passes in plain torch.
+    Cost: a weighted sum, and one pass for the signs.
     Source: Ozdayi et al. 2021, [Defending against Backdoors in Federated Learning with Robust Learning
     Rate](https://arxiv.org/abs/2007.03767).
     """

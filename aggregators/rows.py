@@ -150,8 +150,7 @@ class Rows:
         return rows._per_column(lambda kernels: kernels.variances(np.ones(len(self)) if scales is None else scales))
 
     def sign_sums(self) -> Tensor:
-        blocks = column_blocks(len(self), self.d, self.device)
-        return torch.cat([self.columns(block).sign_().sum(dim=0) for block in blocks])
+        return self._per_column(lambda kernels: kernels.sign_sums())
 
     def mean_over_columns(self, vector: Tensor) -> Tensor:
         if self._input.slices is None:

@@ -7,7 +7,7 @@ from quorumsgd.registry import RULES
 class SignMajority(Rule):
     """For each coordinate, the sign of the sum of the rows' signs. It needs a small learning rate.
 
-    Cost: a few passes in plain torch.
+    Cost: one pass.
     Source: Bernstein et al. 2019, [signSGD with Majority Vote is Communication Efficient and Fault
     Tolerant](https://arxiv.org/abs/1810.05291).
     """

@@ -86,6 +86,10 @@ class CpuKernels(Kernels):
         arguments = [out.data_ptr(), self.n, factors.ctypes.data, factors[-1:].ctypes.data]
         return out[0], self._launch(self._compiled(programs.variances), self.take, arguments)
 
+    def sign_sums(self) -> tuple[Tensor, Flag]:
+        out = self.new_matrix(1, self.dtype)
+        return out[0], self._launch(self._compiled(programs.sign_sums), self.take, [out.data_ptr(), self.n])
+
     def new_matrix(self, n: int, dtype: torch.dtype) -> Tensor:
         return padded_matrix(n, self.d, dtype)
 

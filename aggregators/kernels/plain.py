@@ -76,6 +76,13 @@ class Kernels:
             out[columns] = (block.double() * stretch).var(dim=0, correction=0)
         return out, _flag(out.isfinite().all())
 
+    def sign_sums(self) -> tuple[Tensor, Flag]:
+        out, finite = self.matrix.new_empty(self.d), self._true()
+        for columns, block in self._blocks():
+            finite &= block.isfinite().all()
+            out[columns] = block.sign_().sum(dim=0)
+        return out, _flag(finite)
+
     def new_matrix(self, n: int, dtype: torch.dtype) -> Tensor:
         """Return an uninitialised matrix that `mix` can write to, as can the kernels of any narrower matrix."""
         return self.matrix.new_empty((n, self.d), dtype=dtype)

@@ -220,6 +220,22 @@ def census(e: Emitter, element: Element) -> None:
             e.add_lanes_to(out, e.offset(index, e.offset(place, span.index, 3), n), b.load(cell))
 
 
+def sign_sums(e: Emitter, element: Element) -> None:
+    out, n = e.arguments(2)
+    b, size, lanes = e.b, element.wide, e.machine.vector_bytes // element.wide
+    with e.spans() as span, e.watch(size, lanes) as show, e.loop(span.start, span.stop, lanes) as column:
+        zero = e.constant(0, size, lanes)
+        total, faults = e.variable(zero), e.variable(zero)
+        with e.loop(0, n) as index:
+            row = e.integer_at(span.rows, index)
+            e.prefetch(row, column, element.size, 6 * CACHE_LINE)
+            value = e.read(row, column, element, lanes)
+            b.store(b.fadd(b.load(total), _sign(e, value, size)), total)
+            e.add_product(faults, value, zero)
+        show([b.load(faults)])
+        e.store(b.load(total), out, column, size)
+
+
 def _sign(e: Emitter, vector: Value, size: int) -> Value:
     b = e.b
     zero, one, minus_one = (e.constant(number, size, vector.type.count) for number in (0, 1, -1))

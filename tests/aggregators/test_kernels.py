@@ -17,6 +17,7 @@ PROGRAMS = [
     (sort_programs.rank_mean, Element.FLOAT64, None, 8, 8, True),
     (programs.mix, Element.FLOAT32, 4, 5, False),
     (programs.mix, Element.FLOAT32, 4, 5, True),
+    (programs.sign_sums, Element.FLOAT32),
     (programs.census, Element.FLOAT32),
     (selection.fill_bracket, Element.FLOAT32),
     (programs.dense_mix, Element.FLOAT32, 4),
