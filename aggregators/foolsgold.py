@@ -1,13 +1,13 @@
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from quorumsgd.aggregators.base import Aggregate, Bound, Context, Rule
 from quorumsgd.aggregators.kernels.plain import Floats
 from quorumsgd.aggregators.rows import SHORTEST, Rows
 from quorumsgd.errors import InputError
-from quorumsgd.hardware.devices import move
 from quorumsgd.registry import RULES
 from quorumsgd.registry.options import Positive
 
@@ -30,7 +30,7 @@ class FoolsGold(Rule):
     It ignores f and has no bound: it is made against several attackers with one goal on non-IID data, and a lone
     attacker gets the most weight. It keeps those coordinates for each worker.
 
-    Cost: a copy of those coordinates, their inner products and a weighted sum.
+    Cost: one pass to add up those coordinates, their inner products and a weighted sum.
     Source: Fung et al. 2020, [The Limitations of Federated Learning in Sybil
     Settings](https://www.usenix.org/conference/raid2020/presentation/fung).
     """
@@ -44,16 +44,17 @@ class FoolsGold(Rule):
 
     def __call__(self, rows: Rows, f: int, context: Context) -> Aggregate:
         assert context.ranks is not None
-        compared = _output_weights(context)
-        names, sums = [f"history.{rank}" for rank in context.ranks], rows.columns(compared)
-        for name, total in zip(names, sums, strict=True):
-            if name in context.state:
-                total += move(_history_at(context.state[name], compared, rows.d), rows.device)
-        likeness = _pardoned(_cosines(Rows.of(sums.clamp_(-LARGEST_SUM, LARGEST_SUM), checked=True))).max(axis=1)
+        compared, names = _output_weights(context, rows.d), [f"history.{rank}" for rank in context.ranks]
+        part, state = rows.within(compared), context.state
+        histories = {name: _history_at(state[name], compared, rows.d) for name in names if name in state}
+        if len(histories) < len(names):
+            histories = dict.fromkeys(names, torch.zeros(part.d, dtype=rows.dtype, device=rows.device)) | histories
+        sums = part.added_to(list(histories.values()), LARGEST_SUM)
+        likeness = _pardoned(_cosines(Rows.of(sums, checked=True))).max(axis=1)
         weights = self._weights(np.clip(1 - likeness, 0, 1))
-        is_everyone = context.state.keys() <= set(names)  # or else one absent worker would keep a whole matrix alive
+        is_everyone = state.keys() <= set(names)  # or else one absent worker would keep a whole matrix alive
         own = {name: total if is_everyone else total.clone() for name, total in zip(names, sums, strict=True)}
-        return Aggregate(rows.weighted_sum(weights), weights, likeness, {**context.state, **own})
+        return Aggregate(rows.weighted_sum(weights), weights, likeness, {**state, **own})
 
     def _weights(self, trust: Floats) -> Floats:
         relative = trust / trust.max() if trust.any() else np.ones_like(trust)
@@ -63,11 +64,11 @@ class FoolsGold(Rule):
         return np.asarray(confidence / confidence.sum())
 
 
-def _output_weights(context: Context) -> slice:
+def _output_weights(context: Context, d: int) -> slice:
     if context.layers is None or context.shapes is None:
-        return slice(None)
+        return slice(0, d)
     matrices = [context.layers[name] for name, shape in context.shapes.items() if len(shape) > 1 and all(shape)]
-    return matrices[-1] if matrices else slice(None)
+    return matrices[-1] if matrices else slice(0, d)
 
 
 def _history_at(history: Tensor, compared: slice, d: int) -> Tensor:

@@ -1,6 +1,6 @@
 """The rows that a rule sees: a matrix, or a linear mix of one that is never stored whole."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
@@ -230,6 +230,13 @@ class Rows:
             return kind(self._input.matrix, self._take)
         return kind(self.columns(slice(None)).contiguous(), np.arange(len(self)))
 
+    def added_to(self, vectors: Sequence[Tensor], limit: float) -> Tensor:
+        """Return a new matrix: each row plus its own vector, clamped to a size of `limit`."""
+        sums, finite = self.kernels().added_to([move(each, self.device).to(self.dtype) for each in vectors], limit)
+        self._heed(finite)
+        self._saw_finite()
+        return sums
+
     def changes(self, columns: Tensor, record: Tensor | None, places: Indices) -> tuple[Floats, Tensor]:
         """Compare some columns with the rows `places` of a record of them, which is zero where it has none yet.
 
@@ -314,8 +321,7 @@ class Rows:
         whole = None
         for at, kernels in self._blocks(self.dtype):
             part, finite = run(kernels)
-            if not self._input.checked and not finite:  # in this order, since a GPU's verdict must be waited for
-                self._find_unusable(np.inf)
+            self._heed(finite)
             if len(part) == self.d:
                 whole = part
             else:
@@ -340,6 +346,10 @@ class Rows:
             self._find_unusable(LARGEST_SQUARABLE)
         self._saw_finite()
         return total
+
+    def _heed(self, finite: Flag) -> None:
+        if not self._input.checked and not finite:  # in this order, since a GPU's verdict must be waited for
+            self._find_unusable(np.inf)
 
     def _saw_finite(self) -> None:
         """Note that a pass found these rows finite, and check the others if it did not read them all."""

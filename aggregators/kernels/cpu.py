@@ -1,5 +1,6 @@
 """The kernels on the CPU: lays out the arguments of the compiled programs, and launches them."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -41,6 +42,10 @@ def _aligned(size: int) -> NDArray[np.uint8]:
     memory = np.empty(size + programs.CACHE_LINE, np.uint8)  # numpy asks for huge pages; torch does not
     start = -memory.ctypes.data % programs.CACHE_LINE
     return memory[start : start + size]
+
+
+def _as_array(tensor: Tensor) -> NDArray[Any]:
+    return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()  # numpy lacks that dtype
 
 
 def _destination(out: Tensor) -> list[int]:
@@ -124,7 +129,7 @@ class CpuKernels(Kernels):
         if column_scales is None:
             return self._pair_sums(sum_size, "distance" if scales is None else "scaled", 0, scales)
         scales = np.ones(self.n) if scales is None else scales
-        return self._pair_sums(sum_size, "rescaled", 0, scales, column_scales.to(self.dtype).contiguous())
+        return self._pair_sums(sum_size, "rescaled", 0, scales, column_scales.to(self.dtype))
 
     def gram(self, exact: bool, centre: int | None = None) -> Floats:
         return self._pair_sums(8 if exact else self._size, "product" if centre is None else "centred", centre or 0)
@@ -137,6 +142,11 @@ class CpuKernels(Kernels):
 
     def distances_and_dots(self, point: Tensor) -> Floats:
         return self._row_sums("distance product", point)
+
+    def added_to(self, vectors: Sequence[Tensor], limit: float) -> tuple[Tensor, Flag]:
+        out, most = self.new_matrix(self.n, self.dtype), np.array(limit, f"f{self._size}")
+        arguments = [*_destination(out), most.ctypes.data]
+        return out, self._launch(self._compiled(programs.added_to), self.take, arguments, *vectors)
 
     def floors(self, layers: list[slice], k: int) -> Floats:
         if sum(at.stop - at.start for at in layers) < selection.FEWEST_COLUMNS:
@@ -185,7 +195,7 @@ class CpuKernels(Kernels):
         take = self.take[self._in_groups(programs.CHAINS).ravel()]
         sums = np.zeros((self._spans + 1, len(term.split()), len(take)))
         kernel = self._compiled(programs.row_sums, self._element if point is None else ELEMENTS[point.dtype], term)
-        self._launch(kernel, take, [sums.ctypes.data, len(take)], None if point is None else point.contiguous())
+        self._launch(kernel, take, [sums.ctypes.data, len(take)], point)
         return np.asarray(sums.sum(axis=0)[:, : self.n])
 
     def _memory_for_each_thread(self, size: int) -> NDArray[np.uint8]:
@@ -194,23 +204,22 @@ class CpuKernels(Kernels):
     def _compiled(self, program: compiler.Program, *parameters: Any) -> Any:
         return compiler.compiled(self._machine, program, self._element, *parameters)
 
-    def _launch(self, kernel: Any, take: Indices, arguments: list[int], point: Tensor | None = None) -> bool:
-        """Run a kernel on all columns, and return whether what it watched was finite."""
-        tables, tails = [], []
-        sources = [(self.matrix, take)] + ([] if point is None else [(point[None], np.zeros(1, np.intp))])
-        for tensor, rows in sources:
-            array = (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()  # numpy lacks it
-            if array.shape[1] != self.d or array.strides[1] != array.itemsize and self.d > 1:
-                raise ValueError("a kernel needs contiguous rows of one length")
-            tail = np.zeros((len(rows), STRIDE), array.dtype)
-            tail[:, : self.d - self._body] = array[rows, self._body :]
-            tails.append(tail)
-            # The tail's addresses are set back, so that its columns keep their numbers.
-            tail_start = tail.ctypes.data - self._body * array.itemsize
-            tables.append(
-                [tensor.data_ptr() + rows * array.strides[0], tail_start + np.arange(len(rows)) * tail.strides[0]]
-            )
-        table = np.concatenate(tables, axis=1)
+    def _launch(self, kernel: Any, take: Indices, arguments: list[int], *vectors: Tensor | None) -> bool:
+        """Run a kernel on all columns, and return whether what it watched was finite. Vectors follow the rows."""
+        given = [_as_array(vector.contiguous()) for vector in vectors if vector is not None]
+        matrix = _as_array(self.matrix)
+        if any(vector.shape != (self.d,) for vector in given) or matrix.strides[1] != matrix.itemsize and self.d > 1:
+            raise ValueError("a kernel needs contiguous rows of one length")
+        tails = np.zeros((len(take) + len(given), STRIDE * 8), np.uint8)  # with room for any dtype
+        tails.view(matrix.dtype)[: len(take), : self.d - self._body] = matrix[take, self._body :]
+        table = np.empty((2, len(tails)), np.int64)
+        table[0, : len(take)] = self.matrix.data_ptr() + take * matrix.strides[0]
+        # A tail's address is set back, so that its columns keep their numbers.
+        table[1] = tails.ctypes.data + np.arange(len(tails)) * tails.strides[0] - self._body * matrix.itemsize
+        for place, vector in enumerate(given, len(take)):
+            tails[place].view(vector.dtype)[: self.d - self._body] = vector[self._body :]
+            table[0, place] = vector.ctypes.data
+            table[1, place] += self._body * (matrix.itemsize - vector.itemsize)
         address = table.ctypes.data
         frame = [0, 0, self._spans, self._span_width, self._body, address, address + table.strides[0]]
         slots = np.array(frame + arguments, np.int64)

@@ -1,6 +1,6 @@
 """The kernels' interface, implemented in plain torch for any device and any n."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -133,6 +133,14 @@ class Kernels:
 
     def distances_and_dots(self, point: Tensor) -> Floats:
         return np.stack([self.distances_to(point), self.dots(point)])
+
+    def added_to(self, vectors: Sequence[Tensor], limit: float) -> tuple[Tensor, Flag]:
+        """Return a new matrix: each row plus its own vector, clamped to a size of `limit`."""
+        out = self.matrix.index_select(0, self._put(self.take))
+        finite = out.isfinite().all()
+        for row, vector in zip(out, vectors, strict=True):
+            row += vector
+        return out.clamp_(-limit, limit), _flag(finite)
 
     def within(self, columns: slice) -> Self:
         return type(self)(self.matrix[:, columns], self.take)

@@ -202,6 +202,23 @@ def row_sums(e: Emitter, element: Element, of_point: Element, term: str) -> None
                 e.add_lanes_to(out, e.offset(index, line, n), e.b.load(cell))
 
 
+def added_to(e: Emitter, element: Element) -> None:
+    """Add to each row its own vector, which follows the n rows in the table, and clamp the sum."""
+    out, out_pitch, n, limit = e.arguments(4)
+    b, size, lanes = e.b, element.wide, e.machine.vector_bytes // element.wide
+    most = e.broadcast(limit, 0, size, lanes)
+    with e.spans() as span, e.watch(size, lanes) as show, e.loop(0, n) as index:
+        row, vector = (e.integer_at(span.rows, at) for at in (index, e.offset(index, n)))
+        with e.loop(span.start, span.stop, lanes) as column:
+            e.prefetch(row, column, element.size, 32 * CACHE_LINE)
+            e.prefetch(vector, column, size, 32 * CACHE_LINE)
+            value = e.read(row, column, element, lanes)
+            show([value])
+            total = b.fadd(value, e.load(vector, column, size, lanes))
+            clamped = e.pick("<", e.pick(">", total, b.fneg(most)), most)
+            e.store(clamped, e.offset(out, index, out_pitch), column, size)
+
+
 def census(e: Emitter, element: Element) -> None:
     """Among each row's values whose size is at least its floor: sum the squares, the signs, and the signs' sizes."""
     out, n, floors = e.arguments(3)

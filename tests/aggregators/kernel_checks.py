@@ -37,6 +37,7 @@ def check_against_numpy(kind, device="cpu", d=1131, dtypes=(torch.float32, torch
             (kernels.variances(scales)[0].cpu(), scaled.var(0)),
             (kernels.clamped_sum(weights[0] / 3, 3)[0].cpu(), (weights[0] @ x / 3).clip(*np.sort(x, 0)[[3, 7]])),
             (kernels.sign_sums()[0].cpu(), np.sign(x).sum(0)),
+            (kernels.added_to([-point, *[point] * 10], 2)[0].cpu(), (x + [-p, *[p] * 10]).clip(-2, 2)),
             (kernels.gram(True, 1), (x - x[1]) @ (x - x[1]).T),
             (kernels.distances_to(None), (x**2).sum(1)),
             (kernels.distances_to(point), ((x - p) ** 2).sum(1)),
@@ -49,6 +50,7 @@ def check_against_numpy(kind, device="cpu", d=1131, dtypes=(torch.float32, torch
             assert not kind(spoilt, take).rank_mean(5, 6, None, dtype)[1]
             assert not kind(spoilt, take).clamped_sum(np.zeros(11), 3)[1]
             assert not kind(spoilt, take).sign_sums()[1]
+            assert not kind(spoilt, take).added_to([point] * 11, 2)[1]
             assert not kind(spoilt, take).variances(scales)[1]
             assert not kind(spoilt, take).mix(np.ones((1, 11)), single)
             assert not np.isfinite(kind(spoilt, take).distances(False)).all()

@@ -18,6 +18,7 @@ PROGRAMS = [
     (programs.mix, Element.FLOAT32, 4, 5, False),
     (programs.mix, Element.FLOAT32, 4, 5, True),
     (programs.sign_sums, Element.FLOAT32),
+    (programs.added_to, Element.FLOAT32),
     (programs.census, Element.FLOAT32),
     (selection.fill_bracket, Element.FLOAT32),
     (programs.dense_mix, Element.FLOAT32, 4),
