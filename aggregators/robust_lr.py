@@ -41,8 +41,8 @@ class RobustLearningRate(Rule):
 
     def __call__(self, rows: Rows, f: int, context: Context) -> Aggregate:
         mean = rows.weighted_sum(np.full(len(rows), 1 / len(rows)))
-        votes = rows.sign_sums()
-        return Aggregate(mean.where(votes.abs() >= self._threshold(len(rows), f), -mean))
+        margins = rows.sign_sums().abs_().sub_(self._threshold(len(rows), f) - 0.5)
+        return Aggregate(mean.mul_(margins.sign_()))
 
     def _threshold(self, n: int, f: int) -> int:
         if self.threshold is None:
