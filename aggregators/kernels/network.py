@@ -52,3 +52,9 @@ def layers(network: tuple[Comparator, ...]) -> list[list[Comparator]]:
         depths[a] = depths[b] = max(depths[a], depths[b]) + 1
         grouped[depths[a]].append((a, b))
     return list(grouped.values())
+
+
+def partners(n: int) -> tuple[tuple[int, ...], ...]:
+    """Return a whole sort as a table: in each layer, the wire with which each is compared, or else itself."""
+    pairings = [dict(layer) | {b: a for a, b in layer} for layer in layers(comparators(n, None))]
+    return tuple(tuple(pairing.get(wire, wire) for wire in range(n)) for pairing in pairings)

@@ -256,6 +256,5 @@ def sign_sums(e: Emitter, element: Element) -> None:
 def _sign(e: Emitter, vector: Value, size: int) -> Value:
     b = e.b
     zero, one, minus_one = (e.constant(number, size, vector.type.count) for number in (0, 1, -1))
-    return b.select(
-        b.fcmp_ordered(">", vector, zero), one, b.select(b.fcmp_ordered("<", vector, zero), minus_one, zero)
-    )
+    unless_positive = b.select(b.fcmp_ordered("<", vector, zero), minus_one, zero)
+    return b.select(b.fcmp_ordered(">", vector, zero), one, unless_positive)

@@ -31,6 +31,7 @@ def _results(kernels: Kernels) -> dict[str, Floats]:
         "clamped_sum": _checksum(clamped, bool(clamped_finite)),
         "variances": _checksum(variances, bool(variances_finite)),
         "rescaled distances": kernels.distances(False, scales, kernels.matrix[1]),
+        "centred gram": kernels.gram(True, 1),  # a far attacker may call for it in any round
         "distances_to": kernels.distances_to(None),
     }
 

@@ -1,110 +1,135 @@
-"""The Triton programs that sort columns: each thread runs a sorting network on its own."""
+"""The Triton programs that sort columns: each thread runs a sorting network on its own.
+
+A network has a fixed number of wires, and those beyond n hold +Inf. So n and the ranks are plain arguments. LAYERS
+gives, for each layer of the network, the wire with which each wire is compared.
+"""
 
 import triton
 import triton.language as tl
 
-from quorumsgd.aggregators.kernels.triton_rows import clear_if_any, load_rows, load_scalars, tile_columns
+from quorumsgd.aggregators.kernels.triton_rows import clear_if_any, tile_columns
 
 
-@triton.jit(do_not_specialize=["d"], do_not_specialize_on_alignment=["matrix"])
+@triton.jit(do_not_specialize=["n", "d", "low", "high", "keep"], do_not_specialize_on_alignment=["matrix"])
 def rank_mean(
     matrix,
     offsets,
     out,
     finite,
+    n,
     d: tl.int64,
-    N: tl.constexpr,
-    LOW: tl.constexpr,
-    HIGH: tl.constexpr,
-    KEEP: tl.constexpr,
-    NETWORK: tl.constexpr,
+    low,
+    high,
+    keep,
+    WINDOWED: tl.constexpr,
+    LAYERS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """Average ranks LOW..HIGH-1, which NETWORK must bring together. With KEEP it must sort all N rows."""
+    """Average ranks low..high-1 or, if WINDOWED, the `keep` values nearest to that."""
     column = tile_columns(tl.program_id(0), COLUMNS)
-    rows = load_rows(matrix, load_scalars(offsets, N), column, d)
-    clear_if_any(finite, _any_non_finite(rows))
-    ranked = _sorted(rows, NETWORK)
-    mean = _sum_over(ranked[LOW:HIGH], HIGH - LOW)
-    if KEEP is not None:
-        mean = _sum_over(_nearest_or_zero(rows, ranked, mean, KEEP), KEEP)
+    ranked = _sorted_rows(matrix, offsets, finite, n, column, d, LAYERS)
+    total, shrink = tl.zeros((COLUMNS,), tl.float64), _shrink(high - low)
+    for rank in tl.static_range(len(ranked)):
+        if (low <= rank) & (rank < high):
+            total = tl.fma(ranked[rank].to(tl.float64), shrink, total)
+    mean = total / (shrink * (high - low))
+    if WINDOWED:
+        mean = _nearest_mean(matrix, offsets, n, column, d, mean, _radius(ranked, mean, keep), keep)
     tl.store(out + column, mean, mask=column < d)
 
 
-@triton.jit(do_not_specialize=["d"], do_not_specialize_on_alignment=["matrix"])
+@triton.jit(do_not_specialize=["n", "d", "trim"], do_not_specialize_on_alignment=["matrix"])
 def clamped_sum(
-    matrix,
-    offsets,
-    weights,
-    out,
-    finite,
-    d: tl.int64,
-    N: tl.constexpr,
-    TRIM: tl.constexpr,
-    NETWORK: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    matrix, offsets, out, finite, n, d: tl.int64, weights, trim, LAYERS: tl.constexpr, COLUMNS: tl.constexpr
 ):
-    """Sum the weighted rows in float64, and clamp that to ranks TRIM..N-1-TRIM. NETWORK must sort all N rows."""
+    """Sum the weighted rows in float64, and clamp that to ranks trim..n-1-trim."""
     column = tile_columns(tl.program_id(0), COLUMNS)
-    rows = load_rows(matrix, load_scalars(offsets, N), column, d)
-    clear_if_any(finite, _any_non_finite(rows))
+    ranked = _sorted_rows(matrix, offsets, finite, n, column, d, LAYERS)
+    least, most = ranked[0], ranked[0]
+    for rank in tl.static_range(1, len(ranked)):
+        least = tl.where(rank == trim, ranked[rank], least)
+        most = tl.where(rank == n - 1 - trim, ranked[rank], most)
     total = tl.zeros((COLUMNS,), tl.float64)
-    for row in tl.static_range(N):
-        total = tl.fma(rows[row].to(tl.float64), tl.load(weights + row), total)
-    ranked = _sorted(rows, NETWORK)
-    clamped = tl.minimum(tl.maximum(total.to(rows[0].dtype), ranked[TRIM]), ranked[N - 1 - TRIM])
-    tl.store(out + column, clamped, mask=column < d)
+    for row in range(n):
+        total = tl.fma(_doubles(matrix, offsets, row, column, d), tl.load(weights + row), total)
+    tl.store(out + column, tl.minimum(tl.maximum(total.to(least.dtype), least), most), mask=column < d)
 
 
 @triton.jit
-def _any_non_finite(rows):
-    zero = tl.zeros_like(rows[0])
-    total = zero
-    for row in tl.static_range(len(rows)):
-        total = tl.fma(rows[row], zero, total)  # NaN and Inf times zero are NaN
-    return total != 0
-
-
-@triton.jit
-def _sorted(wires, NETWORK: tl.constexpr):
-    for index in tl.static_range(len(NETWORK)):
-        wires = _in_order(wires, NETWORK[index][0], NETWORK[index][1])
+def _sorted_rows(matrix, offsets, finite, n, column, d, LAYERS: tl.constexpr):
+    """`offsets` has an entry for each wire."""
+    wires = ()
+    faults = tl.zeros(column.shape, matrix.dtype.element_ty)
+    for row in tl.static_range(len(LAYERS[0])):
+        values = tl.load(matrix + tl.load(offsets + row) + column, mask=(column < d) & (row < n), other=0)
+        faults += values * 0  # NaN and Inf times zero are NaN
+        wires += (tl.where(row < n, values, float("inf")),)
+    clear_if_any(finite, faults != 0)
+    for layer in tl.static_range(len(LAYERS)):
+        wires = _compared(wires, LAYERS[layer])
     return wires
 
 
 @triton.jit
-def _in_order(wires, A: tl.constexpr, B: tl.constexpr):
-    smaller, larger = tl.minimum(wires[A], wires[B]), tl.maximum(wires[A], wires[B])
-    return wires[:A] + (smaller,) + wires[A + 1 : B] + (larger,) + wires[B + 1 :]
+def _compared(wires, PARTNERS: tl.constexpr):
+    """It takes a whole layer, since the time to compile grows with the number of calls times their arguments."""
+    updated = ()
+    for wire in tl.static_range(len(wires)):
+        if PARTNERS[wire] > wire:
+            updated += (tl.minimum(wires[wire], wires[PARTNERS[wire]]),)
+        elif PARTNERS[wire] < wire:
+            updated += (tl.maximum(wires[PARTNERS[wire]], wires[wire]),)
+        else:
+            updated += (wires[wire],)
+    return updated
 
 
 @triton.jit
-def _sum_over(values, COUNT: tl.constexpr):
-    """Return the sum over COUNT, in float64."""
-    total = values[0].to(tl.float64)
-    if len(values) > 1:
-        shrink = tl.full(total.shape, 1 / 64, tl.float64)  # exact, and keeps a float64 sum from overflowing
-        total *= shrink
-        for index in tl.static_range(1, len(values)):
-            total = tl.fma(values[index].to(tl.float64), shrink, total)
-        total /= shrink * COUNT
-    return total
+def _doubles(matrix, offsets, row, column, d):
+    """Read a row once more, from the cache: the registers are taken by the wires."""
+    return tl.load(matrix + tl.load(offsets + row) + column, mask=column < d, other=0).to(tl.float64)
 
 
 @triton.jit
-def _nearest_or_zero(rows, ranked, centre, KEEP: tl.constexpr):
-    """Zero all but the KEEP values nearest to the centre. Of equally near ones, the earlier rows stay."""
-    # They are a window of the sorted column: the one whose further end is nearest.
+def _shrink(count):
+    """Return an exact factor that keeps a float64 sum of so many terms from overflowing."""
+    return tl.where(count > 1, 1 / 64, 1.0).to(tl.float64)
+
+
+@triton.jit
+def _radius(ranked, centre, keep):
+    """The nearest values are a window of the sorted column: the one whose further end is nearest. Return how near."""
+    ends = ranked
+    for bit in tl.static_range(6):  # registers have no index, so the ends move down by each bit of keep - 1 in turn
+        ends = _moved_down(ends, 1 << bit, (keep - 1) >> bit & 1 == 1)
     radius = tl.full(centre.shape, float("inf"), tl.float64)
-    for first in tl.static_range(len(ranked) - KEEP + 1):
-        radius = tl.minimum(radius, tl.maximum(centre - ranked[first], ranked[first + KEEP - 1] - centre))
-    places_on_rim = tl.full(centre.shape, KEEP, tl.int32)
-    for row in tl.static_range(len(rows)):
-        places_on_rim -= (tl.abs(rows[row] - centre) < radius).to(tl.int32)
-    kept = ()
-    for row in tl.static_range(len(rows)):
-        gap = tl.abs(rows[row] - centre)
+    for first in tl.static_range(len(ranked)):
+        radius = tl.minimum(radius, tl.maximum(centre - ranked[first], ends[first] - centre))
+    return radius
+
+
+@triton.jit
+def _moved_down(wires, PLACES: tl.constexpr, condition):
+    moved = ()
+    for wire in tl.static_range(len(wires)):
+        if wire + PLACES < len(wires):
+            moved += (tl.where(condition, wires[wire + PLACES], wires[wire]),)
+        else:
+            moved += (tl.where(condition, float("inf"), wires[wire]),)
+    return moved
+
+
+@triton.jit
+def _nearest_mean(matrix, offsets, n, column, d, centre, radius, keep):
+    """Average the `keep` values within the radius. Of those on its rim, the earlier rows count."""
+    places_on_rim = tl.zeros(centre.shape, tl.int32) + keep
+    for row in range(n):
+        places_on_rim -= (tl.abs(_doubles(matrix, offsets, row, column, d) - centre) < radius).to(tl.int32)
+    total, shrink = tl.zeros_like(centre), _shrink(keep)
+    for row in range(n):
+        values = _doubles(matrix, offsets, row, column, d)
+        gap = tl.abs(values - centre)
         stays = (gap < radius) | ((gap == radius) & (places_on_rim > 0))
-        kept += (tl.where(stays, rows[row], 0),)
+        total = tl.fma(tl.where(stays, values, 0), shrink, total)
         places_on_rim -= (gap == radius).to(tl.int32)
-    return kept
+    return total / (shrink * keep)

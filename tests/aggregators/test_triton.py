@@ -15,7 +15,7 @@ import torch
 from quorumsgd.aggregators import kernels
 from quorumsgd.aggregators.kernels import trial
 from quorumsgd.aggregators.kernels.plain import Kernels
-from tests.aggregators.kernel_checks import check_against_numpy
+from tests.aggregators.kernel_checks import check_against_numpy, check_sorts
 
 triton = pytest.importorskip("triton")
 cuda = importlib.import_module("quorumsgd.aggregators.kernels.cuda")
@@ -57,6 +57,8 @@ def check_in_the_interpreter():
     check_against_numpy(cuda.TritonKernels, d=5, dtypes=[torch.float64])
     check_ties_and_extremes(cuda.TritonKernels)
     check_many_rows_of_a_wider_matrix(cuda.TritonKernels)
+    for n in (16, 17, 63, 65):  # each network, and none
+        check_sorts((3 * np.random.default_rng(n).standard_normal((n, 40))).round(n % 2), cuda.TritonKernels)
     assert not trial.disagreements(cuda.TritonKernels, torch.device("cpu"))
 
 
@@ -78,7 +80,7 @@ def compile_for(monkeypatch, tmp_path):
     """Make each launch only compile for a GPU of some capability, and collect the results in a list."""
     from triton.backends.compiler import GPUTarget
 
-    def start(capability):
+    def start(capability, all_forms=False):
         compiled, run = [], triton.JITFunction.run
         driver = SimpleNamespace(
             get_current_device=lambda: tmp_path,  # Triton keeps programs by device, so this one starts with none
@@ -89,6 +91,9 @@ def compile_for(monkeypatch, tmp_path):
         def compile_only(*given, **named):
             compiled.append(run(*given, **named | {"warmup": True}))
 
+        monkeypatch.setattr(cuda, "_COMPILED", set())
+        if not all_forms:
+            monkeypatch.setattr(cuda.TritonKernels, "_compile", lambda *_, **__: None)
         monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
         monkeypatch.setattr(type(triton.runtime.driver), "active", driver)
         monkeypatch.setattr(triton.JITFunction, "run", compile_only)
@@ -111,6 +116,11 @@ def run_the_common_passes(matrix, take):
 def test_fifteen_rows_fit_the_registers_of_an_h100(compile_for, tmp_path):
     compiled = compile_for(90)
     run_the_common_passes(torch.zeros(15, 1000), np.arange(15))
+    check_registers(compiled, tmp_path)
+
+
+def check_registers(compiled, tmp_path):
+    assert compiled
     for program in compiled:
         (tmp_path / "program").write_bytes(program.asm["cubin"])
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "program"]
@@ -135,6 +145,38 @@ def test_another_length_pitch_or_choice_of_rows_needs_no_new_program(compile_for
     run_the_common_passes(torch.zeros(5, 200_002)[:, 1:], np.array([4, 1, 2]))
     run_the_common_passes(torch.zeros(3, 1), np.arange(3))
     assert len({program.hash for program in compiled}) == 7
+
+
+def test_the_largest_network_fits_the_registers_too(compile_for, tmp_path):
+    compiled = compile_for(90)
+    cuda.TritonKernels(torch.zeros(60, 1000), np.arange(60)).rank_mean(12, 48, None, torch.float32)
+    check_registers(compiled, tmp_path)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("first", [5, 60, 70])
+def test_after_one_round_no_number_of_rows_or_overflow_needs_a_new_program(compile_for, monkeypatch, first, dtype):
+    compile_for(90, all_forms=True)
+    asked_for = set()
+
+    def skip_the_compiler(key, fn, **_):
+        asked_for.add((fn.name, key))
+        return True
+
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", skip_the_compiler)
+
+    def play(n, exact):
+        passes = run_the_common_passes(torch.zeros(70, 10, dtype=dtype), np.arange(n))
+        passes.rank_mean(n // 5, n - n // 5, n - n // 3, dtype)
+        passes.mix(np.ones((n // 2, n)), passes.new_matrix(n // 2, dtype))
+        passes.distances(exact)
+        passes.gram(exact)
+
+    play(first, exact=False)
+    in_the_first_round = set(asked_for)
+    for n in range(2, 71):
+        play(n, exact=n % 2 == 0)
+    assert asked_for == in_the_first_round != set()
 
 
 @pytest.fixture
