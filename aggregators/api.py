@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from quorumsgd.aggregators.base import Context
 from quorumsgd.aggregators.chain import Chain
+from quorumsgd.aggregators.kernels.cpu import empty_matrix
 from quorumsgd.aggregators.kernels.plain import Indices
 from quorumsgd.aggregators.layout import Array, dense_tensor, models_in
 from quorumsgd.aggregators.rows import Rows
@@ -121,7 +123,9 @@ def _stacked(rows: list[Tensor]) -> Tensor:
                     f"row {index} has {trait} {getattr(row, trait)}, but row 0 has {getattr(rows[0], trait)}. "
                     "Pass rows of one length, on one device."
                 )
-    return torch.stack(rows)
+    dtype = reduce(torch.promote_types, {row.dtype for row in rows})
+    matrix = empty_matrix(len(rows), rows[0].numel(), dtype, rows[0].device)
+    return torch.stack(rows, out=matrix.view(len(rows), *rows[0].shape))
 
 
 def _as_tensor(value: Any, what: str) -> Tensor:

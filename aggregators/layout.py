@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from quorumsgd.aggregators.base import Shape, slices_of
+from quorumsgd.aggregators.kernels.cpu import empty_matrix
 from quorumsgd.errors import InputError, shown
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -103,9 +104,10 @@ class Models:
 
     def _flattened(self, models: Sequence[Mapping[str, Tensor]], dtype: torch.dtype) -> Tensor:
         device = next(iter(self._floats.values())).device
-        matrix = torch.empty(len(models), self.layout.length, dtype=dtype, device=device)
-        for row, entries in zip(matrix, models, strict=True):
-            for name, part in self.layout.split(row).items():
+        matrix = empty_matrix(len(models), self.layout.length, dtype, device)
+        for name, shape in self.layout.shapes.items():
+            parts = matrix[:, self.layout.layers[name]].view(len(models), *shape)
+            for part, entries in zip(parts, models, strict=True):
                 part.copy_(entries[name])
         return matrix
 

@@ -38,6 +38,13 @@ def padded_matrix(n: int, d: int, dtype: torch.dtype) -> Tensor:
     return torch.from_numpy(_aligned(n * pitch)).view(dtype).view(n, -1)[:, :d]
 
 
+def empty_matrix(n: int, d: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return a contiguous one. On the CPU it has huge pages, since small ones cost more to map than to fill."""
+    if device.type != "cpu" or not d:
+        return torch.empty(n, d, dtype=dtype, device=device)
+    return torch.from_numpy(_aligned(n * d * dtype.itemsize)).view(dtype).view(n, d)
+
+
 def _aligned(size: int) -> NDArray[np.uint8]:
     memory = np.empty(size + programs.CACHE_LINE, np.uint8)  # numpy asks for huge pages; torch does not
     start = -memory.ctypes.data % programs.CACHE_LINE
