@@ -192,7 +192,8 @@ class CpuKernels(Kernels):
         take = self.take[self._in_groups(self._machine.tile).ravel()]
         sums = np.zeros((self._spans + 1, len(take), len(take)))
         scales = np.empty(0) if scales is None else np.resize(scales, len(take))
-        is_staged = self._element.size < self._size or term == "rescaled" and self.n > FEW_ROWS
+        is_widened, is_scaled_often = self._element.size < self._size, term == "rescaled" and self.n > FEW_ROWS
+        is_staged = is_widened or is_scaled_often
         stage = self._memory_for_each_thread(is_staged * len(take) * (programs.PIECE * sum_size + programs.CACHE_LINE))
         arguments = [sums.ctypes.data, len(take), centre, scales.ctypes.data, stage.ctypes.data]
         self._launch(self._compiled(programs.pair_sums, sum_size, term, is_staged), take, arguments, column_scales)

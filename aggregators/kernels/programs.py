@@ -121,6 +121,9 @@ def pair_sums(e: Emitter, element: Element, sum_size: int, term: str, is_staged:
             """Return the address at which the row's column 0 would be."""
             return e.offset(e.offset(stage, index, pitch), start, -sum_size)
 
+        def from_stage(index: Value) -> Callable[[Value], Value]:
+            return partial(e.load, staged(index), size=sum_size, lanes=lanes)
+
         if is_staged:
             with e.loop(0, n) as index:
                 read = prepared(index)
@@ -128,10 +131,7 @@ def pair_sums(e: Emitter, element: Element, sum_size: int, term: str, is_staged:
                     e.store(read(column), staged(index), column, sum_size)
         with e.loop(0, n, tile) as i, e.loop(i, n, tile) as j:
             indices = [e.offset(corner, step) for corner in (i, j) for step in range(tile)]
-            if is_staged:
-                reads = [partial(e.load, staged(index), size=sum_size, lanes=lanes) for index in indices]
-            else:
-                reads = [prepared(index) for index in indices]
+            reads = [from_stage(index) if is_staged else prepared(index) for index in indices]
             rows = [e.integer_at(span.rows, index) for index in indices[tile:]]
             # A row's next piece is fetched from memory once, on the diagonal. Other tiles find this piece in the cache.
             ahead = b.select(b.icmp_signed("==", i, j), i.type(PIECE * element.size), i.type(8 * CACHE_LINE))
