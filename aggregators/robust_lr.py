@@ -26,7 +26,7 @@ class RobustLearningRate(Rule):
     cannot reach alone. A higher threshold stops more backdoors and costs accuracy. Their mean weighs each worker by
     its number of samples, and this one weighs all alike.
 
-    Cost: a weighted sum, and a few passes in plain torch.
+    Cost: a weighted sum, and one pass for the signs.
     Source: Ozdayi et al. 2021, [Defending against Backdoors in Federated Learning with Robust Learning
     Rate](https://arxiv.org/abs/2007.03767).
     """
@@ -41,8 +41,8 @@ class RobustLearningRate(Rule):
 
     def __call__(self, rows: Rows, f: int, context: Context) -> Aggregate:
         mean = rows.weighted_sum(np.full(len(rows), 1 / len(rows)))
-        votes = rows.sign_sums()
-        return Aggregate(mean.where(votes.abs() >= self._threshold(len(rows), f), -mean))
+        margins = rows.sign_sums().abs_().sub_(self._threshold(len(rows), f) - 0.5)
+        return Aggregate(mean.mul_(margins.sign_()))
 
     def _threshold(self, n: int, f: int) -> int:
         if self.threshold is None:

@@ -1,6 +1,6 @@
 """The rows that a rule sees: a matrix, or a linear mix of one that is never stored whole."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
@@ -9,8 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from quorumsgd.aggregators.blas import one_blas_thread
 from quorumsgd.aggregators.kernels import kernels_for
-from quorumsgd.aggregators.kernels.plain import SMALLEST_FLOAT32_SUM, Flag, Floats, Indices, Kernels, column_blocks
+from quorumsgd.aggregators.kernels.plain import (
+    SMALLEST_FLOAT32_SUM,
+    Flag,
+    Floats,
+    Indices,
+    Kernels,
+    column_blocks,
+    widened,
+)
 from quorumsgd.hardware.devices import move
 
 LARGEST_SQUARABLE = 1e140  # a float64 beyond this has no distance or norm that float64 can hold
@@ -93,7 +102,7 @@ class Rows:
     @property
     def dtype(self) -> torch.dtype:
         """The dtype of the vectors that passes return: half precision is widened."""
-        return torch.float64 if self._input.matrix.dtype == torch.float64 else torch.float32
+        return widened(self._input.matrix.dtype)
 
     def subset(self, indices: Indices) -> "Rows":
         if self._mix is None:
@@ -117,7 +126,7 @@ class Rows:
     def input_weights(self, weights: Floats) -> Floats:
         """Express weights on these rows as weights on all rows of the matrix."""
         spread = np.zeros(len(self._input.matrix))
-        spread[self._take] = weights if self._mix is None else weights @ self._mix
+        spread[self._take] = self._on_taken(weights)
         return spread
 
     def rank_mean(self, low: int, high: int, keep: int | None = None, dtype: torch.dtype | None = None) -> Tensor:
@@ -128,7 +137,7 @@ class Rows:
         return self.rank_mean((len(self) - 1) // 2, len(self) // 2 + 1, keep, dtype)
 
     def weighted_sum(self, weights: Floats) -> Tensor:
-        weights = weights if self._mix is None else weights @ self._mix
+        weights = self._on_taken(weights)
         (used,) = weights.nonzero()
         if not len(used):
             self.check()
@@ -150,8 +159,7 @@ class Rows:
         return rows._per_column(lambda kernels: kernels.variances(np.ones(len(self)) if scales is None else scales))
 
     def sign_sums(self) -> Tensor:
-        blocks = column_blocks(len(self), self.d, self.device)
-        return torch.cat([self.columns(block).sign_().sum(dim=0) for block in blocks])
+        return self._per_column(lambda kernels: kernels.sign_sums())
 
     def mean_over_columns(self, vector: Tensor) -> Tensor:
         if self._input.slices is None:
@@ -224,6 +232,20 @@ class Rows:
             kernels.mix(self._mix, block)
         return block.to(dtype or self.dtype)
 
+    def kernels(self) -> Kernels:
+        """Return the passes over these rows, or over a copy if they cannot be read in place. They check nothing."""
+        kind = kernels_for(self.device)
+        if self._mix is None and self._is_readable():
+            return kind(self._input.matrix, self._take)
+        return kind(self.columns(slice(None)).contiguous(), np.arange(len(self)))
+
+    def added_to(self, vectors: Sequence[Tensor], limit: float) -> Tensor:
+        """Return a new matrix: each row plus its own vector, clamped to a size of `limit`."""
+        sums, finite = self.kernels().added_to([move(each, self.device).to(self.dtype) for each in vectors], limit)
+        self._heed(finite)
+        self._saw_finite()
+        return sums
+
     def changes(self, columns: Tensor, record: Tensor | None, places: Indices) -> tuple[Floats, Tensor]:
         """Compare some columns with the rows `places` of a record of them, which is zero where it has none yet.
 
@@ -250,6 +272,14 @@ class Rows:
         lacking = int(places.max()) + 1 - len(known)
         return torch.cat([known, sample.new_zeros(lacking, sample.shape[1])]) if lacking > 0 else known
 
+    def _on_taken(self, weights: Floats) -> Floats:
+        """Express weights on these rows as weights on the rows that are taken from the matrix."""
+        if self._mix is None:
+            return weights
+        with one_blas_thread:
+            return weights @ self._mix
+
+    @one_blas_thread
     def _through_mix(self, weights: Floats) -> Floats:
         assert self._mix is not None
         distinct, position = np.unique(weights, axis=0, return_inverse=True)  # equal rows must stay exactly equal
@@ -268,10 +298,14 @@ class Rows:
         averages = self._mix is not None and np.count_nonzero(self._mix) > len(self._mix)
         return torch.float64 if averages else self.dtype
 
+    def _is_readable(self) -> bool:
+        matrix = self._input.matrix
+        return kernels_for(self.device).can_read(matrix.dtype) and matrix.stride(1) == 1
+
     def _blocks(self, mix_dtype: torch.dtype) -> Iterator[tuple[slice, Kernels]]:
         """Yield all columns at once if the kernels can read them in place, else block by block in reused memory."""
         matrix, kind = self._input.matrix, kernels_for(self.device)
-        native = matrix.dtype == self.dtype and matrix.stride(1) == 1
+        native = self._is_readable()
         if native and self._mix is None:
             yield slice(0, self.d), kind(matrix, self._take)
             return
@@ -296,8 +330,7 @@ class Rows:
         whole = None
         for at, kernels in self._blocks(self.dtype):
             part, finite = run(kernels)
-            if not self._input.checked and not finite:  # in this order, since a GPU's verdict must be waited for
-                self._find_unusable(np.inf)
+            self._heed(finite)
             if len(part) == self.d:
                 whole = part
             else:
@@ -322,6 +355,10 @@ class Rows:
             self._find_unusable(LARGEST_SQUARABLE)
         self._saw_finite()
         return total
+
+    def _heed(self, finite: Flag) -> None:
+        if not self._input.checked and not finite:  # in this order, since a GPU's verdict must be waited for
+            self._find_unusable(np.inf)
 
     def _saw_finite(self) -> None:
         """Note that a pass found these rows finite, and check the others if it did not read them all."""

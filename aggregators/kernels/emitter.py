@@ -7,16 +7,30 @@ columns from a shared counter. The cut into spans is fixed, so no result depends
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any
 
 from llvmlite import ir
 
 Value = Any  # llvmlite has no type information
-I32, I64 = ir.IntType(32), ir.IntType(64)
+I16, I32, I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
 FLOATS = {4: ir.FloatType(), 8: ir.DoubleType()}  # by size in bytes
 
 STRIDE = 64  # a kernel is given a multiple of this many columns; the rest are copied to a padded tail
 FRAME_SLOTS = ("next_span", "non_finite", "spans", "span_width", "body_width", "body_rows", "tail_rows")
+
+
+class Element(Enum):
+    """How the values of a row are stored."""
+
+    BFLOAT16 = "bfloat16", 2
+    FLOAT16 = "float16", 2
+    FLOAT32 = "float32", 4
+    FLOAT64 = "float64", 8
+
+    def __init__(self, _: str, size: int) -> None:
+        self.size = size
+        self.wide = max(size, 4)  # the size once it is read
 
 
 @dataclass(frozen=True)
@@ -35,7 +49,15 @@ class Machine:
     @property
     def tile(self) -> int:
         """The side of the largest square of accumulators that fits in the vector registers."""
-        return 4 if self.vector_bytes == 64 or self.triple.startswith(("aarch64", "arm64")) else 3
+        return 4 if self.vector_bytes == 64 or self._is_arm else 3
+
+    @property
+    def widens_float16(self) -> bool:
+        return self._is_arm or "+f16c" in self.features.split(",")
+
+    @property
+    def _is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
 
 
 @dataclass(frozen=True)
@@ -118,9 +140,17 @@ class Emitter:
         memory.align = 64
         return self.b.ptrtoint(memory, I64)
 
+    def own_memory(self, argument: int, size: Value) -> Value:
+        """Take `size` bytes for this thread from the memory that an argument points to, and return their address."""
+        slot = self.pointer(self._slots, len(FRAME_SLOTS) + argument, 8, I64)
+        return self.b.atomic_rmw("add", slot, size, "monotonic")
+
     def any_lane(self, mask: Value) -> Value:
         bits = ir.IntType(mask.type.count)
         return self.b.icmp_unsigned("!=", self.b.bitcast(mask, bits), bits(0))
+
+    def count_lanes(self, mask: Value) -> Value:
+        return self.b.ctpop(self.b.zext(self.b.bitcast(mask, ir.IntType(mask.type.count)), I64))
 
     def least(self, a: Value, b: Value) -> Value:
         return self.b.select(self.b.icmp_signed("<", a, b), a, b)
@@ -140,6 +170,18 @@ class Emitter:
 
     def load(self, address: Value, index: Value, size: int, lanes: int) -> Value:
         return self.b.load(self.pointer(address, index, size, ir.VectorType(FLOATS[size], lanes)), align=size)
+
+    def read(self, row: Value, column: Value, element: Element, lanes: int) -> Value:
+        """Load some values of a row, at their wide size."""
+        if element.size > 2:
+            return self.load(row, column, element.size, lanes)
+        b, floats = self.b, ir.VectorType(FLOATS[4], lanes)
+        bits = b.load(self.pointer(row, column, 2, ir.VectorType(I16, lanes)), align=2)
+        if element is Element.FLOAT16:
+            return b.fpext(b.bitcast(bits, ir.VectorType(ir.HalfType(), lanes)), floats)
+        value = b.bitcast(b.shl(b.zext(bits, ir.VectorType(I32, lanes)), self.splat(I32(16), lanes)), floats)
+        # Without the fence LLVM picks between the integers, with two instructions in place of one.
+        return self.intrinsic(f"llvm.arithmetic.fence.v{lanes}f32", floats, value)
 
     def store(self, vector: Value, address: Value, index: Value, size: int) -> None:
         vector = self.resize(vector, size)
@@ -161,8 +203,23 @@ class Emitter:
         wanted = ir.VectorType(FLOATS[size], vector.type.count)
         return vector if vector.type == wanted else (self.b.fpext if size == 8 else self.b.fptrunc)(vector, wanted)
 
-    def magnitude(self, doubles: Value) -> Value:
-        return self.intrinsic(f"llvm.fabs.v{doubles.type.count}f64", doubles.type, doubles)
+    def broadcast(self, address: Value, index: Value, size: int, lanes: int) -> Value:
+        return self.splat(self.b.load(self.pointer(address, index, size, FLOATS[size])), lanes)
+
+    def magnitude(self, vector: Value) -> Value:
+        return self.intrinsic(f"llvm.fabs.{_name(vector)}", vector.type, vector)
+
+    def zero_below(self, floor: Value, vector: Value) -> Value:
+        return self.b.select(self.b.fcmp_ordered("<", self.magnitude(vector), floor), vector.type(None), vector)
+
+    def packed(self, vector: Value, mask: Value) -> Value:
+        """Return a vector that starts with the chosen lanes."""
+        name = f"llvm.experimental.vector.compress.{_name(vector)}"
+        return self.intrinsic(name, vector.type, vector, mask, vector.type(ir.Undefined))
+
+    def copy(self, target: Value, source: Value, size: Value) -> None:
+        pointers = [self.pointer(address, 0, 1, ir.IntType(8)) for address in (target, source)]
+        self.intrinsic("llvm.memcpy.inline.p0.p0.i64", ir.VoidType(), *pointers, size, ir.IntType(1)(0))
 
     def add_product(self, cell: Value, a: Value, b: Value) -> None:
         # Only fusing is allowed: the other fast-math flags assume that NaN and Inf do not exist.
@@ -201,6 +258,10 @@ class Emitter:
     def intrinsic(self, name: str, returns: Value, *arguments: Value) -> Value:
         signature = ir.FunctionType(returns, [argument.type for argument in arguments])
         return self.b.call(self.module.globals.get(name) or ir.Function(self.module, signature, name), arguments)
+
+
+def _name(vector: Value) -> str:
+    return f"v{vector.type.count}{vector.type.element.intrinsic_name}"
 
 
 def _integer(value: Value) -> Value:

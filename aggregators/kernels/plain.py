@@ -1,7 +1,7 @@
 """The kernels' interface, implemented in plain torch for any device and any n."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -17,6 +17,11 @@ Flag = bool | Tensor  # on a GPU a 0-dim tensor, whose value only those who need
 SMALLEST_FLOAT32_SUM = 1e-24  # below this the products in a float32 sum start to underflow
 
 
+def widened(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype in which rows of this one are computed with."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
 def column_blocks(n: int, d: int, device: torch.device) -> Iterator[slice]:
     """Cut d columns so that a temporary of n rows stays small: in cache on a CPU, and a few launches on a GPU."""
     width = max(1024, (1 << 22 if device.type == "cpu" else 1 << 24) // n // 1024 * 1024)
@@ -24,7 +29,7 @@ def column_blocks(n: int, d: int, device: torch.device) -> Iterator[slice]:
 
 
 class Kernels:
-    """Passes over the rows `take` of a float32 or float64 matrix whose rows are contiguous.
+    """Passes over the rows `take` of a matrix whose rows are contiguous, and of a dtype that they can read.
 
     A NaN or Inf in the rows makes every sum that reads it non-finite. Passes that return columns say instead
     whether all that they read was finite. So no pass needs another pass to check its input.
@@ -35,6 +40,11 @@ class Kernels:
     def __init__(self, matrix: Tensor, take: Indices) -> None:
         self.matrix, self.take = matrix, take
         self.n, self.d = len(take), matrix.shape[1]
+        self.dtype = widened(matrix.dtype)
+
+    @staticmethod
+    def can_read(dtype: torch.dtype) -> bool:
+        return dtype == widened(dtype)
 
     def rank_mean(self, low: int, high: int, keep: int | None, dtype: torch.dtype) -> tuple[Tensor, Flag]:
         """Average each column's ranks low..high-1 or, with `keep`, the `keep` values nearest to that average."""
@@ -65,6 +75,13 @@ class Kernels:
         for columns, block in self._blocks():
             out[columns] = (block.double() * stretch).var(dim=0, correction=0)
         return out, _flag(out.isfinite().all())
+
+    def sign_sums(self) -> tuple[Tensor, Flag]:
+        out, finite = self.matrix.new_empty(self.d), self._true()
+        for columns, block in self._blocks():
+            finite &= block.isfinite().all()
+            out[columns] = block.sign_().sum(dim=0)
+        return out, _flag(finite)
 
     def new_matrix(self, n: int, dtype: torch.dtype) -> Tensor:
         """Return an uninitialised matrix that `mix` can write to, as can the kernels of any narrower matrix."""
@@ -117,6 +134,46 @@ class Kernels:
     def distances_and_dots(self, point: Tensor) -> Floats:
         return np.stack([self.distances_to(point), self.dots(point)])
 
+    def added_to(self, vectors: Sequence[Tensor], limit: float) -> tuple[Tensor, Flag]:
+        """Return a new matrix: each row plus its own vector, clamped to a size of `limit`."""
+        out = self.matrix.index_select(0, self._put(self.take))
+        finite = out.isfinite().all()
+        for row, vector in zip(out, vectors, strict=True):
+            row += vector
+        return out.clamp_(-limit, limit), _flag(finite)
+
+    def within(self, columns: slice) -> Self:
+        return type(self)(self.matrix[:, columns], self.take)
+
+    def floors(self, layers: list[slice], k: int) -> Floats:
+        """Return the next number above each finite row's k-th largest size in these columns, or else its largest."""
+        index = self._put(self.take)
+        sizes = torch.cat([self.matrix[:, at].index_select(0, index) for at in layers], dim=1).to(self.dtype).abs_()
+        if sizes.is_cpu:  # numpy selects many times faster
+            sizes.numpy().partition(-k)
+        else:
+            sizes = sizes.sort(dim=1).values
+        return sizes[:, -k].nextafter(sizes[:, -k:].amax(dim=1)).double().cpu().numpy()
+
+    def census(self, floors: Floats) -> Floats:
+        """Of each finite row's values whose size is at least its floor, sum the squares, the signs and their sizes."""
+        total = self._zeros(3, self.n)
+        for _, block in self._sparse_blocks(floors):
+            total += torch.stack([each.sum(dim=1) for each in (block.square(), block.sign(), block.sign().abs_())])
+        return total.cpu().numpy()
+
+    def sparse_sum(self, weights: Floats, floors: Floats) -> Tensor:
+        """Sum the weighted finite rows in float64, without the values whose size is below their row's floor."""
+        out, factors = self.matrix.new_empty(self.d), self._put(weights)
+        for columns, block in self._sparse_blocks(floors):
+            out[columns] = factors @ block
+        return out
+
+    def _sparse_blocks(self, floors: Floats) -> Iterator[tuple[slice, Tensor]]:
+        least = self._put(floors[:, None])
+        for columns, block in self._blocks():
+            yield columns, block.double().mul_(block.abs() >= least)
+
     def _blocks(self) -> Iterator[tuple[slice, Tensor]]:
         index = self._put(self.take)
         for columns in column_blocks(self.n, self.d, self.matrix.device):
@@ -146,5 +203,4 @@ def _flag(finite: Tensor) -> Flag:
 
 def mirrored(square: Floats) -> Floats:
     """Copy the upper triangle to the lower one, so that ties between rows are exact."""
-    index = np.arange(len(square))
-    return np.where(index[:, None] <= index, square, square.T)
+    return np.where(np.tri(len(square), k=-1, dtype=bool), square.T, square)
