@@ -62,8 +62,8 @@ def rounds_in_pieces(
     if secret is not None:
         keeper.begin_audits(secret)
 
-    adds_up, shows_rows = config.pools_shards and plan.codec is None, has_informed_attackers(plan.campaigns)
-    shares = partial(shares_of, keeper.trainees[0].reducers.sizes) if adds_up else None
+    shows_rows = has_informed_attackers(plan.campaigns)
+    shares = partial(shares_of, keeper.trainees[0].reducers.sizes) if plan.has_running_mean else None
     link = StripedLink(
         crew, plan.plain_link, plan.codec, stripes, waves, config.pools_shards, secret, shows_rows, shares
     )

@@ -27,8 +27,10 @@ from quorumsgd.transport.caller import Caller
 
 
 def stripes_in(plan: Plan) -> list[slice]:
+    """Where rows and model take turns, the model reaches the first shard while its link is idle anyway."""
     config = plan.config
-    return stripes_of(plan.learner.size, config.shards, plan.rows_per_round, config.audits is not None)
+    gets_both_at_once = config.audits is not None and plan.has_running_mean
+    return stripes_of(plan.learner.size, config.shards, plan.rows_per_round, gets_both_at_once)
 
 
 def with_rows_of(spec: Spec, width: int, keeps_beside: bool) -> Spec:

@@ -83,6 +83,11 @@ class Plan:
         return self.method.draws_workers(self.config.workers) and self.codec is None
 
     @property
+    def has_running_mean(self) -> bool:
+        """Whether rows that travel in pieces are added up as they come."""
+        return self.config.pools_shards and self.codec is None
+
+    @property
     def is_plain(self) -> bool:
         return self.chain is PLAIN_CHAIN
 
