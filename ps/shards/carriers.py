@@ -2,7 +2,7 @@
 
 import secrets
 from abc import ABC, abstractmethod
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -87,12 +87,21 @@ class Carrier(ABC):
 
 
 @dataclass
+class _Holding:
+    """What a recipient has been sent on one connection."""
+
+    connection: int | None
+    changed: deque[int]  # the pieces that it may lack
+    tags: dict[int, int] = field(default_factory=dict)  # by piece
+
+
+@dataclass
 class PlainCarrier(Carrier):
     """A piece that a worker already holds is not sent again, so a right guess of the next model saves that time."""
 
     dtype: torch.dtype  # on the wire
     _offers: dict[str, dict[int, Piece]] = field(default_factory=lambda: defaultdict(dict))  # by op and index
-    _sent: dict[int, tuple[int | None, dict[tuple[str, int], int]]] = field(default_factory=dict)  # tags by recipient
+    _holdings: dict[tuple[int, str], _Holding] = field(default_factory=dict)  # by recipient and op
 
     def offer(self, op: str, step: int, parameters: Tensor) -> list[Piece]:
         return [self.offer_piece(op, index, parameters[columns]) for index, columns in enumerate(self.pieces)]
@@ -102,6 +111,11 @@ class PlainCarrier(Carrier):
         if earlier is None or not _have_same_bits(earlier.parameters, rounded):
             own = rounded if rounded._base is None else rounded.clone()  # or each message would copy it
             self._offers[op][index] = Piece(self.stripe.start + self.pieces[index].start, _new_tag(), own)
+            for (recipient, its_op), holding in list(self._holdings.items()):
+                if its_op == op:
+                    holding.changed.append(index)
+                if len(holding.changed) > 3 * len(self.pieces):  # it has had no task for some rounds
+                    self.forget(recipient, its_op)
         return self._offers[op][index]
 
     def delivery(self, op: str, step: int, recipient: int, shard: int) -> Dialogue:
@@ -110,7 +124,7 @@ class PlainCarrier(Carrier):
         return None
 
     def forget(self, recipient: int, op: str) -> None:
-        self._sent.pop(recipient, None)
+        self._holdings.pop((recipient, op), None)
 
     def _request_for_row(self, worker: int, task: Task) -> Message:
         piece = self._next_for(worker, task.op)
@@ -128,13 +142,14 @@ class PlainCarrier(Carrier):
 
     def _next_for(self, recipient: int, op: str) -> Piece | None:
         """Return the first piece that it lacks, and count that as sent."""
-        connection = self.connections.get(recipient)
-        if recipient not in self._sent or self._sent[recipient][0] != connection:
-            self._sent[recipient] = connection, {}
-        tags = self._sent[recipient][1]
-        for index, piece in list(self._offers[op].items()):
-            if tags.get((op, index)) != piece.tag:
-                tags[op, index] = piece.tag
+        connection, holding = self.connections.get(recipient), self._holdings.get((recipient, op))
+        if holding is None or holding.connection != connection:
+            holding = self._holdings[recipient, op] = _Holding(connection, deque(range(len(self.pieces))))
+        while holding.changed:
+            index = holding.changed.popleft()
+            piece = self._offers[op][index]
+            if holding.tags.get(index) != piece.tag:
+                holding.tags[index] = piece.tag
                 return piece
         return None
 

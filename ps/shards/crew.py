@@ -20,6 +20,7 @@ from quorumsgd.ps.shards.courier import Courier
 from quorumsgd.ps.shards.keeper import Keeper
 from quorumsgd.ps.shards.orders import ORDER, SUM, Order, Report, ShardLost
 from quorumsgd.ps.shards.sums import Abandoned, Adder
+from quorumsgd.task import Spec
 from quorumsgd.transport.base import StopRequest, TurnedAway
 from quorumsgd.transport.caller import POLL_SECONDS, Caller
 
@@ -33,8 +34,8 @@ WITHOUT_A_MODEL = (Keeper.look_for, Keeper.give_part, Keeper.load)
 class Desk:
     """The service at which the first shard takes the others' sums and parameters."""
 
-    def __init__(self, shards: int) -> None:
-        self.adder, self.model = Adder(shards), ModelPieces()
+    def __init__(self, shards: int, spec: Spec) -> None:
+        self.adder, self.model = Adder(shards), ModelPieces(spec)
 
     def presence(self, server: int, present: bool) -> None: ...
 

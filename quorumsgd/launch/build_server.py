@@ -226,7 +226,7 @@ class ServerSetup:
             return whole_rounds(plan, learners, self.start, waves.roster.caller)
         # A signal must not cut an order short, so the shards' caller never hears of one.
         shards = None if self.servers is None else Caller(self.servers, config.deadline, StopRequest())
-        return rounds_in_pieces(plan, learners, self.start, waves, shards, self.desk or Desk(1))
+        return rounds_in_pieces(plan, learners, self.start, waves, shards, self.desk or Desk(1, plan.spec))
 
     @property
     def _travels_in_pieces(self) -> bool:

@@ -114,6 +114,6 @@ def momentum_of(plan: Plan) -> Momentum:
 def as_service(plan: Plan, worker: Worker, plain: Worker | None = None) -> Service:
     """`plain` is the same site's worker for the plain model of a vote."""
     service: Service = worker if plain is None else TwinWorker(worker, plain)
-    if plan.config.transport != "inprocess":
+    if plan.config.transport != "inprocess" and plan.config.servers == 1:
         service = Piecework(service, worker.rank, plan.spec)
     return Ef21Service(service, plan.spec, plan.codec, worker.reply_device) if plan.codec else service

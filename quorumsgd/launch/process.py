@@ -102,7 +102,7 @@ def serve_as_server(
 ) -> None:
     config, me = plan.config, endpoint.credentials.me
     published = new_published_states(plan, start, Clock()) if config.servers > 1 else None
-    desk, device = Desk(config.shards), choose_device(config.device, me.rank)
+    desk, device = Desk(config.shards, plan.spec), choose_device(config.device, me.rank)
     tracker = None if published is None else ServerTracker(me, published)
     if config.shards > 1:
         decoding = desk if plan.codec is None else Ef21Service(desk, plan.spec, plan.codec, torch.device("cpu"))

@@ -6,7 +6,7 @@ a piece of the row may bring a piece of the next model along, so that the link c
 """
 
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -29,21 +29,29 @@ LACKS_PIECES = "it lacks some pieces of the model, and gets them with the next r
 
 @dataclass
 class ModelPieces:
+    spec: Spec
+    _numbers: Counter[str] = field(default_factory=Counter)  # that it holds, by op
     _pieces: dict[str, dict[Scalar, tuple[Scalar, Tensor]]] = field(default_factory=lambda: defaultdict(dict))
     _lock: threading.Lock = field(default_factory=threading.Lock)  # each shard's requests come on their own thread
 
     def take_from(self, request: Message) -> None:
-        if PUT in request.values:
-            with self._lock:
-                self._pieces[request.op][request.values[PUT]] = request.values[TAG], request.tensors[PARAMETERS]
+        """It holds at most two models, whatever a server sends."""
+        if PUT not in request.values:
+            return
+        op, start, parameters = request.op, request.values[PUT], request.tensors[PARAMETERS]
+        with self._lock:
+            _, earlier = self._pieces[op].pop(start, (None, parameters[:0]))
+            self._numbers[op] += parameters.numel() - earlier.numel()
+            if self._numbers[op] > 2 * self.spec.forms[op].length:
+                self._pieces[op], self._numbers[op] = {}, parameters.numel()
+            if parameters.numel():
+                self._pieces[op][start] = request.values[TAG], parameters
 
     def joined(self, op: str, tags: list[int]) -> Tensor | None:
-        """Return None if one is missing. It frees those of any other layout."""
-        wanted = set(tags)
+        """Return None if one is missing."""
         with self._lock:
-            self._pieces[op] = {start: piece for start, piece in self._pieces[op].items() if piece[0] in wanted}
             by_tag = dict(self._pieces[op].values())
-        if len(by_tag) < len(tags):
+        if len(by_tag.keys() & tags) < len(tags):
             return None
         return torch.cat([by_tag[tag].to(by_tag[tags[0]].device) for tag in tags])
 
@@ -55,8 +63,10 @@ class Piecework:
     worker: Service
     rank: int
     spec: Spec
-    _model: ModelPieces = field(default_factory=ModelPieces)
     _rows: dict[tuple[int, str, Scalar], Tensor] = field(default_factory=dict)  # by step, op and shard of the data
+
+    def __post_init__(self) -> None:
+        self._model = ModelPieces(self.spec)
 
     def presence(self, server: int, present: bool) -> None:
         self.worker.presence(server, present)
@@ -69,9 +79,9 @@ class Piecework:
             return self._compute(server, request)
         if GET in request.values:
             return self._piece_of_row(request)
-        if REPLACE in request.values:
+        if REPLACE in request.values and self._key(request) in self._rows:
             self._rows[self._key(request)] = request.tensors[ROW]
-        elif PUT not in request.values:
+        elif not request.values.keys() & {PUT, REPLACE}:
             return self.worker.handle(server, request)
         return Message(request.op, request.step)
 

@@ -176,3 +176,12 @@ def test_a_lie_that_has_passed_for_rounding_is_undone_after_the_ban(stand_in, mo
     attacked = run(job | {"attack": "sign_flip"})
     assert (attacked["workers"][0]["banned"], attacked["undone_steps"]) == (2, 1)
     assert attacked["model_sha256"] == run(job | {"attack": "none"})["model_sha256"]
+
+
+@pytest.mark.parametrize("keys", [{"optimizer": "adam"}, {"compress": "int8"}, {"audit": False}], ids=str)
+def test_shards_on_a_gpu_end_with_one_servers_model(gpu, commands, tmp_path, keys):
+    job = {"workers": 3, "f": 1, "steps": 3, "device": "cuda", "model": {"hidden": 300}} | keys
+    commands.start("run", commands.config(**job, shards=2), "--out", "out").succeeds(300)
+    run(job | {"transport": "inprocess"}, tmp_path / "whole")
+    torch.testing.assert_close(*(load_file(tmp_path / name / "model.safetensors") for name in ("out", "whole")))
+    assert rejected(summary(tmp_path / "out")) == []

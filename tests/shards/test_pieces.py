@@ -23,12 +23,15 @@ from quorumsgd.config.plugin import Plugin
 from quorumsgd.link.codecs.int4 import Int4
 from quorumsgd.link.codecs.sign import Sign
 from quorumsgd.link.columns import BLOCK, pieces_of, stripes_of, width_of
+from quorumsgd.link.piecework import ModelPieces
 from quorumsgd.ps.matrices import new_matrix
+from quorumsgd.ps.shards.carriers import Piece
 from quorumsgd.ps.shards.excerpts import excerpt, gap_to_excerpts
 from quorumsgd.ps.shards.sinks import WINDOW, RunningMean
 from quorumsgd.ps.shards.sums import Abandoned, Adder, Stripes
 from quorumsgd.ps.shards.traces import Projection, Trace, gap_to_traces
 from quorumsgd.registry import RULES
+from quorumsgd.task import Form, Spec
 
 
 def noise(*shape, seed=0):
@@ -166,3 +169,16 @@ def test_a_sum_that_a_shard_has_left_lets_the_others_go():
     threading.Timer(0.01, adder.serve, [None]).start()
     with pytest.raises(Abandoned):
         adder.total(7, 0, np.ones(2))
+
+
+def test_a_worker_never_joins_pieces_of_two_models_and_holds_no_more_than_two():
+    pieces = ModelPieces(Spec(1, 0, {"grad": Form({"row": 4})}, torch.float32))
+
+    def put(start, tag):
+        pieces.take_from(Piece(start, tag, torch.tensor([tag, tag + 0.5])).request("grad", 1))
+
+    put(0, 10), put(2, 20), put(2, 30)
+    assert pieces.joined("grad", [10, 30]).tolist() == [10, 10.5, 30, 30.5] and pieces.joined("grad", [10, 20]) is None
+    for start in range(4, 100):
+        put(start, start + 100)
+    assert sum(pieces.joined("grad", [tag]) is not None for tag in range(200)) <= 4
