@@ -1,5 +1,6 @@
 """Writes the reference pages from the code: `make docs`. A test fails when they are out of date."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from quorumsgd.registry import CODECS, METHODS, REGISTRIES
 from quorumsgd.traits import Trait
 
 DOCS = Path(__file__).parent
+REFERENCE = DOCS / "reference"
 MARKER = "<!-- `make docs` writes everything below this line. -->"
 IN_THE_CONFIG_REFERENCE = (
     *("models", "datasets", "splits", "losses", "schedules"),
@@ -32,9 +34,15 @@ def pages() -> dict[Path, str]:
     """Return each page, with its own introduction and a fresh reference."""
     references = {"config.md": _config_reference(), "catalogue.md": _catalogue(), "combining.md": _combining()}
     return {
-        DOCS / name: f"{(DOCS / name).read_text().partition(MARKER)[0]}{MARKER}\n\n{reference}\n"
-        for name, reference in references.items()
+        REFERENCE / name: f"{(REFERENCE / name).read_text().partition(MARKER)[0]}{MARKER}\n\n{_with_paths(text)}\n"
+        for name, text in references.items()
     }
+
+
+def _with_paths(text: str) -> str:
+    """The code names a page without its folder."""
+    paths = {page.name: os.path.relpath(page, REFERENCE) for page in DOCS.rglob("*.md")}
+    return re.sub(r"(?<=\]\()[\w-]+\.md", lambda name: paths[name[0]], text)
 
 
 def _config_reference() -> str:

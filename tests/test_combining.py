@@ -1,4 +1,4 @@
-"""Each cell of docs/combining.md, read from the page, against the checks that `quorumsgd check` makes."""
+"""Each cell of docs/reference/combining.md, read from the page, against the checks that `quorumsgd check` makes."""
 
 import re
 import subprocess
@@ -22,7 +22,7 @@ from quorumsgd.methods.sgd import Sgd
 from quorumsgd.plan.prepare import prepare
 from quorumsgd.traits import Trait
 
-PAGE = (Path(__file__).parents[1] / "docs/combining.md").read_text()
+PAGE = (Path(__file__).parents[1] / "docs/reference/combining.md").read_text()
 IMAGES = TensorDataset(torch.rand(160, 1, 8, 8, generator=torch.Generator().manual_seed(0)), torch.arange(160) % 2)
 
 

@@ -40,14 +40,14 @@ def test_each_example_passes_the_check(path):
 
 
 def test_the_recipe_runs_as_it_is_printed():
-    (recipe, *_) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/training.md").read_text(), re.DOTALL)
+    (recipe, *_) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/how-to/training.md").read_text(), re.DOTALL)
     summary = run(yaml.safe_load(recipe) | {"transport": "inprocess"})
     assert summary["best"]["value"] >= summary["validation_f1"] > 0.9
 
 
 def test_the_cross_device_jobs_pass_the_check_as_they_are_printed():
     drawn, private = map(
-        yaml.safe_load, re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/cross-device.md").read_text(), re.DOTALL)
+        yaml.safe_load, re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/how-to/cross-device.md").read_text(), re.DOTALL)
     )
     assert prepare(load_config(drawn)).config.round_f == 4
     assert prepare(load_config(private | {"data": "digits"})).chain.name == "average"

@@ -1,4 +1,4 @@
-# Three sites with private tables, of which one may lie. docs/three-sites.md walks through it.
+# Three sites with private tables, of which one may lie. docs/how-to/three-sites.md walks through it.
 transport: grpc
 cluster: {master: "127.0.0.1:29500"} # the server's name or address, as the sites reach it
 keys: keys

@@ -1,4 +1,4 @@
-"""Every key of a config, with its type, default and meaning. docs/config.md is written from this file."""
+"""Every key of a config, with its type, default and meaning. docs/reference/config.md is written from this file."""
 
 import re
 from collections.abc import Callable, Mapping

@@ -1,4 +1,4 @@
-"""What each part of a job needs of the others. Both the refusals of `check` and docs/combining.md follow from it.
+"""What each part of a job needs of the others. The refusals of `check` and the manual's table follow from it.
 
 A method or a codec declares its traits in its own file. This file does not import torch.
 """

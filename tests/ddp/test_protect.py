@@ -274,7 +274,9 @@ def test_what_cannot_work_is_refused_on_every_rank(on_all):
 
 
 def as_in_the_manual(rank, number):
-    blocks = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/ddp.md").read_text(), re.DOTALL)
+    blocks = re.findall(
+        r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/how-to/ddp.md").read_text(), re.DOTALL
+    )
     names = {"model": network()}
     names["model"].layers = [names["model"][0]]
     exec(blocks[0].partition("\n")[0] + "\n" + blocks[number], names)

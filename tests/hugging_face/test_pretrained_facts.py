@@ -149,7 +149,7 @@ def test_the_manuals_lines_give_an_adapter_its_classes():
     _, coder = saved("LlamaForSequenceClassification", classes=LEVELS, pad_token_id=None)
     summary = quorumsgd.run(job_on(labelled(["dry", "wet"]), {"lora": 2}, **FAST), "out")
     assert main(["export", "out", "--out", "adapter"]) == 0
-    page = (Path(__file__).parents[2] / "docs/language-models.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/how-to/language-models.md").read_text()
     names = {"transformers": transformers, "peft": peft, "id": "base"}
     exec("config =" + page.partition("```python\nconfig =")[2].partition("```")[0], names)
     outputs = names["model"](**coder(TEXTS, padding=True, return_tensors="pt"), labels=torch.tensor([0, 1] * 3))

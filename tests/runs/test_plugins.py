@@ -1,4 +1,4 @@
-"""Rules and attacks of the user's own, among them those that docs/extending.md prints."""
+"""Rules and attacks of the user's own, among them those that docs/how-to/extending.md prints."""
 
 import re
 from pathlib import Path
@@ -14,7 +14,7 @@ from quorumsgd.plan.prepare import prepare
 from tests.commands import summary
 
 JOB = {"workers": 5, "f": 2, "steps": 6, "transport": "inprocess", "device": "cpu", "checkpoint_every": 0}
-PAGE = (Path(__file__).parents[2] / "docs/extending.md").read_text().partition("### What a rule may know")[2]
+PAGE = (Path(__file__).parents[2] / "docs/how-to/extending.md").read_text().partition("### What a rule may know")[2]
 BLOCKS = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 
 

@@ -123,7 +123,7 @@ def test_a_site_is_told_of_its_own_slips(commands, tmp_path):
 
 def test_the_page_on_three_sites_leads_to_predictions_of_the_rare_class(commands, tmp_path):
     root = Path(__file__).parents[2]
-    page, example = (root / "docs/three-sites.md").read_text(), root / "examples/three_sites"
+    page, example = (root / "docs/how-to/three-sites.md").read_text(), root / "examples/three_sites"
     job = yaml.safe_load(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
     assert job == yaml.safe_load((example / "job.yaml").read_text())
     commands.config(**job | {"cluster": {"master": commands.addresses(1)[0]}})

@@ -35,7 +35,8 @@ SERVER_ATTACKS = ("random", "reverse", "drop")
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="trainer.py",
-        description="One process of a job, with the flags of Garfield and Flag Aggregator. See docs/migration.md.",
+        description="One process of a job, with the flags of Garfield and Flag Aggregator. "
+        "See docs/how-to/migration.md.",
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
     parser.add_argument("--master", required=True, help="the host of rank 0")
