@@ -1,6 +1,6 @@
 """Shards against one server and against plain DDP, with each process behind its own slow link. It needs root.
 
-The links are so slow that the cores are mostly idle. `memory` measures a lone server's peak, on loopback.
+The links are so slow that the cores are mostly idle. `memory` and `shard` measure a server's own costs, on loopback.
 """
 
 import argparse
@@ -15,10 +15,11 @@ from contextlib import closing, contextmanager
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks.local_run import ENDLESS, LocalRun
 from benchmarks.table import Table
+from quorumsgd.link.columns import stripes_of, width_of
 from tests.commands import Commands, metrics, until
 from tests.hosts import address, network
 
@@ -102,23 +103,49 @@ def against_ddp(table: Table, transport: str) -> None:
     table.row(f"8 workers: DDP / 8 shards with int4 ({coded:.2f} s)", table.against(ddp / coded, 4, at_least=True))
 
 
-def peak_bytes(transport: str, workers: int) -> int:
-    """Of a whole short run, so with the steps at its start and end in which every update is audited."""
-    model = {"name": "mlp", "hidden": LARGE_HIDDEN}
-    job = JOB | {"workers": workers, "transport": transport, "model": model, "batch": 2, "steps": 14}
-    with LocalRun(job | {"optimizer": {"lr": 1e-3}}) as run:
+class Cost(NamedTuple):
+    peak_bytes: int
+    cpu_seconds: float  # for each step
+
+
+def costs(transport: str, workers: int, shards: int = 1, hidden: list[int] = LARGE_HIDDEN) -> list[Cost]:
+    """Of each shard in a whole short run, so with the first and last steps, in which every update is audited."""
+    job = JOB | {"workers": workers, "shards": shards, "transport": transport, "batch": 2, "steps": 14}
+    with LocalRun(job | {"model": {"name": "mlp", "hidden": hidden}, "optimizer": {"lr": 1e-3}}) as run:
+        run.reach(2)
+        processes = [run.process("server", rank) for rank in range(shards)]
+        first, before = len(run.metrics()), [sum(each.cpu_times()[:2]) for each in processes]
         run.reach(13)
-        status = Path(f"/proc/{run.process('server', 0).pid}/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+        steps = max(1, len(run.metrics()) - first)
+        return [
+            Cost(peak_of(each.pid), (sum(each.cpu_times()[:2]) - seconds) / steps)
+            for each, seconds in zip(processes, before, strict=True)
+        ]
+
+
+def peak_of(pid: int) -> int:
+    return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
 
 
 def memory(table: Table, transport: str) -> None:
-    few, many = (peak_bytes(transport, workers) for workers in (5, 30))
+    few, many = (costs(transport, workers)[0].peak_bytes for workers in (5, 30))
     peaks = f"{many / 1e6:,.0f} MB and {few / 1e6:,.0f} MB"
     table.row(f"a lone server's peak memory: 30 workers / 5 ({peaks})", table.against(many / few, 1.3))
 
 
-PARTS = {"server": against_one_server, "ddp": against_ddp, "memory": memory}
+def each_shard(table: Table, transport: str) -> None:
+    """The growth between two sizes of model leaves out what a process costs anyway."""
+    sizes = [4 * (65 * width + (width + 1) * (width + 10)) for width in (LARGE_HIDDEN[0] // 2, LARGE_HIDDEN[0])]
+    small, large = (costs(transport, 4, 4, [width // times for width in LARGE_HIDDEN]) for times in (2, 1))
+    for rank in (0, 1):
+        growth = (large[rank].peak_bytes - small[rank].peak_bytes) / (sizes[1] - sizes[0])
+        table.row(f"4 workers, shard {rank} of 4: peak memory for each byte of the model", f"{growth:.1f}")
+    share = width_of(stripes_of(sizes[1] // 4, 4, 4, True)[1]) * 4 / sizes[1]
+    seconds = (large[1].cpu_seconds - small[1].cpu_seconds) / (4 * share * (sizes[1] - sizes[0]))
+    table.row("shard 1: CPU seconds for each GB of updates that it takes in", f"{1e9 * seconds:.1f}")
+
+
+PARTS = {"server": against_one_server, "ddp": against_ddp, "memory": memory, "shard": each_shard}
 
 
 def main() -> int:

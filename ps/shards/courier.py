@@ -1,6 +1,7 @@
 """A shard's way to the first one. It has a thread of its own, so that the model goes there beside the round."""
 
 import math
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import torch
@@ -9,7 +10,6 @@ from quorumsgd.aggregators.kernels.plain import Floats
 from quorumsgd.messages import Failure, Message
 from quorumsgd.ps.shards.orders import SUM, ShardLost
 from quorumsgd.transport.caller import POLL_SECONDS, Caller
-from quorumsgd.transport.dialogues import Dialogue
 
 
 class Courier:
@@ -18,7 +18,7 @@ class Courier:
         self._deliveries: list[Future[None]] = []
         self.order = 0  # the number of the one that is being carried out
 
-    def send(self, delivery: Dialogue) -> None:
+    def send(self, delivery: Iterable[Message | None]) -> None:
         self._deliveries.append(self._thread.submit(self._deliver, delivery))
 
     def finish(self) -> None:
@@ -34,7 +34,7 @@ class Courier:
         request = Message(SUM, self.order, {SUM: torch.from_numpy(part)})
         return self._thread.submit(self._ask, request).result().tensors[SUM].numpy()
 
-    def _deliver(self, delivery: Dialogue) -> None:
+    def _deliver(self, delivery: Iterable[Message | None]) -> None:
         for request in delivery:
             assert request is not None
             self._ask(request)

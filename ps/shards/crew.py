@@ -14,13 +14,12 @@ import torch
 from quorumsgd.aggregators.kernels.plain import Floats
 from quorumsgd.errors import RunError
 from quorumsgd.hardware.gpus import use_device
-from quorumsgd.link.piecework import ModelPieces
 from quorumsgd.messages import Answer, Failure, Message, Tensors, error_reply
 from quorumsgd.ps.shards.courier import Courier
+from quorumsgd.ps.shards.desk import Desk
 from quorumsgd.ps.shards.keeper import Keeper
-from quorumsgd.ps.shards.orders import ORDER, SUM, Order, Report, ShardLost
-from quorumsgd.ps.shards.sums import Abandoned, Adder
-from quorumsgd.task import Spec
+from quorumsgd.ps.shards.orders import ORDER, Order, Report, ShardLost
+from quorumsgd.ps.shards.sums import Abandoned
 from quorumsgd.transport.base import StopRequest, TurnedAway
 from quorumsgd.transport.caller import POLL_SECONDS, Caller
 
@@ -29,25 +28,6 @@ log = logging.getLogger("quorumsgd")
 LOST = "lost"  # the fact that a shard reports in place of any others, if it cannot go on with the model that it has
 ORDERS = {name: method for name, method in vars(Keeper).items() if callable(method) and not name.startswith("_")}
 WITHOUT_A_MODEL = (Keeper.look_for, Keeper.give_part, Keeper.load)
-
-
-class Desk:
-    """The service at which the first shard takes the others' sums and parameters."""
-
-    def __init__(self, shards: int, spec: Spec) -> None:
-        self.adder, self.model = Adder(shards), ModelPieces(spec)
-
-    def presence(self, server: int, present: bool) -> None: ...
-
-    def handle(self, server: int, request: Message) -> Answer:
-        if request.op != SUM:
-            self.model.take_from(request)
-            return Message(request.op, request.step)
-        try:
-            total = self.adder.total(request.step, server, request.tensors[SUM].numpy())
-        except Abandoned as error:
-            return error_reply(request, error.what_happened)
-        return Message(SUM, request.step, {SUM: torch.from_numpy(total)})
 
 
 class Crew:

@@ -14,14 +14,14 @@ from quorumsgd.aggregators.rows import Rows
 from quorumsgd.hardware.devices import usable_cores
 from quorumsgd.link.columns import width_of
 from quorumsgd.link.piecework import PARAMETERS, ModelPieces
-from quorumsgd.messages import ROW, Failure, Tensors, is_plain_op
+from quorumsgd.messages import ROW, Failure, Message, Tensors, is_plain_op
 from quorumsgd.ps.matrices import ReplyMatrices, new_matrix
 from quorumsgd.ps.pace import TIMES_THE_MEDIAN
 from quorumsgd.ps.replies import Gathered
 from quorumsgd.ps.shards.carriers import LEADER, Carrier, CodedCarrier, PlainCarrier
 from quorumsgd.ps.shards.courier import Courier
 from quorumsgd.ps.shards.excerpts import excerpt
-from quorumsgd.ps.shards.orders import Report
+from quorumsgd.ps.shards.orders import EVIDENCE, Report
 from quorumsgd.ps.shards.sinks import WINDOW, IntoMatrix, RunningMean, Sink
 from quorumsgd.ps.shards.stored import StoredColumns
 from quorumsgd.ps.shards.traces import Projection, Trace
@@ -41,7 +41,7 @@ class Keeper:
     carrier: Carrier
     matrices: ReplyMatrices
     stored: StoredColumns
-    model_for_audits: ModelPieces | Courier | None  # on the first shard, or the way there
+    way_to_audits: ModelPieces | Courier | None  # on the first shard, or the way there
     clip_grad_norm: float | None  # unless the optimizer has all columns, and sees to that
     projection: Projection | None = None  # once the first shard has drawn the secret
     aggregate: Aggregate | None = None  # of the step under way
@@ -60,14 +60,14 @@ class Keeper:
         for worker in afresh:
             self.carrier.forget(worker, op)
         pieces = self.carrier.offer(op, step, self._trainee(op).learner.snapshot()[PARAMETERS])
-        if isinstance(self.model_for_audits, ModelPieces):
+        if isinstance(self.way_to_audits, ModelPieces):
             for piece in pieces:
-                self.model_for_audits.take_from(piece.request(op, step))
+                self.way_to_audits.take_from(piece.request(op, step))
         self._send_for_audits(op, step)
         deliveries = {worker: self.carrier.delivery(op, step, worker, shard) for worker, shard in work}
         facts = self._hold(op, deliveries, seconds)
-        if isinstance(self.model_for_audits, Courier):
-            self.model_for_audits.finish()
+        if isinstance(self.way_to_audits, Courier):
+            self.way_to_audits.finish()
         return Report(facts | {"tags": [piece.tag for piece in pieces]})
 
     def fetch(self, op: str, step: int, work: Work, asked: Sequence[int], seconds: float) -> Report:
@@ -93,16 +93,13 @@ class Keeper:
         sums = {"squares": mean.squares, "distances_and_dots": mean.distances_and_dots}
         return Report(facts, {name: torch.from_numpy(each) for name, each in sums.items()})
 
-    def give_evidence(self, op: str, shard: int) -> Report:
-        """Report what an audit needs of a row that has just been collected."""
-        rows = self._rows[op]
-        if isinstance(rows, RunningMean):
-            return Report(tensors=rows.traces[shard].tensors())
-        row = rows.tensors_of(shard)[ROW]
-        if isinstance(self.carrier, CodedCarrier):
-            return Report(tensors=excerpt(row, *self.carrier.link.code_and_estimate(op, shard), self.length))
-        assert self.projection is not None
-        return Report(tensors=Trace(self.projection).add(row).tensors())
+    def give_evidence(self, op: str, shard: int, number: int) -> Report:
+        """Give what an audit needs of a row that has just been collected. The round does not wait for it to travel."""
+        evidence = self._evidence(self._rows[op], op, shard)
+        if not isinstance(self.way_to_audits, Courier):
+            return Report(tensors=evidence)
+        self.way_to_audits.send([Message(EVIDENCE, number, evidence)])
+        return Report()
 
     def reduce(
         self,
@@ -173,14 +170,23 @@ class Keeper:
     def load(self, name: str | None, tensors: Tensors) -> Report:
         """Take over these tensors and those of a stored part. Without any, go back to the start."""
         self.stored.load({**tensors, **(self.stored.read(name) if name else {})})
-        if isinstance(self.model_for_audits, Courier):
-            self.model_for_audits.begin_anew()
+        if isinstance(self.way_to_audits, Courier):
+            self.way_to_audits.begin_anew()
         for op in self.matrices.spec.forms:
             self.carrier.forget(LEADER, op)
         return Report()
 
     def _trainee(self, op: str) -> Trainee:
         return self.trainees[is_plain_op(op)]
+
+    def _evidence(self, rows: Gathered | RunningMean, op: str, shard: int) -> Tensors:
+        if isinstance(rows, RunningMean):
+            return rows.traces[shard].tensors()
+        row = rows.tensors_of(shard)[ROW]
+        if isinstance(self.carrier, CodedCarrier):
+            return excerpt(row, *self.carrier.link.code_and_estimate(op, shard), self.length)
+        assert self.projection is not None
+        return Trace(self.projection).add(row).tensors()
 
     def _await(self, workers: Sequence[int]) -> None:
         """They have reached the first shard, and may be about to reach this one. Each absence is waited for once."""
@@ -232,8 +238,8 @@ class Keeper:
             self._send_for_audits(op, step)
 
     def _send_for_audits(self, op: str, step: int) -> None:
-        if isinstance(self.model_for_audits, Courier):
-            self.model_for_audits.send(self.carrier.delivery(op, step, LEADER, 0))
+        if isinstance(self.way_to_audits, Courier):
+            self.way_to_audits.send(self.carrier.delivery(op, step, LEADER, 0))
 
 
 def _listed(failures: Mapping[int, Failure]) -> list[object]:

@@ -1,6 +1,7 @@
 """The first shard's link to the workers. A task and its result pass through it, and the model and the rows do not."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -22,7 +23,7 @@ from quorumsgd.ps.replies import Gathered
 from quorumsgd.ps.shards.crew import Crew
 from quorumsgd.ps.shards.excerpts import gap_to_excerpts
 from quorumsgd.ps.shards.keeper import Keeper, Work
-from quorumsgd.ps.shards.orders import Order, Report
+from quorumsgd.ps.shards.orders import Order, Report, ShardLost
 from quorumsgd.ps.shards.traces import Projection, gap_to_traces
 from quorumsgd.ps.waves import LEAST_WAIT, Waves
 from quorumsgd.task import Counted, Result, Task, with_tensors
@@ -117,10 +118,9 @@ class StripedLink(Intake):
         return by_shard
 
     def gap(self, task: Task, row: Tensor) -> Gap:
-        evidence = [report.tensors for report in self.crew.order(Keeper.give_evidence, op=task.op, shard=task.shard)]
-        if self.codec is None:
-            return partial(gap_to_traces, evidence, self._projections)
-        return partial(gap_to_excerpts, self.codec, evidence, self.stripes)
+        number, others = self.crew.desk.expect_evidence()
+        own = self.crew.order(Keeper.give_evidence, op=task.op, shard=task.shard, number=number)[0].tensors
+        return partial(self._gap, own, others)
 
     def reply_bytes(self, op: str) -> int:
         """The rows are counted as they come."""
@@ -130,6 +130,17 @@ class StripedLink(Intake):
         self._failed_tries = 0
         if self.codec is not None:
             self.crew.order(Keeper.commit_link, counted={op: sorted(shards) for op, shards in counted.items()})
+
+    def _gap(self, own: Tensors, others: Sequence[Future[Tensors]], honest: Tensor) -> Tensor:
+        for seconds_left in self._caller.transport.clock.countdown(self._caller.deadline + self.waves.transfer_seconds):
+            if not wait(others, seconds_left).not_done:
+                break
+        else:
+            raise ShardLost("a shard has not sent its part of an audit")
+        evidence = [own, *(each.result() for each in others)]
+        if self.codec is None:
+            return gap_to_traces(evidence, self._projections, honest)
+        return gap_to_excerpts(self.codec, evidence, self.stripes, honest)
 
     def _marked(self, task: Task) -> Task:
         return task._replace(values={**task.values, SHOW: True}) if self.shows_rows else task

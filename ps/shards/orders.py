@@ -8,7 +8,7 @@ from quorumsgd.errors import RunError
 from quorumsgd.messages import Message, Tensors
 
 ORDER = "order"
-SUM = "sum"  # another shard's request to the first, with its part of a rule's sum
+SUM, EVIDENCE = "sum", "evidence"  # what another shard sends the first: its part of a rule's sum, or of an audit
 
 
 class ShardLost(RunError):

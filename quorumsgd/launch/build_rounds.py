@@ -18,7 +18,8 @@ from quorumsgd.plan.sharding import has_informed_attackers
 from quorumsgd.ps.collect import Intake
 from quorumsgd.ps.matrices import ReplyMatrices
 from quorumsgd.ps.round import Round
-from quorumsgd.ps.shards.crew import Crew, Desk
+from quorumsgd.ps.shards.crew import Crew
+from quorumsgd.ps.shards.desk import Desk
 from quorumsgd.ps.shards.link import StripedLink
 from quorumsgd.ps.shards.round import StripedRound, shares_of
 from quorumsgd.ps.shards.state import ShardedState

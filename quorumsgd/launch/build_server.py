@@ -51,7 +51,7 @@ from quorumsgd.ps.roster import QuorumOptions, Roster
 from quorumsgd.ps.round import Annotation
 from quorumsgd.ps.saving import Saver
 from quorumsgd.ps.server import Server, ServerOptions
-from quorumsgd.ps.shards.crew import Desk
+from quorumsgd.ps.shards.desk import Desk
 from quorumsgd.ps.stalls import StallReporter
 from quorumsgd.ps.state import SavedState, ServerState
 from quorumsgd.ps.tallies import Tallies

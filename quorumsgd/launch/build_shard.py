@@ -76,8 +76,9 @@ def build_keeper(
     stored = StoredColumns(
         state, out, owner, plan.chain.rule.state_has_columns, initial=None if is_alone else state.state_dict()
     )
-    model_for_audits, clipping = way_to_audits if config.audits else None, None if is_alone else config.clip_grad_norm
-    return Keeper(owner, wholes[0].size, trainees, caller, carrier, matrices, stored, model_for_audits, clipping)
+    way = way_to_audits if config.audits else None
+    clipping = None if is_alone else config.clip_grad_norm
+    return Keeper(owner, wholes[0].size, trainees, caller, carrier, matrices, stored, way, clipping)
 
 
 @torch.no_grad()

@@ -26,7 +26,8 @@ from quorumsgd.plan.plan import Plan
 from quorumsgd.plan.trial import learner_on, warm_up
 from quorumsgd.ps.launcher import Launcher
 from quorumsgd.ps.shards.courier import Courier
-from quorumsgd.ps.shards.crew import Desk, Follower
+from quorumsgd.ps.shards.crew import Follower
+from quorumsgd.ps.shards.desk import Desk
 from quorumsgd.record.callbacks import Callback
 from quorumsgd.record.layout import server_folder
 from quorumsgd.record.resume import Start
