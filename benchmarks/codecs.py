@@ -17,6 +17,7 @@ from quorumsgd.record.json_lines import read_lines
 from quorumsgd.registry import CODECS
 
 LENGTH = 11_000_000
+MOST_READS = {"int4": (4, 4), "sign": (5, 5), "top_k": (25, None)}  # to encode, and to decode
 NAMES, ATTACKS, SEEDS = ("int8", "int4", "sign", "top_k"), ("none", "sign_flip", "spread"), range(1, 6)
 
 
@@ -34,7 +35,8 @@ def speed() -> int:
     torch.set_num_threads(1)  # as a worker has by default
     table = Table("codec", "encoding, reads", "decoding, reads")
     for name in NAMES:
-        table.row(name, *(table.against(each, 4 if name == "int4" else None, digits=1) for each in reads(name)))
+        targets = MOST_READS.get(name, (None, None))
+        table.row(name, *(table.against(*pair, digits=1) for pair in zip(reads(name), targets, strict=True)))
     return table.missed
 
 

@@ -8,9 +8,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from quorumsgd.link.codecs.compiled import CompiledBlockwise
 from quorumsgd.link.codecs.int4 import Int4
 from quorumsgd.link.codecs.int8 import Int8
-from quorumsgd.link.codecs.integers import Integers
 from quorumsgd.link.codecs.sign import Sign
 from quorumsgd.link.codecs.top_k import TopK
 
@@ -60,12 +60,12 @@ def test_a_number_is_off_by_at_most_half_a_step_of_its_own_block(kind, length, e
         assert errors[start : start + 64].max() <= 0.51 * np.abs(vector[start : start + 64].numpy()).max() / levels
 
 
-@given(st.sampled_from(CODECS[:2]), st.integers(1, 700), st.integers(-44, 37), st.integers(0, 99))
+@given(st.sampled_from(CODECS[:3]), st.integers(1, 700), st.integers(-44, 37), st.integers(0, 99))
 def test_the_compiled_pass_gives_the_bits_of_plain_torch(codec, length, exponent, seed):
     vector, estimate = (normal(length, each) * 10.0**exponent for each in (seed, seed + 100))
     compiled = codec.encode(vector, estimate), received(codec, vector, estimate)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Integers, "_compiled_pass", lambda *_: 0)
+        patch.setattr(CompiledBlockwise, "_compiled_pass", lambda *_: 0)
         torch.testing.assert_close(
             compiled, (codec.encode(vector, estimate), received(codec, vector, estimate)), rtol=0, atol=0
         )

@@ -1,21 +1,19 @@
-"""Rounding each block to whole multiples of its scale. On a CPU each direction is one compiled pass."""
+"""Rounding each block to whole multiples of its scale."""
 
-from typing import Any
-
-import numpy as np
 import torch
 from torch import Tensor
 
-from quorumsgd.aggregators.kernels import compiler
-from quorumsgd.aggregators.kernels.emitter import FRAME_SLOTS
 from quorumsgd.link.codecs import programs
 from quorumsgd.link.codecs.base import bfloat16_neighbours
-from quorumsgd.link.codecs.blockwise import BLOCK, Blockwise
+from quorumsgd.link.codecs.blockwise import BLOCK
+from quorumsgd.link.codecs.compiled import CompiledBlockwise, Passes
 from quorumsgd.link.codecs.programs import LEAST_SCALE
 
 
-class Integers(Blockwise):
+class Integers(CompiledBlockwise):
     """A level is stored with 2 ** (bits - 1) added. With 4 bits, a byte holds one number from each half of a block."""
+
+    passes = Passes(programs.encode_integers, programs.decode_integers)
 
     def quantize(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
         zero = 1 << self.bits - 1
@@ -42,21 +40,3 @@ class Integers(Blockwise):
 
         is_possible = can_be_peak.any(dim=1, keepdim=True) & (step >= LEAST_SCALE)
         return nearest.where(is_possible & (levels >= -top), torch.nan)
-
-    def encode_blocks(self, vector: Tensor, estimate: Tensor, scales: Tensor, packed: Tensor) -> None:
-        done = self._compiled_pass(programs.encode, vector, estimate, scales, packed)
-        super().encode_blocks(vector[done * BLOCK :], estimate[done * BLOCK :], scales[done:], packed[done:])
-
-    def decode_blocks(self, scales: Tensor, packed: Tensor, estimate: Tensor, out: Tensor) -> None:
-        done = self._compiled_pass(programs.decode, out, estimate, scales, packed)
-        super().decode_blocks(scales[done:], packed[done:], estimate[done * BLOCK :], out[done * BLOCK :])
-
-    def _compiled_pass(self, program: Any, vector: Tensor, estimate: Tensor, scales: Tensor, packed: Tensor) -> int:
-        """Return how many blocks it has done. Plain torch does the rest, with the same result."""
-        if not all(each.is_cpu and each.dtype == torch.float32 and each.is_contiguous() for each in (vector, estimate)):
-            return 0
-        blocks = min(len(vector) // BLOCK, len(estimate) // BLOCK, len(scales))
-        addresses = [each.data_ptr() for each in (vector, estimate, scales, packed)]
-        slots = np.array([0] * len(FRAME_SLOTS) + [blocks, *addresses], np.int64)
-        compiler.compiled(compiler.host(), program, self.bits)(slots.ctypes.data)
-        return blocks

@@ -3,17 +3,20 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from quorumsgd.link.codecs import programs
 from quorumsgd.link.codecs.base import rounding_to
-from quorumsgd.link.codecs.blockwise import BLOCK, Blockwise
+from quorumsgd.link.codecs.blockwise import BLOCK
+from quorumsgd.link.codecs.compiled import CompiledBlockwise, Passes
 from quorumsgd.registry import CODECS
 
 
 @CODECS.register("sign")
 @dataclass(frozen=True, kw_only=True)
-class Sign(Blockwise):
+class Sign(CompiledBlockwise):
     """Each number's sign, with the mean magnitude of each 64: 25.6 times fewer bytes than float32."""
 
     bits = 1
+    passes = Passes(programs.encode_signs, programs.decode_signs)
 
     def quantize(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
         is_positive = (blocks >= 0).view(len(blocks), 8, -1).to(torch.uint8)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from quorumsgd.hardware.devices import move
 from quorumsgd.link.codecs.base import Codec, Layout, rounding_to
+from quorumsgd.link.codecs.largest import largest_differences
 from quorumsgd.messages import Tensors
 from quorumsgd.registry import CODECS
 
@@ -29,15 +30,8 @@ class TopK(Codec):
 
     def encode(self, vector: Tensor, estimate: Tensor) -> dict[str, Tensor]:
         count, dtype = self.layout(len(vector))["indices"]
-        difference = vector - estimate
-        sizes = difference.abs().nan_to_num_(torch.inf, torch.inf)
-        threshold = sizes.topk(count, sorted=False).values.min()
-        candidates = (sizes >= threshold).nonzero().flatten()
-        is_tied = sizes[candidates] == threshold
-        room_for_ties = count - (~is_tied).sum()
-        # The first of the ties are sent. Torch's own choice among them depends on the hardware.
-        indices = candidates[~is_tied | (is_tied.cumsum(dim=0) <= room_for_ties)]
-        return {"indices": indices.to(dtype), "values": difference[indices].bfloat16()}
+        indices, values = largest_differences(vector, estimate, count)
+        return {"indices": indices.to(dtype), "values": values.bfloat16()}
 
     def decode(self, code: Tensors, estimate: Tensor, out: Tensor) -> Tensor:
         indices, values = (move(code[name], out.device) for name in ("indices", "values"))
