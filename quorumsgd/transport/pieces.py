@@ -4,6 +4,8 @@ import ctypes
 import json
 import math
 import struct
+import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -46,6 +48,7 @@ class Limit(NamedTuple):
 
 NO_TENSORS = Limit(0, 0)
 ReplyLimit = Callable[[Message], Limit]  # by the request
+Allocate = Callable[..., Tensor]  # is called as `torch.empty` is
 
 
 class Garbled(Refused):
@@ -54,6 +57,24 @@ class Garbled(Refused):
 
 class CutShort(Exception):
     """The stream has ended within a message, as when its sender dies."""
+
+
+class SpareMemory:
+    """Gives a large tensor the memory of the last one that was freed, since clearing new pages costs several copies."""
+
+    def __init__(self) -> None:
+        self._spare: deque[Tensor] = deque(maxlen=1)  # any thread may add to it, and only the receiver's takes
+
+    def empty(self, shape: Sequence[int], *, dtype: torch.dtype) -> Tensor:
+        nbytes = dtype.itemsize * math.prod(shape)
+        if nbytes <= PIECE_BYTES:
+            return torch.empty(shape, dtype=dtype)
+        memory = self._spare.pop() if self._spare else None
+        if memory is None or memory.nbytes != nbytes:
+            memory = torch.empty(nbytes, dtype=torch.uint8)
+        lent = bytes_of(memory).obj
+        weakref.finalize(lent, self._spare.append, memory)  # once the tensor and all its views are gone
+        return torch.frombuffer(lent, dtype=dtype).view(shape)
 
 
 def cut(message: Message, limit: Limit | None = None, reply_limit: Limit = NO_TENSORS) -> Iterator[bytes]:
@@ -70,7 +91,7 @@ def cut(message: Message, limit: Limit | None = None, reply_limit: Limit = NO_TE
         yield from map(bytes, _slots(tensors))
 
 
-def join(first: bytes, rest: Iterator[bytes], limit: Limit) -> tuple[Message, Limit]:
+def join(first: bytes, rest: Iterator[bytes], limit: Limit, empty: Allocate = torch.empty) -> tuple[Message, Limit]:
     """Return the message that begins with a piece, and the limit that its sender sets on a reply."""
     if len(first) < _HEAD.size:
         raise Garbled("it does not speak this protocol")
@@ -83,7 +104,7 @@ def join(first: bytes, rest: Iterator[bytes], limit: Limit) -> tuple[Message, Li
         outline = parse_json(first[outline_at:body_at])
     except Refused as refusal:
         raise Garbled(str(refusal)) from None
-    tensors = empty_tensors(outline, limit)
+    tensors = empty_tensors(outline, limit, empty)
     nbytes, inline = sum(tensor.nbytes for tensor in tensors), memoryview(first)[body_at:]
     if len(inline) != (nbytes if nbytes <= PIECE_BYTES else 0):
         raise Garbled("its tensors have another size than it has announced")
@@ -107,11 +128,11 @@ def is_outline(outline: Any) -> bool:
     return isinstance(outline, list) and all(map(_is_outline_of_one, outline))
 
 
-def empty_tensors(outline: Any, limit: Limit) -> list[Tensor]:
+def empty_tensors(outline: Any, limit: Limit, empty: Allocate = torch.empty) -> list[Tensor]:
     if not is_outline(outline):
         raise Garbled("a tensor has the wrong layout or dtype")
     limit.check(sum(DTYPES[dtype].itemsize * math.prod(shape) for dtype, *shape in outline), len(outline))
-    return [torch.empty(shape, dtype=DTYPES[dtype]) for dtype, *shape in outline]
+    return [empty(shape, dtype=DTYPES[dtype]) for dtype, *shape in outline]
 
 
 def bytes_of(tensor: Tensor) -> memoryview:

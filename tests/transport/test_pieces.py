@@ -11,15 +11,15 @@ from hypothesis import strategies as st
 
 from quorumsgd.messages import DTYPES, Message
 from quorumsgd.transport.frames import Refused
-from quorumsgd.transport.pieces import MOST_PIECE_BYTES, PIECE_BYTES, CutShort, Garbled, Limit, cut, join
+from quorumsgd.transport.pieces import MOST_PIECE_BYTES, PIECE_BYTES, CutShort, Garbled, Limit, SpareMemory, cut, join
 
 ROOMY = Limit(1 << 24)
 SHAPES = st.one_of(st.lists(st.integers(0, 5), max_size=3), st.just([PIECE_BYTES // 4]), st.just([PIECE_BYTES + 1]))
 
 
-def joined(pieces, limit=ROOMY):
+def joined(pieces, limit=ROOMY, empty=torch.empty):
     pieces = iter(pieces)
-    return join(next(pieces), pieces, limit)
+    return join(next(pieces), pieces, limit, empty)
 
 
 def head(outline, header=b'["grad", 1, ["row"], {}]'):
@@ -38,6 +38,33 @@ def test_a_message_arrives_as_it_was_sent(kinds):
         message.tensors[name].dtype == sent.dtype and message.tensors[name].equal(sent)
         for name, sent in tensors.items()
     )
+
+
+def test_a_large_tensors_memory_serves_again_only_once_nothing_sees_it():
+    memory = SpareMemory()
+
+    def received(value, rows=2):
+        sent = torch.full((rows, PIECE_BYTES // 4), value)
+        row = joined(cut(Message("grad", 1, {"row": sent})), empty=memory.empty)[0].tensors["row"]
+        assert row.equal(sent)
+        return row
+
+    first = received(1.0)
+    address, view, array = first.data_ptr(), first[1, 5:], first.numpy()
+    del first
+    others = [received(2.0)]
+    assert view.eq(1).all()
+    del view
+    others.append(received(3.0))
+    assert (array == 1).all()
+    del array
+    assert received(4.0).data_ptr() == address
+    received(5.0, rows=3)
+
+
+def test_a_message_beyond_the_limit_is_refused_before_any_memory_is_asked_for():
+    with pytest.raises(Refused, match="oversized"):
+        joined([head([[2, 1], [2, 1 << 40]])], empty=lambda *_, **__: pytest.fail("it has allocated"))
 
 
 def test_a_body_is_the_tensors_bytes():

@@ -23,7 +23,7 @@ from quorumsgd.transport.credentials import SURVEY, WANTS_DESCRIPTION, Credentia
 from quorumsgd.transport.frames import Refused, parse_object
 from quorumsgd.transport.grpc.directory import HINTS, ServerDirectory
 from quorumsgd.transport.grpc.protocol import FOR_GOOD, HANDSHAKE_SECONDS, METHOD, SERVICE, WELCOME, options
-from quorumsgd.transport.pieces import CutShort, Limit, cut, join
+from quorumsgd.transport.pieces import CutShort, Limit, SpareMemory, cut, join
 from quorumsgd.transport.server_tracker import ServerTracker
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.05, 1.0
@@ -110,11 +110,12 @@ class Dialler:
 
     def _replies(self, call: Any, gone: threading.Event, tracker: ServerTracker, limit: Limit) -> Iterator[bytes]:
         """gRPC's sending thread runs this, which saves waking another for each reply."""
+        memory = SpareMemory()
         try:
             for first in call:
                 if self._take_hints(first):
                     continue
-                request, reply_limit = join(first, call, limit)
+                request, reply_limit = join(first, call, limit, memory.empty)
                 answer = tracker.reply_to(self.server.rank, request, gone)
                 try:
                     yield from cut(answer, reply_limit)

@@ -18,6 +18,7 @@ FOR_GOOD, FOR_NOW = grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.UNAVAILAB
 HANDSHAKE_SECONDS = 10
 PING_SECONDS = 10  # often enough to keep a NAT's entry
 WINDOW_BYTES = 1 << 23  # what a peer may send ahead of being read; it also bounds a stream to this much a round trip
+READ_BYTES = 1 << 16  # from the socket at once, so that they are still in the CPU's cache when they are decrypted
 
 
 def options(deadline: float) -> list[tuple[str, Any]]:
@@ -28,6 +29,7 @@ def options(deadline: float) -> list[tuple[str, Any]]:
         ("grpc.http2.bdp_probe", 0),  # it would widen the window without bound
         ("grpc.http2.lookahead_bytes", WINDOW_BYTES),
         ("grpc.http2.max_frame_size", MOST_PIECE_BYTES),
+        ("grpc.experimental.tcp_max_read_buffer_size", READ_BYTES),
         ("grpc.keepalive_time_ms", 1000 * PING_SECONDS),
         ("grpc.keepalive_timeout_ms", silence),
         ("grpc.http2.ping_timeout_ms", silence),
