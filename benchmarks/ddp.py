@@ -14,12 +14,14 @@ from torch.nn.parallel import DistributedDataParallel
 from torchvision.models import resnet18
 
 from benchmarks.consortia import FORTUNES
+from benchmarks.plain import mlp
 from benchmarks.table import Table
 from quorumsgd import protect
 from tests.ddp.jobs import FAULTS, FAULTY, Fault, mesh_of
 from tests.ddp.ranks import gloo_ranks
 
 RANKS, TURNS, FAULTY_STEPS, SOUND_STEPS, STEPS_BETWEEN_SPIKES = 5, 40, 300, 5000, 250
+MLPS = {"small": [11, 28, 3], "large": [370, 1900, 1300, 3]}  # their widths, for `benchmarks.interfaces`
 NOISE, FREAK = "random bytes", "one control character throughout"
 
 
@@ -50,6 +52,12 @@ def timed_job(name: str, rule: str | None):
 
         def loss() -> Tensor:
             return nn.functional.cross_entropy(model(torch.randn(32, 3, 28, 28)), torch.randint(10, (32,)))
+    elif name in MLPS:
+        model = DistributedDataParallel(mlp(MLPS[name]))
+        optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
+
+        def loss() -> Tensor:
+            return nn.functional.cross_entropy(model(torch.randn(32, MLPS[name][0])), torch.randint(3, (32,)))
     else:
         model = Transformer(256, 4, 64)
         for part in (*model.layers, model):
@@ -70,17 +78,17 @@ def timed_job(name: str, rule: str | None):
     return step
 
 
-def timed_turns(rank: int, name: str, rules: list[str | None]) -> list[list[float]]:
+def timed_turns(rank: int, name: str, rules: list[str | None], clock=time.perf_counter) -> list[list[float]]:
     """The jobs take turns step by step, so that a drift of the machine hits all alike."""
     steps, seconds = [timed_job(name, rule) for rule in rules], [[] for _ in rules]
     torch.manual_seed(rank)
     for _ in range(2 + TURNS):  # DDP makes its buckets in the first two
         for step, own in zip(steps, seconds, strict=True):
             torch.distributed.barrier()
-            started = time.perf_counter()
+            started = clock()
             step()
             torch.distributed.barrier()
-            own.append(time.perf_counter() - started)
+            own.append(clock() - started)
     return [own[2:] for own in seconds]
 
 

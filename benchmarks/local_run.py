@@ -1,6 +1,7 @@
-"""A `quorumsgd run` in the background, watched through its folder."""
+"""A `quorumsgd run` in the background, watched through its folder, and what a whole command costs."""
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -20,6 +21,17 @@ ENDLESS = 10**7
 
 def example(name: str, **changes: Any) -> dict[str, Any]:
     return yaml.safe_load((EXAMPLES / f"{name}.yaml").read_text()) | changes
+
+
+def cost(folder: Path, *arguments: str) -> tuple[float, float]:
+    """Return a Python command's CPU seconds, and its peak memory in MB."""
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen([sys.executable, *arguments], cwd=folder, stdout=subprocess.DEVNULL, stderr=log)
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            log.seek(0)
+            raise SystemExit(f"{arguments} failed:\n{log.read()}")
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
 
 
 def until(condition: Callable[[], Any], seconds: float = 900) -> None:

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.consortia import FORTUNES
-from benchmarks.predict import cost
+from benchmarks.local_run import cost
 from benchmarks.table import Table
 
 TOKENIZER = "distilbert/distilgpt2"
