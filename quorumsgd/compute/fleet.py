@@ -12,7 +12,6 @@ from quorumsgd.compute.learner import Gradient, Learner, flat
 from quorumsgd.compute.optimizer import FlatOptimizer
 from quorumsgd.compute.shard_gradients import Computed, ShardGradients
 from quorumsgd.data.shard import Shard
-from quorumsgd.hardware.devices import move
 from quorumsgd.messages import Tensors
 from quorumsgd.task import Task
 
@@ -98,8 +97,7 @@ class Fleet:
 
     def _parameters(self, model: Tensors) -> list[Tensor]:
         own = self.learner.parameters
-        parts = move(model["parameters"], self.learner.device).split_with_sizes([each.numel() for each in own])
-        return [part.view_as(each).type_as(each) for part, each in zip(parts, own, strict=True)]
+        return list(map(Tensor.type_as, self.learner.parts_of(model["parameters"], own), own))
 
     def _block(self, model: Tensors, ranks: Sequence[int], computed: Computed, buffers: Sequence[Tensor]) -> Block:
         matrix, finite = computed.rows, [is_finite or None for is_finite in computed.finite]

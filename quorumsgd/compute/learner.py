@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -110,15 +111,18 @@ class Learner:
     def buffers(self) -> dict[str, Tensor]:
         return {"buffers": flat(self.buffer_tensors(), self.dtype)} if self.buffer_names else {}
 
-    @torch.no_grad()
     def load(self, tensors: Tensors) -> None:
         """Take over the parts of a snapshot that are given."""
-        for name, targets in (("parameters", self.parameters), ("buffers", self.buffer_tensors())):
-            if name in tensors:
-                parts = move(tensors[name], self.device).split([target.numel() for target in targets])
-                for target, part in zip(targets, parts, strict=True):
-                    is_whole = not target.is_floating_point() and target.numel() > 1  # a merge may leave 2.9999
-                    target.copy_((part.round() if is_whole else part).view(target.shape))
+        if "parameters" in tensors:
+            _copy_all(self.parameters, self.parts_of(tensors["parameters"], self.parameters))
+        if "buffers" in tensors:
+            buffers = self.buffer_tensors()
+            _copy_all(buffers, list(map(_rounded_for, buffers, self.parts_of(tensors["buffers"], buffers))))
+
+    def parts_of(self, vector: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+        """Return a flat vector on this device, as views in the shapes of these tensors."""
+        parts = move(vector, self.device).split_with_sizes([each.numel() for each in like])
+        return [part if each.ndim == 1 else part.view_as(each) for part, each in zip(parts, like, strict=True)]
 
     def subtract(self, change: Tensor) -> None:
         self.load({"parameters": flat(self.parameters, self.dtype).sub_(change)})
@@ -134,6 +138,11 @@ class Learner:
             if all_finite(gradient):
                 break
         return gradient, loss
+
+    def set_training_mode(self) -> None:
+        """Torch's own `train` takes as long as a small model's forward pass, so it is spared where it does nothing."""
+        if not self._plain_modules or not all(module.training for module in self._plain_modules):
+            self.model.train()
 
     def forward(self, batch: Batch, call: Callable[..., Any] | None = None) -> tuple[Any, Any]:
         """Return the model's outputs, and the targets on its device. `call` stands in for the model."""
@@ -166,12 +175,11 @@ class Learner:
     def _gradient(
         self, batches: Sequence[Batch], seed: int, log_prior: Tensor | None, scale: float
     ) -> tuple[Tensor, float]:
-        self.model.train()
+        self.set_training_mode()
         total, mean_loss = None, 0.0
-        narrow = self.precision != "float32"
-        with global_stream(seed, self.device), torch.enable_grad():
+        with global_stream(seed, self.device), torch.enable_grad(), self._without_callers_autocast():
             for batch, weight in zip(batches, self._relative_weights(batches), strict=True):
-                with torch.autocast(self.device.type, getattr(torch, self.precision) if narrow else None, narrow):
+                with self._in_own_precision():
                     loss = self.loss_of(*self.forward(batch, self._training_model), log_prior)
                 gradient, value = self._backward(loss * scale if scale != 1 else loss), loss.item()
                 if math.isnan(value) and self.has_no_label(batch.targets):
@@ -183,6 +191,15 @@ class Learner:
         assert total is not None
         self._check_constants()
         return total if scale * len(batches) == 1 else total.div_(scale * len(batches)), mean_loss
+
+    def _in_own_precision(self) -> AbstractContextManager[Any]:
+        if self.precision == "float32":
+            return nullcontext()
+        return torch.autocast(self.device.type, getattr(torch, self.precision))
+
+    def _without_callers_autocast(self) -> AbstractContextManager[Any]:
+        kind = self.device.type
+        return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
 
     def _backward(self, loss: Tensor) -> Tensor:
         """As a plain loop does it, since `autograd.grad` cannot pass a reentrant checkpoint."""
@@ -204,6 +221,12 @@ class Learner:
                         "batches left it alone. Have each training pass write to it, and keep its values finite."
                     )
                 self._checked[name] = seen
+
+    @cached_property
+    def _plain_modules(self) -> list[nn.Module]:
+        """All of the model's, or none if any has a `train` of its own."""
+        modules = list(self.model.modules())
+        return modules if all(getattr(each.train, "__func__", None) is nn.Module.train for each in modules) else []
 
     @cached_property
     def _input_dtype(self) -> torch.dtype:
@@ -235,4 +258,16 @@ def checksum(buffer: Tensor) -> float:
 
 
 def flat(tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-    return torch.cat([tensor.detach().reshape(-1).to(dtype) for tensor in tensors])
+    parts = [tensor.detach() if tensor.requires_grad else tensor for tensor in tensors]
+    return torch.cat([(part if part.dtype == dtype else part.to(dtype)).flatten() for part in parts])
+
+
+def _copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    with torch.set_grad_enabled(False):
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
+
+
+def _rounded_for(buffer: Tensor, values: Tensor) -> Tensor:
+    is_whole = not buffer.is_floating_point() and buffer.numel() > 1  # a merge may leave 2.9999
+    return values.round() if is_whole else values

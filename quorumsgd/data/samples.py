@@ -142,9 +142,10 @@ class ArraySamples(Labelled):
 
     def stored(self, indices: Indices) -> Tensor:
         rows = indices if self._rows is None else self._rows[indices]
+        inputs = np.asarray(self._inputs)  # a `memmap` would run Python code for each result
         # `take` is twice as fast, but would first copy an array that is not contiguous.
-        is_contiguous = self._inputs.flags.c_contiguous and self._inputs.flags.aligned
-        chosen = self._inputs.take(rows, axis=0) if is_contiguous else self._inputs[rows]
+        is_contiguous = inputs.flags.c_contiguous and inputs.flags.aligned
+        chosen = inputs.take(rows, axis=0) if is_contiguous else inputs[rows]
         return torch.from_numpy(np.ascontiguousarray(chosen, chosen.dtype.newbyteorder("=")))
 
     def some(self, rows: Indices) -> Self:
