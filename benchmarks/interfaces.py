@@ -31,7 +31,7 @@ COMMAND_TURNS, CALL_TURNS, LEAST_TURN_SECONDS, RANKS = 2, 5, 0.05, 3
 
 
 class Size(NamedTuple):
-    """None is a round number, or one that another benchmark has."""
+    """No other benchmark has these numbers."""
 
     name: str
     rows: int
@@ -106,6 +106,7 @@ def commands(size: Size, scratch: Path) -> Iterator[Timing]:
     cases: dict[str, tuple[list[object], list[object], str]] = {
         "check": (["check", config], ["check", table], "pandas reads the table for torch"),
         "run": (["run", config, "--out", OUT], training, "a training script"),
+        "run --set transport=rpc": (["run", config, "--out", OUT, "--set", "transport=rpc"], training, "the same"),
         "evaluate": (["evaluate", run], ["evaluate", run, table], "a script with pandas"),
         "predict": (["predict", run, table, "--out", OUT], ["predict", run, table, OUT], "a script with pandas"),
         "export": (["export", run, "--out", OUT], ["export", run, OUT], "safetensors copies the model"),
