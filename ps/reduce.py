@@ -1,7 +1,9 @@
 """The rule as a server applies it: to each segment on its own, with a trusted row and what it may know of the model."""
 
 import logging
+import os
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -10,10 +12,12 @@ from torch import Tensor
 from quorumsgd.aggregators.base import Aggregate, Context
 from quorumsgd.aggregators.hidden_memory import ADVICE, has_hidden_memory
 from quorumsgd.aggregators.kernels.plain import Floats
+from quorumsgd.aggregators.kernels.threads import kernel_threads
 from quorumsgd.aggregators.reducer import Reducer
 from quorumsgd.aggregators.rows import Slices
 from quorumsgd.compute.learner import Learner
 from quorumsgd.compute.model_facts import ModelFacts
+from quorumsgd.hardware.devices import usable_cores
 from quorumsgd.ps.momenta import Momenta
 from quorumsgd.ps.replies import Gathered
 from quorumsgd.ps.sizes import Sizes
@@ -21,6 +25,12 @@ from quorumsgd.registry.plugin_state import check_state_size
 from quorumsgd.task import Counted
 
 log = logging.getLogger("quorumsgd")
+
+
+def rule_threads() -> AbstractContextManager[None]:
+    """All cores, if idle threads sleep. In a user's own process they would spin while the workers compute."""
+    do_threads_sleep = os.environ.get("OMP_WAIT_POLICY", "").lower() == "passive"
+    return kernel_threads(len(usable_cores())) if do_threads_sleep else nullcontext()
 
 
 @dataclass

@@ -9,12 +9,11 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from quorumsgd.aggregators.kernels.plain import Floats
-from quorumsgd.aggregators.kernels.threads import kernel_threads
 from quorumsgd.compute.learner import Learner
-from quorumsgd.hardware.devices import usable_cores
 from quorumsgd.messages import ROW
 from quorumsgd.methods.base import Job, Method, Question, Replies
 from quorumsgd.ps.collect import Collector
+from quorumsgd.ps.reduce import rule_threads
 from quorumsgd.ps.replies import Gathered
 from quorumsgd.ps.tallies import Tallies
 from quorumsgd.ps.trainee import Trainee
@@ -103,7 +102,7 @@ class Round:
         self.releases.add_one()
 
     def _reduce(self, replies: Gathered, step: int, segment: str, weights: Floats | None) -> Tensor:
-        with kernel_threads(len(usable_cores())):
+        with rule_threads():
             result = self.trainee.reducers.reduce(replies, step, segment, weights)
             if self.tallies is not None:
                 self.tallies.judge(step, replies, result, replies.rows(segment).distances_and_dots(result.vector))

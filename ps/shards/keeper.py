@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 from quorumsgd.aggregators.base import Aggregate
-from quorumsgd.aggregators.kernels.threads import kernel_threads
 from quorumsgd.aggregators.rows import Rows
-from quorumsgd.hardware.devices import usable_cores
 from quorumsgd.link.columns import width_of
 from quorumsgd.link.piecework import PARAMETERS, ModelPieces
 from quorumsgd.messages import ROW, Failure, Message, Tensors, is_plain_op
 from quorumsgd.ps.matrices import ReplyMatrices, new_matrix
 from quorumsgd.ps.pace import TIMES_THE_MEDIAN
+from quorumsgd.ps.reduce import rule_threads
 from quorumsgd.ps.replies import Gathered
 from quorumsgd.ps.shards.carriers import LEADER, Carrier, CodedCarrier, PlainCarrier
 from quorumsgd.ps.shards.courier import Courier
@@ -118,7 +117,7 @@ class Keeper:
         else:
             rows.values, rows.f = {rank: {} for rank in ranks}, f
             reducers = replace(trainee.reducers, sizes=None if sizes is None else lambda _: np.array(sizes))
-            with kernel_threads(len(usable_cores())):
+            with rule_threads():
                 result = reducers.reduce(rows, step, ROW, None if weights is None else np.array(weights))
                 if is_judged:
                     sums["distances_and_dots"] = torch.from_numpy(rows.rows(ROW).distances_and_dots(result.vector))
