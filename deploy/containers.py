@@ -150,6 +150,10 @@ class Containers:
             "containers": [self._container(role)],
             "volumes": volumes,
         }
+        if role == "server" and self.config.server_processes > 1:  # shards need links of their own, and replicas hosts
+            apart = {"labelSelector": {"matchLabels": self._labels(role)}, "topologyKey": "kubernetes.io/hostname"}
+            preferred = [{"weight": 100, "podAffinityTerm": apart}]
+            pod["affinity"] = {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}}
         spec = {
             "serviceName": self.name,
             "replicas": sum(peer.role == role for peer in self._peers),

@@ -177,5 +177,6 @@ def test_each_shard_is_a_server_pod_with_its_own_key_and_volume(commands, tmp_pa
         kubernetes_validate.validate(manifest, "1.30", strict=True)
     (servers,) = (each["spec"] for each in manifests if each["metadata"]["name"].endswith("-server"))
     assert servers["replicas"] == 3 and servers["volumeClaimTemplates"]
+    assert "podAntiAffinity" in servers["template"]["spec"]["affinity"]
     assert len(settle(load_config(tmp_path / "out/job.yaml")).cluster.servers) == 3
     assert len(list(tmp_path.glob("out/keys/server-*"))) == 3
