@@ -3,7 +3,7 @@ CHECK_PYTHON := $(or $(PYTHON),$(wildcard .venv/bin/python))
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-fast gpu-check lint wheel-check docs
+.PHONY: demo test test-fast gpu-check lint wheel-check docs site
 
 demo: .venv/installed
 	@out=runs/demo-$$(date +%Y%m%d-%H%M%S); \
@@ -40,6 +40,9 @@ wheel-check: .venv/installed-dev
 
 docs: .venv/installed
 	$(BIN)/python -m docs.generate
+
+site: .venv/installed-dev
+	$(BIN)/mkdocs build
 
 .venv/installed: setup.cfg
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
