@@ -34,6 +34,8 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/check-jsonschema --builtin-schema vendor.github-workflows .github/workflows/*.yml
+	$(if $(shell command -v actionlint),actionlint,@echo "actionlint is not on PATH, so the workflow was checked only against its schema.")
 
 wheel-check: .venv/installed-dev
 	.ci/check-install $(BIN)/python
