@@ -20,9 +20,20 @@ FORMAT = 1
 
 
 class Aggregator:
-    """Applies a rule round after round, and keeps what the rule remembers.
+    """Applies a rule in round after round of your own loop, and keeps what the rule remembers between rounds.
 
-    `rule`, `f`, `options` and `seed` are those of `aggregate`. A call that fails changes nothing.
+    Args:
+        rule: The rule, in any form that `aggregate` takes.
+        f: How many of the updates in one round may be faulty.
+        options: The rule's own options. `seed` seeds a rule that draws at random, and is 0 by default.
+
+    Attributes:
+        weights: A tensor with each update's weight in the last result, or `None` if the rule gives no weights.
+
+    Example:
+        rule = quorumsgd.Aggregator("centered_clipping", f=1)
+        for step in range(3):
+            vector = rule(torch.randn(5, 100))
     """
 
     def __init__(self, rule: Any = "auto", f: int = 0, **options: Any) -> None:
@@ -31,7 +42,7 @@ class Aggregator:
         self._reducer = Reducer(self._chain, seed)
         self._steps = self._length = self._count = 0
         self._layout: Layout | None = None  # of the models that the rule's state is about
-        self.weights: Tensor | None = None  # each row's share of the last result, if the rule gives one
+        self.weights: Tensor | None = None
 
     @overload
     def __call__(self, rows: Sequence[Mapping[str, Array]], ranks: Any = ..., **given: Any) -> dict[str, Array]: ...
@@ -51,13 +62,25 @@ class Aggregator:
         step_size: float = 1.0,
         loss_after: Callable[[Any], Any] | None = None,
     ) -> Any:
-        """Combine the rows. `ranks` says whose each row is, and is 0, 1, 2, ... if unset.
+        """Combine one round's updates. A call that fails leaves the rule's state as it was.
 
-        The other arguments are for rules that use them. The result times `step_size` is subtracted from `parameters`.
-        `layers` maps each parameter's name to its shape, or to its slice of a row.
+        Only some rules use the arguments after `ranks`. A rule raises an error that names any argument that it lacks.
 
-        Models, such as `state_dict`s, bring their own layers. The result and the argument of `loss_after` then have
-        their form, and `root` and `parameters` may have it.
+        Args:
+            rows: The updates, in any form that `aggregate` takes.
+            ranks: The number of the worker that sent each update. The default is 0, 1, 2 and so on. Pass it if the rule
+                remembers each worker, and some workers may be missing.
+            root: The trusted gradient that `fltrust` needs. It may be a model if the updates are models.
+            layers: A mapping from each parameter's name to its shape, or to its slice of an update, for a rule that
+                treats layers separately. Leave it out if the updates are models, which have their own layers.
+            parameters: The model's current parameters as one vector, or as a model if the updates are models.
+            step_size: Your learning rate. The rule assumes that you subtract `step_size` times the result from
+                `parameters`.
+            loss_after: Your function `loss_after(update)`, which returns the loss after a step along that update, for
+                `zeno`. It gets a vector, or a model if the updates are models.
+
+        Returns:
+            The combined update: a vector, or a model if the updates are models.
         """
         models, step = models_in(rows, self._layout), self._steps + 1
         if models is None:
@@ -100,12 +123,21 @@ class Aggregator:
         return models.restored(result.vector)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Return a copy in tensors alone, so that safetensors and `torch.load` take it."""
+        """Copy what the rule remembers, for a checkpoint.
+
+        Returns:
+            A dict that holds only tensors, so you can store it with safetensors or `torch.save`.
+        """
         counts = {"steps": torch.tensor(self._steps), "shape": torch.tensor([self._count, self._length])}
         layout = {} if self._layout is None else {"layout": self._layout.as_tensor()}
         return stamp(FORMAT, owner_of(self._chain)) | counts | layout | prefixed("rule", self._reducer.state_dict())
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Restore what the rule remembered.
+
+        Args:
+            state: What `state_dict` of an `Aggregator` with the same rule has returned.
+        """
         check_stamp(state, FORMAT, owner_of(self._chain), "Aggregator", {"steps", "shape"})
         self._reducer.load_state_dict(section("rule", state))
         self._layout = Layout.from_tensor(state["layout"]) if "layout" in state else None

@@ -23,9 +23,18 @@ from quorumsgd.streams import derive_seed
 
 
 class Report(NamedTuple):
-    vector: Any  # a tensor, or a model in the form of the input
-    weights: Tensor | None  # each row's share of the vector; None for a rule that is no weighted sum of rows
-    scores: Tensor  # higher is more suspect; the distance to the vector where the rule has no score of its own
+    """What `aggregate` returns with `report=True`: a named tuple that also says how far the rule trusted each update.
+
+    Attributes:
+        vector: The combined update, as `aggregate` returns it without `report`.
+        weights: A tensor with each update's weight in `vector`, or `None` if the rule's result is not a weighted sum.
+        scores: A tensor with a score for each update, where higher is more suspect. It is the rule's own score if the
+            rule has one, and otherwise the update's distance from `vector`.
+    """
+
+    vector: Any
+    weights: Tensor | None
+    scores: Tensor
 
 
 @overload
@@ -43,13 +52,32 @@ def aggregate(rows: Any, rule: Any = ..., f: int = ..., *, report: Literal[False
 
 
 def aggregate(rows: Any, rule: Any = "auto", f: int = 0, *, report: bool = False, **options: Any) -> Any:
-    """Combine n rows of length d, of which up to f may be Byzantine, into one row of the same dtype and device.
+    """Combine the updates of n workers into one, with a rule that tolerates `f` faulty updates.
 
-    `rows` is an (n, d) tensor or array, or a list of rows. It may also be a list of models, each a `state_dict` or a
-    list of arrays. The result is then a model of that form, whose integer and boolean entries are medians.
-    `rule` is a name, a chain such as "arc+caf", or a list of plug-ins as in a config. `options` go to the rule; `seed`
-    seeds those that draw at random.
-    With `report=True` the result is (vector, weights, scores), which say how far the rule trusted each row.
+    The updates are the rows of a matrix, and are never changed. Each call starts afresh, so use an `Aggregator` for a
+    rule that remembers earlier rounds. [The catalogue](catalogue.md#calling-a-rule-from-python) has the details of
+    dtypes and of models as input.
+
+    Args:
+        rows: The updates, as a tensor or array of shape (n, d), or a list of n vectors. It may also be a list of n
+            models, each of which is a `state_dict` or a list of arrays.
+        rule: A [rule's name](catalogue.md#rules), a chain such as `"arc+caf"`, your own function, or a list of
+            plug-ins as in a config. `"auto"` is `scaled_caf`, which is the plain mean when `f` is 0.
+        f: How many of the updates may be faulty.
+        report: Whether to return a `Report`, which adds each update's weight and score to the result.
+        options: The rule's own options, such as `m=5` for `multi_krum`. `seed` seeds a rule that draws at random, and
+            is 0 by default. `root` is the trusted gradient that `fltrust` needs.
+
+    Returns:
+        A vector of length d, with the dtype and device of `rows`. For a list of models, the result is a model of the
+        same form, whose integer and boolean entries are medians.
+
+    Raises:
+        QuorumError: The input is malformed, or has too few updates for the rule and `f`. It is also a `ValueError`.
+
+    Example:
+        rows = torch.tensor([[1.0, 2.0], [2.0, 3.0], [90.0, -90.0]])
+        quorumsgd.aggregate(rows, "median", f=1)  # tensor([2., 2.])
     """
     f = whole_number("f", f)
     seed = derive_seed(whole_number("seed", options.pop("seed", 0)), "rule")

@@ -22,19 +22,47 @@ MinRows = Callable[[int], int]
 
 
 def register_rule(name: str, *, min_rows: MinRows | None = None) -> Callable[[Factory], Factory]:
-    """Register a function as a rule, for `aggregate`, `Aggregator` and configs.
+    """Give your own rule a name, which `aggregate`, `Aggregator` and `run` then accept in this program.
 
-    The function gets `rows`, a finite (n, d) tensor of its own, and whichever of these it names: `f`, `generator`,
-    `state`, `ranks`, `step`, `layers`, `parameters` and `loss_after`. Its other parameters are its options.
-    It returns a (d,) tensor, or that and a weight for each row. `min_rows` maps f to the least n.
+    Your function gets `rows`, a finite tensor of shape (n, d) with one worker's update in each row. The tensor is a
+    copy, which you may change. The function also gets each of these that it names as a parameter: `f`, `generator`,
+    `state`, `ranks`, `step`, `layers`, `parameters` and `loss_after`. [The guide](extending.md#what-a-rule-may-know)
+    explains them. Its other parameters are the rule's options.
+
+    The function returns a tensor of shape (d,), or a pair of that tensor and a weight for each row.
+
+    Args:
+        name: The name of the rule.
+        min_rows: A function that maps f to the fewest updates that the rule needs. By default one update is enough.
+
+    Returns:
+        A decorator for your function.
+
+    Example:
+        @quorumsgd.register_rule("shortest", min_rows=lambda f: 2 * f + 1)
+        def shortest(rows, f):
+            return rows[rows.norm(dim=1).argsort()[: len(rows) - f]].mean(dim=0)
     """
     return _registering(name, min_rows, Rule.kind)
 
 
 def register_preaggregator(name: str, *, min_rows: MinRows | None = None) -> Callable[[Factory], Factory]:
-    """Register a function that comes before a rule, as in `name+median`.
+    """Give a name to your own pre-aggregator, which transforms the updates before a rule, as in `name+median`.
 
-    It gets what a rule gets, and returns the (m, d) rows for the next stage.
+    Your function gets the same arguments as a rule does (see `register_rule`). It returns the matrix for the next stage
+    of the chain, of shape (m, d). If it returns as many rows as it got, it must keep their order.
+
+    Args:
+        name: The name of the pre-aggregator.
+        min_rows: A function that maps f to the fewest updates that it needs. By default one update is enough.
+
+    Returns:
+        A decorator for your function.
+
+    Example:
+        @quorumsgd.register_preaggregator("clamped")
+        def clamped(rows, limit: float = 1.0):
+            return rows.clamp(-limit, limit)
     """
     return _registering(name, min_rows, FunctionPreAggregator.kind)
 

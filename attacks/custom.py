@@ -24,13 +24,26 @@ STATE_ROWS, STATE_BYTES = 32, 1 << 22  # a state may have the sum of these
 
 
 def register_attack(name: str) -> Callable[[Factory], Factory]:
-    """Register a function as an attack, for configs.
+    """Give your own attack a name, which the config key `attack` then accepts in this program.
 
-    It gets whichever of these it names: `gradient` (what the worker would send if it were honest), `honest` (the
-    honest workers' rows), `attackers`, `generator`, `step`, `rank`, `state`, `layers`, `parameters` and `defence`.
-    Its other parameters are its options. It returns the row to send.
+    Your function returns the update that the attacker sends. It gets each of these that it names as a parameter:
+    `gradient` (what the attacker would send if it were honest), `honest` (a matrix with one honest worker's update in
+    each row), `attackers`, `generator`, `step`, `rank`, `state`, `layers`, `parameters` and `defence`.
+    [The guide](extending.md#what-an-attack-may-know) explains them. Its other parameters are the attack's options.
 
-    One that names `inputs` and `targets` is a data attack, and returns them poisoned.
+    A function that names `inputs` and `targets` is a data attack. It gets each of the attacker's batches, and returns
+    the poisoned inputs and targets.
+
+    Args:
+        name: The name of the attack.
+
+    Returns:
+        A decorator for your function.
+
+    Example:
+        @quorumsgd.register_attack("overshoot")
+        def overshoot(honest, strength: float = 5.0):
+            return -strength * honest.mean(dim=0)
     """
     return ATTACKS.register(name)
 

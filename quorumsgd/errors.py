@@ -10,7 +10,13 @@ from contextlib import contextmanager
 
 
 class QuorumError(Exception):
-    """A failure whose message names the cause and the fix."""
+    """The base class of quorumsgd's errors. The message names the cause and the fix.
+
+    An error about a config, a file or an argument is also a `ValueError`.
+
+    Attributes:
+        exit_status: The status with which the `quorumsgd` command exits after this error.
+    """
 
     exit_status = 1
 

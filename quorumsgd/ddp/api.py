@@ -25,17 +25,27 @@ Hook = Callable[[DdpGuard, GradBucket], Future[Tensor]]
 
 
 def protect(model: nn.Module, f: int = 1, rule: Any = "auto", **options: Any) -> Guard:
-    """Make a model under DDP, FSDP2 or HSDP withstand faulty ranks. Every rank must make the same call.
+    """Make a model that trains under DDP, FSDP2 or HSDP tolerate faulty ranks. Every rank must make the same call.
+
+    Your training loop stays as it is. [The guide](ddp.md) says which faults are found, and which are not.
 
     Args:
-        model: a `DistributedDataParallel`, or a module to which `fully_shard` has been applied.
-        f: how many ranks' gradients may be wrong. There must be at least 2f + 1 ranks.
-        rule: `auto` is the plain mean of the gradients that pass a screen. Under DDP it may be a rule, as in
-            `aggregate`.
-        options: the rule's, and `seed` for one that draws at random.
+        model: A `DistributedDataParallel`, or a module to which `fully_shard` has been applied.
+        f: How many ranks may have wrong gradients. The job needs at least 2f + 1 ranks.
+        rule: `"auto"` is the screen, which leaves out gradients that look faulty and takes the plain mean of the
+            others. Under DDP you may name a [rule](catalogue.md#rules) instead, as in `aggregate`.
+        options: The rule's own options, and `seed` for a rule that draws at random.
 
     Returns:
-        A guard, with `suspects`, `repair()` and `state_dict()`. You need not keep it.
+        A `Guard`, which reports the faulty ranks and can repair their weights. The model stays protected even if you
+        do not keep the guard.
+
+    Raises:
+        QuorumError: There are too few ranks, or the model, its settings or the rule cannot be used.
+
+    Example:
+        model = DistributedDataParallel(model)
+        guard = quorumsgd.protect(model, f=1)
     """
     model = getattr(model, "_orig_mod", model)  # within torch.compile
     if not isinstance(model, DistributedDataParallel):
@@ -52,7 +62,23 @@ def protect(model: nn.Module, f: int = 1, rule: Any = "auto", **options: Any) ->
 
 
 def ddp_hook(model: nn.Module, rule: Any = "auto", f: int = 0, **options: Any) -> tuple[DdpGuard, Hook]:
-    """Return the arguments of `model.register_comm_hook` for what `protect` does. The first is the guard."""
+    """Make the communication hook that `protect` would register, for a library that registers hooks itself.
+
+    `rule` and `f` come in a different order than in `protect`, and `f` is 0 by default, so always pass it.
+
+    Args:
+        model: The `DistributedDataParallel` on which the hook will be registered.
+        rule: `"auto"` for the screen, or a rule, as in `protect`.
+        f: How many ranks may have wrong gradients. The job needs at least 2f + 1 ranks.
+        options: The rule's own options, and `seed` for a rule that draws at random.
+
+    Returns:
+        The two arguments of `model.register_comm_hook`: a `Guard` as the hook's state, and the hook.
+
+    Example:
+        guard, hook = quorumsgd.ddp_hook(model, "median", f=1)
+        model.register_comm_hook(guard, hook)
+    """
     model = getattr(model, "_orig_mod", model)
     if not isinstance(model, DistributedDataParallel):
         raise InputError(f"model is a {type(model).__name__}. Pass the DistributedDataParallel that wraps it.")

@@ -25,7 +25,7 @@ STEPS_BETWEEN_CHECKS = 10
 
 
 class Guard:
-    """Says what the defence has found. All ranks hold the same findings."""
+    """What `protect` returns. It reports which ranks look faulty, and gives the same answers on every rank."""
 
     def __init__(
         self,
@@ -46,24 +46,33 @@ class Guard:
 
     @property
     def suspects(self) -> list[int]:
-        """The ranks whose gradients keep standing apart, or whose weights had to be repaired, in the whole job."""
+        """A list of the ranks whose gradients keep differing from the others', or whose weights had to be repaired.
+
+        The ranks are numbered as in the whole job, not within a process group.
+        """
         repaired = {self._ranks.global_ranks[place] for place in np.flatnonzero(self._repairs)}
         return sorted(repaired.union(self._defence.suspects))
 
     @property
     def suspicion(self) -> list[float]:
-        """How far each rank's gradients stand apart, from 0 to 1."""
+        """A list with a number from 0 to 1 for each rank, which says how far its gradients differ from the others'."""
         return self._defence.suspicion
 
     @property
     def weights(self) -> Tensor | None:
-        """Each rank's share of the last result, or None if a rule gives none."""
+        """A tensor with each rank's weight in the last combined gradient, where 0 means that the rank was left out.
+
+        It is `None` after an overflow, and under a rule that gives no weights.
+        """
         return self._defence.weights
 
     def repair(self) -> list[int]:
-        """Compare the replicas' weights now, as before saving them, and return the ranks that were repaired.
+        """Compare the ranks' copies of the model now, and repair any copy that differs from the majority's.
 
-        Every rank must call it.
+        Call it on every rank before you save the model, so that you do not save damaged weights.
+
+        Returns:
+            A list of the ranks that were repaired.
         """
         if self._replicas is None:
             return []
@@ -76,11 +85,19 @@ class Guard:
         return [self._ranks.global_ranks[place] for place in np.flatnonzero(are_repaired)]
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Return tensors alone, so that safetensors and `torch.load` take it. It calls no other rank."""
+        """Return what the guard remembers, for a checkpoint. This does not communicate with other ranks.
+
+        Returns:
+            A dict that holds only tensors, so you can store it with safetensors or `torch.save`.
+        """
         return self._defence.state_dict() | {"repairs": torch.tensor(self._repairs)}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        """Go on from what `state_dict` has returned, with the same rule, number of ranks and model."""
+        """Restore what the guard remembered.
+
+        Args:
+            state: What `state_dict` has returned in a job with the same rule, number of ranks and model.
+        """
         self._defence.load_state_dict(state)
         self._repairs = state["repairs"].cpu().numpy() if "repairs" in state else np.zeros_like(self._repairs)
 

@@ -31,15 +31,23 @@ from quorumsgd.streams import derive_seed, user_stream
 
 
 def load(path: str | os.PathLike[str], *, best: bool = False, model: Any = None) -> TrainedModel:
-    """Return a trained model on the CPU, in eval mode. Its `predict` does the preprocessing too.
+    """Load the model that a run has trained, together with its preprocessing.
 
-    A model of your own is built by its Python files in that folder, so load only folders that you trust.
+    If the model is your own, loading runs its Python files from the folder. So load only folders that you trust.
 
     Args:
-        path: a run's folder, a site's copy or an export, or a `.safetensors` file in one.
-        best: take the model that `keep_best` has kept, not the final one.
-        model: builds the network in place of the run's own code: a function, a class or `file.py:Net`. A module
-            gets the weights itself. It is needed where the run's model was an object in another program.
+        path: A run's folder, a site's copy of the model, an export, or a `.safetensors` file in one of these.
+        best: Whether to load the model that `keep_best` has kept, instead of the final one.
+        model: What builds the network in place of the run's own code: a function, a class, or a name such as
+            `"file.py:Net"`. If you pass a built module, the weights are loaded into it. You need this argument if the
+            run's model was an object in another program.
+
+    Returns:
+        A `TrainedModel` on the CPU, in eval mode.
+
+    Example:
+        model = quorumsgd.load("runs/job")
+        predictions = model.predict("new.csv")
     """
     stored = find_model(Path(path).expanduser(), best, None)
     stored.report_how_the_run_ended()

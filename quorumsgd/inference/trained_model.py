@@ -32,9 +32,14 @@ INNER = "network."
 
 
 class TrainedModel(nn.Module):
-    """It is called, saved and trained as its `network` is, and has that one's attributes.
+    """What `load` returns: a torch module that wraps the trained network, and adds the training's preprocessing.
 
-    `predict` and `predict_proba` take samples as the training's were stored, and preprocess them.
+    You call, save and train it like the network itself, and it has the network's attributes. Calling it does no
+    preprocessing. `predict` and `predict_proba` take raw samples, in the form that the training data had.
+
+    Attributes:
+        network: The bare `torch.nn.Module`.
+        card: What the run has recorded in `model.json` about the model's inputs, outputs and preprocessing.
     """
 
     def __init__(self, network: nn.Module, card: ModelCard, folder: Path) -> None:
@@ -56,7 +61,7 @@ class TrainedModel(nn.Module):
 
     @property
     def classes(self) -> list[Any] | None:
-        """In the order of the probabilities, or None if a sample has no single class."""
+        """The classes in the order of the columns of `predict_proba`, or `None` if a sample has no single class."""
         card = self.card
         is_binary = card.output.startswith("binary")
         if card.output in ("logits", "probabilities") or is_binary and card.sizes.outputs <= 2 and card.classes:
@@ -65,7 +70,7 @@ class TrainedModel(nn.Module):
 
     @cached_property
     def tokenizer(self) -> Any:
-        """That of a model of text."""
+        """The tokenizer of a model that was trained on text. For any other model it is `None`."""
         kept = self._folder / TOKENIZER
         name = self.card.preprocessing.get("tokenizer")
         return name and load_tokenizer(str(kept) if kept.is_dir() else name)
@@ -78,14 +83,19 @@ class TrainedModel(nn.Module):
         decimal: str | None = None,
         encoding: str | None = None,
     ) -> NDArray[Any]:
-        """Return each sample's class or number, in order.
+        """Preprocess the samples as in training, and predict for each.
 
         Args:
-            samples: a file's path, or as suits the model: a DataFrame, dicts, images, texts or an array.
-            missing: what becomes of a table's row with an empty cell. `refuse` raises an error, `skip` predicts None
-                or NaN, and `mean` fills the cell in. By default it is as in training.
-            decimal: a table's decimal mark, where its cells leave that open.
-            encoding: that of a text file, such as `cp1251`. By default it is UTF-8, the training's, or detected.
+            samples: The path of a file or, depending on [the model](using-the-model.md), a DataFrame, dicts, images,
+                texts or an array.
+            missing: What to do with a table's row that has an empty cell. `"refuse"` raises an error, `"skip"`
+                predicts `None` or NaN, and `"mean"` fills the cell in. The default is what training did.
+            decimal: A table's decimal mark, `"."` or `","`, for a table whose numbers could be read either way.
+            encoding: The encoding of a text file, such as `"cp1251"`. By default a file that is not in Unicode is read
+                in the training data's encoding, or else in a detected one.
+
+        Returns:
+            A numpy array with each sample's predicted class, number or text, in the order of the samples.
         """
         batches = self.batches(samples, Reading(missing, decimal, encoding=encoding))
         return self._as_typed(np.concatenate([each.values for _, each in batches]))
@@ -98,7 +108,20 @@ class TrainedModel(nn.Module):
         decimal: str | None = None,
         encoding: str | None = None,
     ) -> NDArray[Any]:
-        """Return a row for each sample, with a probability for each of `classes`. It takes what `predict` takes."""
+        """Preprocess the samples as in training, and give each class's probability for each.
+
+        Args:
+            samples: The samples, in any form that `predict` takes.
+            missing: What to do with a table's row that has an empty cell, as in `predict`.
+            decimal: A table's decimal mark, as in `predict`.
+            encoding: The encoding of a text file, as in `predict`.
+
+        Returns:
+            A numpy array with a row for each sample, and a column for each of `classes`.
+
+        Raises:
+            QuorumError: The model predicts numbers or text, so it has no probabilities.
+        """
         if self.card.output in ("values", "reply", "tags"):
             what = "numbers, not classes" if self.card.output == "values" else "text, not one class"
             raise InputError(f"this model predicts {what}, so it has no probabilities. Call predict.")

@@ -13,10 +13,21 @@ with needs_extra("lightning", "Lightning's callback"):
 
 
 class Protect(Callback):  # type: ignore[misc]
-    """Protects a Lightning job from faulty ranks. It takes the arguments of `quorumsgd.protect`.
+    """A callback for Lightning's `Trainer`, which calls `quorumsgd.protect` on the model when training begins.
+
+    It repairs the ranks' weights at the end of each epoch, and keeps the guard's state in Lightning's checkpoints.
+    It needs the extra `lightning`. [The guide](trainers.md) says which strategies it works with.
+
+    Args:
+        f: How many ranks may be faulty. The job needs at least 2f + 1 ranks.
+        rule: `"auto"` for the screen, or a rule, as in `protect`.
+        options: The rule's own options, and `seed` for a rule that draws at random.
 
     Attributes:
-        guard: what `protect` has returned, once training has begun.
+        guard: The `Guard` that `protect` has returned, or `None` until training has begun.
+
+    Example:
+        Trainer(strategy="ddp", devices=4, callbacks=[Protect(f=1)]).fit(module, loader)
     """
 
     def __init__(self, f: int = 1, rule: Any = "auto", **options: Any) -> None:

@@ -17,10 +17,21 @@ with needs_extra("transformers", "the Trainer's callback"):
 
 
 class Protect(TrainerCallback, ExportableState):  # type: ignore[misc]
-    """Protects a Trainer's job from faulty ranks. It takes the arguments of `quorumsgd.protect`.
+    """A callback for the `Trainer` of transformers, which calls `quorumsgd.protect` on the model.
+
+    It repairs the ranks' weights before each save and at the end, and keeps the guard's state in the Trainer's
+    checkpoints. It needs the extra `transformers`. [The guide](trainers.md) has a whole script.
+
+    Args:
+        f: How many ranks may be faulty. The job needs at least 2f + 1 ranks.
+        rule: `"auto"` for the screen, or a rule, as in `protect`.
+        options: The rule's own options, and `seed` for a rule that draws at random.
 
     Attributes:
-        guard: what `protect` has returned, from the first step on.
+        guard: The `Guard` that `protect` has returned, or `None` before the first step.
+
+    Example:
+        Trainer(model, arguments, train_dataset=samples, callbacks=[Protect(f=1)]).train()
     """
 
     def __init__(self, f: int = 1, rule: Any = "auto", **options: Any) -> None:

@@ -19,12 +19,28 @@ log = logging.getLogger("quorumsgd")
 
 
 def run(config: Any = None, out: str | os.PathLike[str] | None = None, *, resume: bool = False) -> dict[str, Any]:
-    """Run a whole job on this host, and return its `summary.json`.
+    """Run a whole job on this host, with its server and all its workers, and wait until it has ended.
 
-    `config` is a mapping, the path of a YAML file, or a Config. A plug-in in it may be a function or class itself.
-    The run's files go to the folder `out`; without one, none are kept. `resume` goes on with the run in `out`.
-    Warnings go to the logger "quorumsgd". It raises a QuorumError if the config is bad or the run fails.
-    A run that diverges is a result, whose `status` says so.
+    Warnings go to the logger named `quorumsgd`.
+
+    Args:
+        config: The job, as a mapping of [config keys](config.md), the path of a YAML file, or a `Config`. Where a key
+            takes a plug-in, such as `model`, `data` or `rule`, you may pass your own function or class. `None` runs
+            the default job, or with `resume` the job that is stored in `out`.
+        out: The folder for [the run's files](run-folder.md), such as the trained model. With `None`, no files are kept.
+        resume: Whether to continue the run in `out` from its last checkpoint.
+
+    Returns:
+        The contents of the run's `summary.json`. A run that diverges returns too, and its `status` says so.
+
+    Raises:
+        QuorumError: The config is not valid, or the run has failed.
+        KeyboardInterrupt: A signal, such as Ctrl-C, has stopped the run.
+
+    Example:
+        job = {"workers": 9, "f": 2, "attack": "reverse", "steps": 100}
+        summary = quorumsgd.run(job, out="runs/first")
+        print(summary["accuracy"])
     """
     if out is None:
         if resume:

@@ -33,19 +33,29 @@ def join(
     evaluate: Callable[[Any], Any] | None = None,
     samples: int | None = None,
 ) -> None:
-    """Take part in a job with `method: own_loop`, and return when it has ended, with the final model in `model`.
+    """Take part in a job as one site that trains with its own code, and return when the job has ended.
 
-    Both functions run on the calling thread. It raises a QuorumError if the job does not fit, if one of them fails, or
-    if the server stays away; it can then be called again.
+    The job must have `method: own_loop`. In each round, `join` loads the server's weights into `model`, calls `train`,
+    and sends the change to the server. When `join` returns, `model` holds the final weights. `train` and `evaluate`
+    run on the thread that has called `join`. [The guide](own-loop.md) has a whole example.
 
     Args:
-        config: the job, as the path of a YAML file, a mapping or a Config.
-        rank: this site's number, from 0.
-        model: built like the job's model, on any device. Its weights are replaced by the server's.
-        train: trains the model that it is given for one round, in place, and may return its loss. If it has a
-            parameter `round`, that gets the round's number, from 1.
-        evaluate: returns the model's loss on the site's held-out data, or a dict of scores. A vote needs it.
-        samples: how many the site trains on. It is needed, and sent, only under `weigh_sites: size`.
+        config: The job, as the path of a YAML file, a mapping or a `Config`.
+        rank: This site's number, counted from 0.
+        model: A module that is built like the job's model, on any device. Its weights are replaced by the server's.
+        train: Your function `train(model)`, which trains the model in place for one round, and may return its loss.
+            If it has a parameter named `round`, that parameter gets the round's number, counted from 1.
+        evaluate: Your function `evaluate(model)`, which returns the loss on this site's held-out data, or a dict of
+            scores. It is required when the sites [vote](defences.md#two-models-and-a-vote).
+        samples: How many samples this site trains on. It is required, and sent to the server, only when the job has
+            `weigh_sites: size`.
+
+    Raises:
+        QuorumError: The site does not fit the job, one of your functions has failed, or the server cannot be reached.
+            You can then call `join` again.
+
+    Example:
+        quorumsgd.join("job.yaml", rank=0, model=model, train=lambda model: train_one_epoch(model, loader))
     """
     if is_importing():
         raise InputError(

@@ -9,47 +9,113 @@ Record = Mapping[str, Any]  # a line of `metrics.jsonl`, `events.jsonl` or `susp
 
 
 class Callback:
-    """Override what you need. A callback from the config gets its calls in order, on a thread of its own.
+    """Follows a run. Subclass it, override the methods that you need, and list it under the config key `callbacks`.
 
-    The run's own callbacks are called directly, and their `recorded`, `evaluated` and `sync` from two threads.
+    A callback from the config gets its calls in order, on a thread of its own, so training does not wait for it.
+    [The guide](training.md#callbacks) says what happens if it falls behind. The package's own callbacks, such as the
+    progress display, are called directly, and their `recorded`, `evaluated` and `sync` from two threads.
+
+    Attributes:
+        closing_seconds: How many seconds the end of the run waits for your callback to finish. The default is 30.
+
+    Example:
+        class PrintScores(quorumsgd.Callback):
+            def evaluated(self, record):
+                print(record["step"], record["accuracy"])
+
+        quorumsgd.run({"callbacks": [PrintScores], "transport": "inprocess"})
     """
 
-    closing_seconds: float = 30  # how long the run's end waits for one from the config
+    closing_seconds: float = 30
 
     def went_back(self, done: int) -> None:
-        """The run goes on after this step, so whatever was recorded of later ones is void."""
+        """Called when the run continues from an earlier step, as after a resume or a rollback.
+
+        Args:
+            done: The last step that still counts. Discard what you have recorded of later steps, which come again.
+        """
 
     def started(self, done: int, steps: int, workers: int) -> None:
-        """The workers are there."""
+        """Called when the workers have connected and training begins.
+
+        Args:
+            done: How many steps are already done. It is 0 in a new run.
+            steps: How many steps the whole run has.
+            workers: How many workers the job has.
+        """
 
     def wants_evaluation(self, step: int) -> bool:
-        """Whether to evaluate this step, besides those that the config names. Answer at once."""
+        """Ask for an evaluation besides those that `eval_every` schedules.
+
+        Training waits for this answer, which is asked for outside the order of the other calls. A callback that takes
+        over a second is not asked again.
+
+        Args:
+            step: The step that has just been made.
+
+        Returns:
+            Whether to evaluate the model after this step.
+        """
         return False
 
     def stepped(self, record: Record, suspects: Mapping[int, float]) -> None:
-        """This server has just made a step."""
+        """Called as soon as this server has made a step, before any evaluation.
+
+        Args:
+            record: The step's line of `metrics.jsonl`, as yet without scores.
+            suspects: The [suspicion](faults.md#suspicion) of each worker that is suspect and not banned, by rank.
+        """
 
     def recorded(self, record: Record) -> None:
-        """Called for each step in order, with its scores if it has any. After `went_back`, later steps come again."""
+        """Called for each step, in order. After `went_back`, the later steps come again.
+
+        Args:
+            record: The step's line of `metrics.jsonl`, with its scores if the step was evaluated.
+        """
 
     def evaluated(self, record: Record) -> None:
-        """Called after `recorded`, for a step that this server has evaluated."""
+        """Called after `recorded`, for each step that this server has evaluated.
 
-    def happened(self, event: Record) -> None: ...
+        Args:
+            record: The step's line of `metrics.jsonl`, with its scores.
+        """
 
-    def judged(self, suspicion: Record) -> None: ...
+    def happened(self, event: Record) -> None:
+        """Called for each event, such as a late worker or a rejected update.
+
+        Args:
+            event: A line of `events.jsonl`, with the keys `step`, `worker`, `kind` and `detail`.
+        """
+
+    def judged(self, suspicion: Record) -> None:
+        """Called at regular steps, with how suspect each worker has recently been.
+
+        Args:
+            suspicion: A line of `suspicion.jsonl`.
+        """
 
     def banned(self, ranks: Sequence[int]) -> None:
-        """These are all the banned workers, at the start and after each ban."""
+        """Called at the start, and after each ban.
+
+        Args:
+            ranks: All the workers that are banned so far.
+        """
 
     def sync(self) -> None:
-        """A checkpoint is about to be committed, and must not outrun what was recorded."""
+        """Called before a checkpoint is committed. Flush your records here, so that they keep up with the checkpoint.
+
+        The checkpoint waits only for the package's own callbacks.
+        """
 
     def finished(self, summary: Record) -> None:
-        """The run has its result."""
+        """Called when the run has its result.
+
+        Args:
+            summary: The contents of `summary.json`.
+        """
 
     def ended(self) -> None:
-        """Called last, however the run ends."""
+        """Called last, however the run ends. Close your files and connections here."""
 
 
 HOOKS = {name for name, value in vars(Callback).items() if callable(value) and not name.startswith("_")}

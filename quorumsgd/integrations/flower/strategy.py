@@ -23,20 +23,38 @@ from quorumsgd.integrations.flower.updates import Malformed, Overflowed, SentMod
 
 
 class RobustStrategy(FedAvg):
-    """Samples nodes as `FedAvg` does, and combines their updates with a rule that withstands f of them.
+    """A Flower strategy that samples nodes as `FedAvg` does, and combines their updates with a robust rule.
+
+    It needs the extra `flower`. [The guide](flower.md) says what happens to bad and missing replies.
 
     Args:
-        rule: A name, a chain such as "nnm+median", or a list of plug-ins. "auto" is `guarded`, or the mean if f is 0.
-        f: How many of the nodes in one round may lie.
-        step_size: The factor by which the combined update is applied. It is 1 if unset.
-        seed: Seeds a rule that draws at random.
-        options: The rule's own, such as `m` for `multi_krum`.
-
-    The other arguments are those of `FedAvg`. The least numbers of nodes rise to what f needs, and the sample counts
-    under `weighted_by_key` are ignored.
+        rule: A [rule's name](catalogue.md#rules), a chain such as `"nnm+median"`, or a list of plug-ins. `"auto"` is
+            `guarded`, or the plain mean when `f` is 0.
+        f: How many of the nodes in one round may be faulty.
+        step_size: The factor by which the combined update is multiplied before it is applied. `None` means 1.
+        seed: The seed for a rule that draws at random.
+        fraction_train: The fraction of the connected nodes that train in each round.
+        fraction_evaluate: The fraction of the connected nodes that evaluate in each round.
+        min_train_nodes: The fewest nodes that train in a round. It is raised to the number that the rule needs.
+        min_evaluate_nodes: The fewest nodes that evaluate in a round. With a robust rule it is raised to 2f + 1.
+        min_available_nodes: How many nodes must be connected before a round begins.
+        weighted_by_key: The name of the metric in which a node reports its number of samples. That number is ignored,
+            since a node can claim any number.
+        arrayrecord_key: The key of the model's arrays in a message to a node.
+        configrecord_key: The key of the round's config in a message to a node.
+        train_metrics_aggr_fn: Your function that combines the nodes' training metrics. It gets the replies, with
+            every sample count set to 1, and `weighted_by_key`. By default each metric is averaged without its f
+            highest and f lowest values.
+        evaluate_metrics_aggr_fn: The same as `train_metrics_aggr_fn`, for the metrics of an evaluation.
+        options: The rule's own options, such as `m` for `multi_krum`.
 
     Attributes:
-        weights: Each node's share of the last round's update, or None if the rule gives none or the round was skipped.
+        weights: A dict from each node's id to its weight in the last round's update. It is `None` if the rule gives no
+            weights, or the round was skipped.
+
+    Example:
+        strategy = RobustStrategy(rule="multi_krum", f=2)
+        result = strategy.start(grid, ArrayRecord(model.state_dict()), num_rounds=10)
     """
 
     def __init__(
@@ -136,10 +154,19 @@ class RobustStrategy(FedAvg):
         return self._metrics(contents, self._f, self._own_evaluate_metrics, warn) if contents else None
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Return a copy of what the rule remembers, in tensors alone, so that safetensors and `torch.load` take it."""
+        """Copy what the rule remembers, for a checkpoint.
+
+        Returns:
+            A dict that holds only tensors, so you can store it with safetensors or `torch.save`.
+        """
         return self._memory.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Restore what the rule remembered.
+
+        Args:
+            state: What `state_dict` of a strategy with the same rule has returned.
+        """
         self._memory.load_state_dict(state)
         self.weights = None
 
