@@ -7,7 +7,7 @@ from quorumsgd.registry import RULES
 
 @RULES.register("aksel")
 class Aksel(Rule):
-    """The mean of the half of the rows, rounded up, that lie nearest to the coordinate-wise median.
+    """The mean of the half of the updates, rounded up, that lie nearest to the coordinate-wise median.
 
     Cost: one sort, the distances to one point and a weighted sum.
     Source: Boussetta et al. 2021, [AKSEL: Fast Byzantine SGD](https://doi.org/10.4230/LIPIcs.OPODIS.2020.8).

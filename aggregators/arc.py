@@ -8,9 +8,9 @@ from quorumsgd.registry import RULES
 
 @RULES.register("arc")
 class AdaptiveRobustClipping(PreAggregator):
-    """Scales the k = floor(2f (n - f) / n) longest rows down to the length of the next longest.
+    """Scales the k = floor(2f (n - f) / n) longest updates down to the length of the next longest.
 
-    Cost: the norms, and a scaling of the rows in each later pass.
+    Cost: the norms, and a scaling of the updates in each later pass.
     Source: Allouah et al. 2025, [Adaptive Gradient Clipping for Robust Federated
     Learning](https://arxiv.org/abs/2405.14432).
     """

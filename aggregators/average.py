@@ -5,7 +5,7 @@ from quorumsgd.registry import RULES
 
 @RULES.register("average", "mean")
 class Average(Rule):
-    """The mean of the rows. It is not robust: one worker can steer it anywhere.
+    """The mean of the updates. It is not robust, since one worker can move it anywhere.
 
     Cost: one weighted sum.
     """

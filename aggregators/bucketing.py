@@ -12,9 +12,9 @@ from quorumsgd.registry.options import Count
 @RULES.register("bucketing")
 @dataclass(frozen=True, kw_only=True)
 class Bucketing(PreAggregator):
-    """Shuffles the rows and averages runs of `size`; the last run may be shorter.
+    """Shuffles the updates, and replaces each group of `size` by its mean. The last group may be smaller.
 
-    Cost: a mix of the rows in each later pass.
+    Cost: a mix of the updates in each later pass.
     Source: Karimireddy et al. 2022, [Byzantine-Robust Learning on Heterogeneous Datasets via
     Bucketing](https://arxiv.org/abs/2006.09365).
     """

@@ -8,9 +8,10 @@ from quorumsgd.registry import RULES
 
 @RULES.register("bulyan")
 class Bulyan(Rule):
-    """Selects n - 2f rows by repeated Krum, then averages each coordinate's n - 4f values nearest to their median.
+    """Selects n - 2f updates by repeated Krum, then averages each coordinate's n - 4f values nearest to their median.
 
-    Each pick scores the q rows that are left anew, on their max(1, q - f - 2) nearest others among them.
+    Before each pick, the q updates that are left are scored again. An update's score is the sum of the squared
+    distances to its max(1, q - f - 2) nearest neighbours among them.
 
     Cost: the distances and one sort.
     Source: El Mhamdi et al. 2018, [The Hidden Vulnerability of Distributed Learning in

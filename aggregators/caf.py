@@ -14,11 +14,11 @@ MOST_FOR_A_FULL_SOLUTION = 128  # rows; all eigenpairs cost n³, and the top one
 
 @RULES.register("caf")
 class CovarianceAgnosticFilter(Rule):
-    """Repeatedly down-weights the rows that stick out along the top eigenvector of the covariance.
+    """Repeatedly lowers the weights of the updates that stick out along the top eigenvector of the covariance.
 
-    It goes on while the weights sum to more than n - 2f, and returns the weighted mean at which the top eigenvalue
-    was lowest. With f = 0 it is the mean. The eigenpairs are exact, where the authors' ByzFL takes one power iteration
-    from a random start.
+    The filter repeats while the weights sum to more than n - 2f. It returns the weighted mean from the iteration in
+    which the top eigenvalue was lowest. With f = 0 the result is the mean. This rule computes the eigenvalues and
+    eigenvectors exactly, while the authors' library ByzFL takes one power iteration from a random start.
 
     Cost: the distances, a few n x n eigenvalue problems and a weighted sum.
     Source: Allouah et al. 2025, [Towards Trustworthy Federated Learning with Untrusted

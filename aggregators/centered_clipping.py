@@ -13,10 +13,11 @@ from quorumsgd.registry.options import Count, Positive
 @RULES.register("centered_clipping")
 @dataclass(frozen=True, kw_only=True)
 class CenteredClipping(Rule):
-    """Moves a centre by the mean of the rows' offsets from it, each clipped to the length `tau`.
+    """Moves a centre by the mean of the updates' offsets from it, after clipping each offset to the length `tau`.
 
-    The centre is zero at first and then the previous output, and it moves `iterations` times. With `tau: auto` the
-    length is the median offset. A fixed `tau` above the gradients' norm protects nothing.
+    The centre is zero in the first round, and the previous result in later rounds. It moves `iterations` times in a
+    round. With `tau: auto`, offsets are clipped to their median length. A fixed `tau` that is greater than the
+    gradients' norm gives no protection.
 
     Cost: for each iteration, the distances to one point and a weighted sum.
     Source: Karimireddy et al. 2021, [Learning from History for Byzantine Robust

@@ -5,7 +5,7 @@ from quorumsgd.registry import RULES
 
 @RULES.register("cge")
 class ComparativeGradientElimination(Rule):
-    """The mean of the n - f rows of smallest norm.
+    """The mean of the n - f shortest updates.
 
     Cost: the norms and a weighted sum.
     Source: Gupta and Vaidya 2020, [Fault-Tolerance in Distributed Optimization: The Case of

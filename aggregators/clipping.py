@@ -12,9 +12,9 @@ from quorumsgd.registry.options import Positive
 @RULES.register("clipping")
 @dataclass(frozen=True, kw_only=True)
 class Clipping(PreAggregator):
-    """Scales each row that is longer than `radius` down to that length.
+    """Scales each update that is longer than `radius` down to that length.
 
-    Cost: the norms, and a scaling of the rows in each later pass.
+    Cost: the norms, and a scaling of the updates in each later pass.
     Source: Sun et al. 2019, [Can You Really Backdoor Federated Learning?](https://arxiv.org/abs/1911.07963)
     """
 

@@ -14,10 +14,10 @@ from quorumsgd.registry import RULES
 @RULES.register("condense")
 @dataclass(frozen=True, kw_only=True)
 class Condense(Rule):
-    """Each coordinate is the median with probability `p`, and otherwise the value in row `pivot`.
+    """Each coordinate is the median with probability `p`, and otherwise the value in update number `pivot`.
 
-    It trusts the pivot row, and gives no protection when that row is Byzantine.
-    The pivot counts among the finite rows, and -1 is the last. After `bucketing`, any worker may be in it.
+    The rule trusts the pivot, and gives no protection if that update is faulty. `pivot` is an index among the finite
+    updates, and -1 is the last. After `bucketing`, the pivot may contain any worker's update.
 
     Cost: one sort and d random draws.
     Source: Almasi et al. 2024, [the code of Flag Aggregator](https://github.com/hamidralmasi/FlagAggregator).

@@ -16,15 +16,16 @@ ABSURDLY_LONG = 1e6  # times the (f + 1)-th longest row
 @RULES.register("dnc")
 @dataclass(frozen=True, kw_only=True)
 class DivideAndConquer(Rule):
-    """The mean of the rows that stick out least along the top singular direction of a sample of columns.
+    """The mean of the updates that stick out least along the top singular direction of some random coordinates.
 
-    Each of the `iterations` draws `coordinates` columns and keeps the n - floor(`c` f) rows that stick out least, at
-    least one. It selects the rows kept every time or, if there are none, those kept the first time.
+    Each of the `iterations` draws as many coordinates as `coordinates` says, and keeps the n - floor(`c` f) updates
+    that stick out least in them, or at least one. The rule averages the updates that every iteration has kept. If there
+    are none, it averages those that the first iteration kept.
 
-    One direction cannot expose every far row: a row can hide behind a further one, or in columns that are not drawn.
-    So, unlike the paper's, this rule first drops each row that is over a million times as long as the (f + 1)-th
-    longest, and lowers f by one for each. Below that factor it has no bound. It was not compared with code of its
-    authors.
+    One direction cannot expose every distant update: an update can hide behind a more distant one, or in coordinates
+    that are not drawn. So, unlike the paper's rule, this one first drops each update that is over a million times as
+    long as the (f + 1)-th longest, and lowers f by one for each. Below that factor, it sets no limit on the harm that
+    an update can do. It has not been compared with code of its authors.
 
     Cost: the norms and a weighted sum.
     Source: Shejwalkar and Houmansadr 2021, [Manipulating the Byzantine: Optimizing Model Poisoning Attacks and Defenses

@@ -15,13 +15,15 @@ from quorumsgd.registry.options import Count, NonNegative
 @RULES.register("flag", "flag_median")
 @dataclass(frozen=True, kw_only=True)
 class FlagMedian(Rule):
-    """Fits an `r`-dimensional subspace to the rows' directions, and projects the sum of the directions on it.
+    """Fits an `r`-dimensional subspace to the updates' directions, and projects the sum of the directions onto it.
 
-    The subspace is the flag median, found by `iterations` reweighted least-squares fits. `r` is n // 2 + 1 by
-    default. `lambda` adds the differences of all pairs of directions to the fit. The result is divided by r, so its
-    norm is at most n / r whatever the gradients' size; `scale: median_norm` gives it the rows' median norm instead.
-    A row's score is the share of its direction that lies outside the subspace, so an honest row's exact opposite
-    scores as low as that row. The rule uses f only for its least n.
+    The subspace is the flag median, which is found by `iterations` reweighted least-squares fits. The default `r` is n
+    // 2 + 1. `lambda` adds the differences between all pairs of directions to the fit. The result is divided by r, so
+    its norm is at most n / r, however large the gradients are. With `scale: median_norm`, the result gets the updates'
+    median norm instead.
+
+    An update's score is the fraction of its direction that lies outside the subspace. So the exact opposite of an
+    honest update scores as low as that update does. The rule uses f only to check that there are enough updates.
 
     Cost: the inner products, n x n eigenvalue problems and a weighted sum.
     Source: Almasi et al. 2024, [Flag Aggregator: Scalable Distributed Training under Failures and Augmented Losses

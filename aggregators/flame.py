@@ -14,12 +14,14 @@ from quorumsgd.registry.options import NonNegative
 @RULES.register("flame")
 @dataclass(frozen=True, kw_only=True)
 class Flame(Rule):
-    """Admits the majority whose models are closest in angle, clips their rows to the median length, and adds noise.
+    """Keeps the majority whose models are closest in angle, clips their updates to the median length, and adds noise.
 
-    A worker's model is the server's after a step along its row. Without the model, as in `aggregate`, the angles are
-    those of the rows. The majority is the first cluster of more than half the workers that single linkage forms, which
-    is what the paper's settings of HDBSCAN give. The noise is normal, with a standard deviation of `noise` times the
-    median length in each coordinate. It ignores f. It follows the paper, and was not compared with code of its authors.
+    A worker's model here is the server's model after a step along that worker's update. If the rule is not given the
+    model, as in `aggregate`, it takes the angles between the updates. The majority is the first cluster of more than
+    half of the workers that single linkage forms, which is what the paper's settings of HDBSCAN give. The noise is
+    normal, and its standard deviation in each coordinate is `noise` times the median length.
+
+    The rule ignores f. It follows the paper, and has not been compared with code of its authors.
 
     Cost: the pairwise distances, two passes for lengths, a weighted sum and the noise.
     Source: Nguyen et al. 2022, [FLAME: Taming Backdoors in Federated

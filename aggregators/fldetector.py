@@ -22,20 +22,24 @@ ON_HOST = ("ranks", "shares", "flagged", "rounds")
 @RULES.register("fldetector")
 @dataclass(frozen=True, kw_only=True)
 class FLDetector(Rule):
-    """The median of the workers that it has not flagged for changing their rows unpredictably.
+    """The median of the updates, leaving out the workers that it has flagged for changing their updates unpredictably.
 
-    It expects a worker's last row, plus the Hessian times the model's move. The Hessian is the L-BFGS estimate from
-    the last `window` moves and changes of the result. A worker's score is its share of all distances from what was
-    expected, averaged over `window` rounds. From round `start` on, once the gap statistic finds two clusters of
-    scores, the higher one is flagged for good, whatever its size, and detection ends. It ignores f.
-    With a test in every round, it often flags honest workers sooner or later. A run logs each flag as an event.
+    The rule predicts each worker's update as that worker's last update, plus the Hessian times the model's last move.
+    It estimates the Hessian by L-BFGS, from the last `window` moves of the model and changes of the result. A worker's
+    score is its distance from the prediction, as a fraction of all workers' distances, averaged over `window` rounds.
 
-    The authors' code stops there, and the paper trains again from the start; this rule goes on. Their scripts begin to
-    score after 20 or 50 rounds and to test some 10 rounds later, and their k-means starts at random, where this one is
-    exact. Without the model, as in `Aggregator`, a move is taken to be the last result, negated. It needs every worker
-    in every round, and keeps a row for each.
+    From round `start` on, the rule tests the scores with the gap statistic. Once that finds two clusters, the workers
+    in the higher cluster are flagged for good, however many they are, and detection ends. Since it tests in every
+    round, the rule often flags honest workers sooner or later. A run logs each flag as an event.
 
-    Cost: the median, and until it has flagged, a few passes over the rows and over 2 `window` vectors.
+    The rule ignores f. It needs every worker in every round, and stores an update for each. If it is not given the
+    model, as in `Aggregator`, it takes the model's move to be the last result, negated.
+
+    After a detection, this rule goes on training, while the authors' code stops and the paper trains again from the
+    start. The authors' scripts begin to score after 20 or 50 rounds, and to test about 10 rounds later. Their k-means
+    starts at random, while the clustering here is exact.
+
+    Cost: the median, and until it has flagged, a few passes over the updates and over 2 `window` vectors.
     Source: Zhang et al. 2022, [FLDetector: Defending Federated Learning Against Model Poisoning Attacks via Detecting
     Malicious Clients](https://arxiv.org/abs/2207.09209).
     """

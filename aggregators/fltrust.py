@@ -12,10 +12,10 @@ from quorumsgd.registry.options import Count
 @RULES.register("fltrust")
 @dataclass(frozen=True, kw_only=True)
 class FLTrust(Rule):
-    """Weights each row by its cosine with the server's own gradient, if positive, and scales it to that length.
+    """Weights each update by its cosine with the server's own gradient, if positive, and scales it to that length.
 
-    In a run the server holds `root_size` clean training samples and computes that gradient each round.
-    `aggregate` takes it as the option `root`.
+    In a run, the server holds `root_size` clean training samples, and computes its own gradient on them in each round.
+    With `aggregate`, you pass that gradient as the option `root`.
 
     Cost: the norms, the inner products with one point and a weighted sum.
     Source: Cao et al. 2021, [FLTrust: Byzantine-robust Federated Learning via Trust

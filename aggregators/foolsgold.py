@@ -18,17 +18,19 @@ MOST_TRUST = 0.99  # keeps the logit finite
 @RULES.register("foolsgold")
 @dataclass(frozen=True, kw_only=True)
 class FoolsGold(Rule):
-    """Gives little weight to workers whose rows, summed over all rounds, point the same way as another's.
+    """Gives little weight to a worker whose updates, summed over all rounds, point the same way as another worker's.
 
-    A worker's trust is 1 less its highest cosine with another. That cosine is first scaled down if the other is even
-    more like a third. The trusts are divided by the highest, and go through a logit of slope `kappa`, cut to 0 to 1.
-    The result is the mean with these weights, where the authors' code divides their weighted sum by n.
+    A worker's trust is 1 minus its highest cosine with any other worker. Each cosine is first scaled down if the other
+    worker is even more similar to a third. The trusts are divided by the highest trust, passed through a logit of slope
+    `kappa`, and clamped between 0 and 1. The result is the mean with these weights, while the authors' code divides the
+    weighted sum by n.
 
-    The cosines take in the output layer's weights: the last parameter with two or more dimensions, which in the
-    authors' networks is the last but one. Without the layers' shapes, as with flat rows, they take in the whole row.
+    The cosines cover only the weights of the output layer, and the rule stores their sum for each worker. It takes that
+    layer to be the last parameter with two or more dimensions, which in the authors' networks is the last parameter but
+    one. If it does not know the layers' shapes, as with flat vectors, the cosines cover the whole update.
 
-    It ignores f and has no bound: it is made against several attackers with one goal on non-IID data, and a lone
-    attacker gets the most weight. It keeps those coordinates for each worker.
+    The rule ignores f, and sets no limit on the harm that an attacker can do. It is designed against several attackers
+    with one goal on non-IID data, and gives a lone attacker the most weight.
 
     Cost: one pass to add up those coordinates, their inner products and a weighted sum.
     Source: Fung et al. 2020, [The Limitations of Federated Learning in Sybil

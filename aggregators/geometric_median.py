@@ -14,12 +14,13 @@ FAR = 1000  # rows this many median distances apart make inner products from dis
 @RULES.register("geometric_median")
 @dataclass(frozen=True, kw_only=True)
 class GeometricMedian(Rule):
-    """The point with the least sum of distances to the rows, by smoothed Weiszfeld steps.
+    """The point with the least sum of distances to the updates, found by smoothed Weiszfeld steps.
 
-    It starts at the mean of the most central majority. A step weights each row by 1 / max(`nu`, its distance), and
-    it stops after `iterations` steps or once the weights move by less than 1e-9.
+    The search starts at the mean of the most central majority of the updates. Each step weights an update by 1 /
+    max(`nu`, its distance from the current point). The search stops after `iterations` steps, or once the weights
+    change by less than 1e-9.
 
-    Cost: the distances and a weighted sum; one more pass if some row is very far.
+    Cost: the distances and a weighted sum; one more pass if some update is very far.
     Source: Pillutla et al. 2022, [Robust Aggregation for Federated Learning](https://arxiv.org/abs/1912.13445).
     """
 

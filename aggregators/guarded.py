@@ -13,12 +13,14 @@ from quorumsgd.registry import RULES
 @RULES.register("guarded")
 @dataclass(frozen=True, kw_only=True)
 class Guarded(ScaledCaf):
-    """`scaled_caf` on each block of the model, so that attackers cannot spend a whole row's length on one layer.
+    """Applies `scaled_caf` to each block of the model, so that an attacker cannot put a whole update into one layer.
 
-    A block is a weight matrix with the vectors that follow it. A deep model is cut into 8 blocks, of which the first
-    and the last matrix have their own. Embeddings are blocks of their own, and are not clamped, so that a user or a
-    token that only one worker has still trains. Where a row is not one whole model, as in a GAN or with flat rows, it
-    is one block. The weights that it reports are the means over the blocks.
+    A block is a weight matrix together with the vectors that follow it, such as its bias. A deep model is cut into 8
+    blocks, and its first and last matrices each get a block of their own. Each embedding is a block of its own too, and
+    is not clamped, so that the model still learns a user or a token that only one worker has.
+
+    If an update is not that of one whole model, as with a GAN or with flat vectors, it is a single block. The weight
+    that the rule reports for an update is the mean over the blocks.
 
     Cost: that of `scaled_caf`, and under a millisecond for each block.
     Source: this project.

@@ -13,7 +13,7 @@ def krum_scores(distances: Floats, neighbours: int) -> Floats:
 
 @RULES.register("krum")
 class Krum(Rule):
-    """The row with the lowest sum of squared distances to its n - f - 2 nearest other rows.
+    """The update with the lowest sum of squared distances to its n - f - 2 nearest neighbours.
 
     Cost: the distances.
     Source: Blanchard et al. 2017, Machine Learning with Adversaries: Byzantine Tolerant Gradient Descent; its preprint

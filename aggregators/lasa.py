@@ -16,20 +16,24 @@ from quorumsgd.registry.options import NonNegative
 @RULES.register("lasa")
 @dataclass(frozen=True, kw_only=True)
 class Lasa(Rule):
-    """Clips rows and makes them sparse, then averages each layer over the rows whose length and signs are ordinary.
+    """Clips the updates, makes them sparse, and averages each layer over those whose length and signs are typical.
 
-    Rows are clipped to the median length. Among its matrices and 2-d convolution kernels, a row loses the share
-    `sparsity` of values that are smallest in size. In a layer it is kept if its length is less than `length_radius`
-    standard deviations from the median length, and its share of positive signs less than `sign_radius` from the median
-    share. If no row is kept, all are. Each parameter tensor is a layer. It ignores f, and the weights that it reports
-    are the means over all coordinates.
+    Each update is clipped to the median length. In its matrices and 2-d convolution kernels, the fraction `sparsity` of
+    the values with the smallest magnitude is then set to zero. Each parameter tensor is a layer. In a layer, an update
+    is kept if it passes two tests:
 
-    Without the model, as with flat rows, the whole row is one layer. Without the layers' shapes, all are made sparse.
+    - Its length is less than `length_radius` standard deviations from the median length.
+    - Its fraction of positive signs is less than `sign_radius` standard deviations from the median fraction.
 
-    Unlike the authors' code, it never drops a row's largest values when they tie at the cut, and a row that is zero in
-    a layer counts as half positive there, where their 0 / 0 lets every row in.
+    If no update passes, all are kept. The rule ignores f. The weight that it reports for an update is the mean over all
+    coordinates. If it is not given the model, as with flat vectors, the whole update is one layer. If it does not know
+    the layers' shapes, it makes every layer sparse.
 
-    Cost: the norms, a selection in each row, the layers' lengths and signs, and a weighted sum.
+    The rule differs from the authors' code in two ways. It never drops an update's largest values when they tie at the
+    cut. And an update that is zero in a layer counts as half positive there, while their code divides 0 by 0 and then
+    keeps every update.
+
+    Cost: the norms, a selection in each update, the layers' lengths and signs, and a weighted sum.
     Source: Xu et al. 2025, [Achieving Byzantine-Resilient Federated Learning via Layer-Adaptive Sparsified Model
     Aggregation](https://arxiv.org/abs/2409.01435).
     """

@@ -23,9 +23,9 @@ def check_subsets(name: str, n: int, f: int, most: int, each: int = 1) -> None:
 @RULES.register("mda", "brute")
 @dataclass(frozen=True, kw_only=True)
 class MinimumDiameterAveraging(Rule):
-    """The mean of the n - f rows whose largest distance is smallest.
+    """The mean of the subset of n - f updates with the smallest diameter, which is its largest pairwise distance.
 
-    It is exact, and refuses a size with more than `max_subsets` subsets.
+    The search is exact. The rule refuses an n and f that give more than `max_subsets` subsets.
 
     Cost: the distances, a search of 2^f branches and a weighted sum.
     Source: El Mhamdi et al. 2018, [The Hidden Vulnerability of Distributed Learning in

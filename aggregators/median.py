@@ -5,7 +5,7 @@ from quorumsgd.registry import RULES
 
 @RULES.register("median")
 class Median(Rule):
-    """The median of each coordinate; of an even count, the midpoint of the two middle values.
+    """The median of each coordinate. With an even number of updates, it is the midpoint of the two middle values.
 
     Cost: one sort.
     Source: Yin et al. 2018, [Byzantine-Robust Distributed Learning: Towards Optimal Statistical

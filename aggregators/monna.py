@@ -8,10 +8,10 @@ from quorumsgd.registry import RULES
 @RULES.register("monna")
 @dataclass(frozen=True, kw_only=True)
 class MoNNA(Rule):
-    """The mean of the n - f rows nearest to row `pivot`, itself included.
+    """The mean of the n - f updates nearest to update number `pivot`, including the pivot itself.
 
-    It trusts the pivot row, and gives no protection when that row is Byzantine.
-    The pivot counts among the finite rows, and -1 is the last. After `bucketing`, any worker may be in it.
+    The rule trusts the pivot, and gives no protection if that update is faulty. `pivot` is an index among the finite
+    updates, and -1 is the last. After `bucketing`, the pivot may contain any worker's update.
 
     Cost: the distances to one point and a weighted sum.
     Source: Farhadkhani et al. 2023, [Robust Collaborative Learning with Linear Gradient

@@ -11,9 +11,9 @@ from quorumsgd.registry.options import Count
 @RULES.register("multi_krum")
 @dataclass(frozen=True, kw_only=True)
 class MultiKrum(Rule):
-    """The mean of the `m` rows with the lowest Krum scores, scored once.
+    """The mean of the `m` updates with the lowest Krum scores. The scores are computed once.
 
-    `m` runs from 1 to n - f, and is n - f - 2 by default.
+    `m` may be from 1 to n - f. The default is n - f - 2.
 
     Cost: the distances and a weighted sum.
     Source: Blanchard et al. 2017, Machine Learning with Adversaries: Byzantine Tolerant Gradient Descent; its preprint

@@ -8,9 +8,9 @@ from quorumsgd.registry import RULES
 
 @RULES.register("nnm")
 class NearestNeighbourMixing(PreAggregator):
-    """Replaces each row by the mean of its n - f nearest rows, itself included.
+    """Replaces each update by the mean of its n - f nearest updates, itself included.
 
-    Cost: the distances, and a mix of the rows in each later pass.
+    Cost: the distances, and a mix of the updates in each later pass.
     Source: Allouah et al. 2023, [Fixing by Mixing: A Recipe for Optimal Byzantine ML under
     Heterogeneity](https://arxiv.org/abs/2302.01772).
     """

@@ -21,18 +21,19 @@ FILTERED_SHARE = 0.3  # of the weights, once there is a history; more would cost
 
 @RULES.register("reputation")
 class Reputation(Rule):
-    """Clips the rows as `arc` does, and averages them by the credit that each worker's recent rows have earned.
+    """Clips the updates as `arc` does, and weights each by the credit that its worker's recent updates have earned.
 
-    Honest rows change from step to step partly together, because the model moves, and partly alone, because the batch
-    does. A worker loses credit if its changes run against most others' or echo another worker's, or if its row is far
-    too long. A group of f loses credit while it stands off the affine hull of the other rows, since non-IID data
-    mostly spreads rows within that hull.
+    Honest updates change from step to step partly together, because the model moves, and partly on their own, because
+    each worker's batch changes. A worker loses credit if its changes run against those of most others, if they echo
+    another worker's, or if its update is far too long. A group of f workers loses credit while its updates lie away
+    from the affine hull of the other updates, since non-IID data mostly spreads updates within that hull.
 
-    A share of the weights also passes through `caf`: all at first, and three tenths after 20 steps. So on the first
-    step, and in `quorumsgd.aggregate`, the rule is `arc+caf`. With f = 0 it is the mean.
+    A fraction of the weights also passes through the filter of `caf`. That fraction is 1 at first, and 0.3 after 20
+    steps. So on the first step, and in `quorumsgd.aggregate`, the rule equals `arc+caf`. With f = 0 the result is the
+    mean.
 
-    It has no proof of robustness. Its output is never longer than the longest honest row, but an attacker that knows
-    these tests can pass them: see `pair` in [the results](results.md#attacks-on-scaled_caf).
+    The rule has no proof of robustness. Its result is never longer than the longest honest update, but an attacker that
+    knows these tests can pass them. The attack `pair` does so, as [the results](results.md#attacks-on-scaled_caf) show.
 
     Cost: that of `arc+caf`, and 2,048 columns of state for each worker.
     Source: this project.

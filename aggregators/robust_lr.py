@@ -16,15 +16,15 @@ DEVIATIONS = 1.25  # of the sum of n random signs, whose standard deviation is �
 @RULES.register("robust_lr", "rlr", "robust_learning_rate")
 @dataclass(frozen=True, kw_only=True)
 class RobustLearningRate(Rule):
-    """The mean of the rows, reversed in each coordinate where their signs add up to less than `threshold` either way.
+    """The mean of the updates, negated in each coordinate where the sum of their signs is below `threshold` in size.
 
-    It is made against backdoors: what few workers ask for is unlearnt. It bounds no length, so put `clipping` or `arc`
-    before it.
+    The rule is designed against backdoors: the model unlearns a change that only a few workers ask for. It does not
+    limit an update's length, so put `clipping` or `arc` before it.
 
-    The authors set the threshold for each experiment: 4 for 10 workers, and 8 for 33 and for 40. `auto` is 1.25 √n
-    rounded up, which gives those three, but at least f + 1 and at most n. `null` is f + 1, the least that f attackers
-    cannot reach alone. A higher threshold stops more backdoors and costs accuracy. Their mean weighs each worker by
-    its number of samples, and this one weighs all alike.
+    A higher threshold stops more backdoors, and costs accuracy. The authors set it for each experiment: 4 for 10
+    workers, and 8 for 33 and for 40. `auto` is 1.25 √n rounded up, which gives those three values, but it is at least f
+    + 1 and at most n. `null` means f + 1, the lowest threshold that f attackers cannot reach alone. The authors' mean
+    weights each worker by its number of samples, while this rule weights all workers alike.
 
     Cost: a weighted sum, and one pass for the signs.
     Source: Ozdayi et al. 2021, [Defending against Backdoors in Federated Learning with Robust Learning

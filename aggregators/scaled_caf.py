@@ -20,17 +20,19 @@ NEGLIGIBLE_VARIANCE = 0.01  # of the mean one, so that a coordinate in which nex
 @RULES.register("scaled_caf")
 @dataclass(frozen=True, kw_only=True)
 class ScaledCaf(Rule):
-    """Clips the rows, filters them as `caf` does with each coordinate scaled by its spread, and clamps the result.
+    """Clips the updates, filters them as `caf` does with each coordinate scaled by its spread, and clamps the result.
 
-    The share `clip` of the rows, and at least f, are left as they are, and the others are cut to the length of the
-    next shortest. Honest rows differ mostly in a few coordinates, and under `caf` that spread hides a push in all the
-    others. So here each coordinate's part in a squared distance is divided by its standard deviation. A row that was
-    c times as long as the (f + 1)-th longest enters the filter with 1 / c² of the weight. Each coordinate of the
-    weighted mean is then clamped to the range of the rows' values, less the k smallest and the k largest. k is `trim`
-    times f, but at most a third of the rows, and at least f.
+    1. **Clip.** The shortest updates are left as they are: the fraction `clip` of all updates, and at least f. The
+       others are scaled down to the length of the shortest among them.
+    2. **Filter.** The filter of `caf` runs on distances in which each coordinate's squared difference is divided by
+       that coordinate's standard deviation. Honest updates differ mostly in a few coordinates, and without this scaling
+       their spread would hide an attack in all the others. An update that was c times as long as the (f + 1)-th longest
+       enters the filter with 1 / c² of the usual weight.
+    3. **Clamp.** Each coordinate of the weighted mean is clamped to the range of the updates' values, without the k
+       smallest and the k largest. k is `trim` times f, but at most a third of the updates, and at least f.
 
-    **Whatever f rows hold, each coordinate of the result lies within the range of the other rows**, up to rounding.
-    With f = 0 it is the mean. The weights that it reports are those before the clamp.
+    **Whatever f updates contain, each coordinate of the result lies within the range of the other updates**, up to
+    rounding. With f = 0 the result is the mean. The weights that the rule reports are those before the clamp.
 
     Cost: that of `arc+caf`, and one more pass for the variances.
     Source: this project.

@@ -5,7 +5,7 @@ from quorumsgd.registry import RULES
 
 @RULES.register("sign_majority")
 class SignMajority(Rule):
-    """For each coordinate, the sign of the sum of the rows' signs. It needs a small learning rate.
+    """For each coordinate, the sign of the sum of the updates' signs. It needs a small learning rate.
 
     Cost: one pass.
     Source: Bernstein et al. 2019, [signSGD with Majority Vote is Communication Efficient and Fault

@@ -18,15 +18,18 @@ MOST_SHIFTS = 300
 @RULES.register("signguard")
 @dataclass(frozen=True, kw_only=True)
 class SignGuard(Rule):
-    """The mean of the rows with an ordinary length and ordinary shares of signs, each clipped to the median length.
+    """The mean of the updates with a typical length and a typical mix of signs, each clipped to the median length.
 
-    A length is ordinary between `lower` and `upper` times the median. The shares of positive, zero and negative values
-    are taken over one run of adjacent coordinates, a `share` of all, that starts at random. Each of the three is
-    divided by its highest among the rows. They are ordinary in the largest cluster that mean shift finds, whose
-    bandwidth is the mean distance within which a row finds half of the rows. It ignores f.
+    A length is typical if it lies between `lower` and `upper` times the median length.
 
-    The authors' code takes the bandwidth from at most 50 rows, and this rule from all. If no row passes both tests,
-    their result is NaN, and this one is zero.
+    For the signs, the rule takes one stretch of adjacent coordinates, which starts at a random place and covers the
+    fraction `share` of all coordinates. There it finds each update's fractions of positive, zero and negative values,
+    and divides each of the three by its highest value among the updates. It clusters the updates by these numbers with
+    mean shift, and those in the largest cluster are typical. The bandwidth is the mean distance within which an update
+    finds half of the updates. The rule ignores f.
+
+    The authors' code takes the bandwidth from at most 50 updates, while this rule takes it from all. If no update
+    passes both tests, their result is NaN, and this rule's is zero.
 
     Cost: the norms, a sample of the columns and a weighted sum.
     Source: Xu et al. 2022, [Byzantine-robust Federated Learning through Collaborative Malicious Gradient

@@ -15,11 +15,11 @@ from quorumsgd.registry.options import Count
 @RULES.register("smea")
 @dataclass(frozen=True, kw_only=True)
 class SmallestMaximumEigenvalueAveraging(Rule):
-    """The mean of the n - f rows whose covariance has the smallest top eigenvalue.
+    """The mean of the subset of n - f updates whose covariance has the smallest top eigenvalue.
 
-    It is exact, and refuses a size with more than `max_subsets` subsets. A subset of k > 100 rows counts as
-    (k / 100)^3 subsets, since its eigenvalues cost that much more. The authors' ByzFL estimates each eigenvalue by
-    one power iteration.
+    The search is exact, while the authors' library ByzFL estimates each eigenvalue by one power iteration. The rule
+    refuses an n and f that give more than `max_subsets` subsets. A subset of k > 100 updates counts as (k / 100)^3
+    subsets, since its eigenvalues cost that much more.
 
     Cost: the distances, an eigenvalue problem for each subset and a weighted sum.
     Source: Allouah et al. 2023, [On the Privacy-Robustness-Utility Trilemma in Distributed

@@ -11,15 +11,17 @@ from quorumsgd.registry.options import Count, NonNegative
 @RULES.register("zeno")
 @dataclass(frozen=True, kw_only=True)
 class Zeno(Rule):
-    """The mean of the n - f rows that lower the server's own loss most, less `rho` times their mean square.
+    """The mean of the n - f updates that lower the server's own loss most, after a penalty for their size.
 
-    The loss is that after a step along the row, on `samples` samples of the `validation` split, drawn anew each round.
-    So a run must set `validation`, and `Aggregator` needs `loss_after`.
+    An update's score is the loss after a step along it, plus `rho` times the mean of its squared values. The loss is
+    measured on `samples` samples of the `validation` split, which are drawn again in each round. So a run must set
+    `validation`, and an `Aggregator` needs `loss_after`.
 
-    The penalty is the mean of a row's squares as in the authors' code, where the paper has their sum. Their script ties
-    `rho` to the learning rate, draws 4 samples from the training set, and drops more rows than there are attackers.
+    The penalty uses the mean of the squares, as the authors' code does, while the paper uses their sum. The authors'
+    script ties `rho` to the learning rate, draws 4 samples from the training set, and drops more updates than there are
+    attackers.
 
-    Cost: a forward pass for each row, the norms and a weighted sum.
+    Cost: a forward pass for each update, the norms and a weighted sum.
     Source: Xie et al. 2019, [Zeno: Distributed Stochastic Gradient Descent with Suspicion-based
     Fault-tolerance](https://arxiv.org/abs/1805.10032).
     """

@@ -11,11 +11,11 @@ from quorumsgd.registry import ATTACKS
 @ATTACKS.register("alie", "lie")
 @dataclass(frozen=True, kw_only=True)
 class ALittleIsEnough(InformedAttack):
-    """Sends the honest mean less `z` honest standard deviations, in each coordinate.
+    """Sends the honest mean minus `z` standard deviations of the honest updates, in each coordinate.
 
-    With n workers of which f attack, the default `z` is the normal quantile of (n - f - s) / (n - f), where
-    s = n // 2 + 1 - f. It is 0.21 for n = 15 and f = 3, and not positive for some small f. A majority of attackers
-    takes the `z` of n // 2.
+    With n workers of which f attack, the default `z` is the normal quantile of (n - f - s) / (n - f), where s = n // 2
+    + 1 - f. That is 0.21 for n = 15 and f = 3, and it is zero or negative for some small f. If the attackers are a
+    majority, they use the `z` for f = n // 2.
 
     Source: Baruch et al. 2019, [A Little Is Enough: Circumventing Defenses For Distributed
     Learning](https://arxiv.org/abs/1902.06156).

@@ -13,15 +13,18 @@ from quorumsgd.registry.options import Count, Index, Share
 @ATTACKS.register("backdoor")
 @dataclass(frozen=True, kw_only=True)
 class Backdoor(Attack):
-    """Puts a trigger on some samples and labels them `target`.
+    """Puts a trigger on some of its samples, and gives them the label `target`.
 
-    The `trigger` is `corner`, a white square of side `size` at the bottom right; `checker`, a chessboard of that side
-    in the middle; `bars`, four white bars of that length at the top left; or `blend`, which moves every pixel up or
-    down by a tenth of its range, in one fixed pattern. It goes on the first `fraction` of each batch, after any
-    augmentation. The worker sends `scale` times its gradient.
+    - The `trigger` named `corner` is a white square of side `size` at the bottom right.
+    - `checker` is a chessboard of side `size` in the middle.
+    - `bars` is four white bars of length `size` at the top left.
+    - `blend` moves every pixel up or down by a tenth of its range, in one fixed pattern.
 
-    Each evaluation reports `attack_success_rate`: of the test samples of other classes, the share that is classified
-    as `target` once the trigger is on.
+    The trigger goes on the first `fraction` of each batch, after any augmentation. The attacker sends `scale` times its
+    gradient.
+
+    Each evaluation reports `attack_success_rate`. That is the fraction of the test samples of other classes that the
+    model classifies as `target` once they carry the trigger.
 
     Source: Gu et al. 2017, [BadNets: Identifying Vulnerabilities in the Machine Learning Model Supply
     Chain](https://arxiv.org/abs/1708.06733); `blend` is after Chen et al. 2017, [Targeted Backdoor Attacks on Deep

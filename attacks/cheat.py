@@ -13,11 +13,12 @@ SHARE_OF_TOLERANCE = 0.99
 @ATTACKS.register("cheat")
 @dataclass(frozen=True, kw_only=True)
 class Cheat(SteeringAttack):
-    """Made against audits: it lies just within their tolerance in every round, and outright in a short burst.
+    """Designed against audits: lies just within their tolerance in every round, and grossly in one short burst.
 
-    The burst lasts `burst` rounds from the step `burst_start`. By default it ends the run, so that training cannot undo
-    it. Each row is then a push toward the `goal`, `z` times as long as the longest honest row. The goals are those of
-    `edge`. Where the hardware is alike an audit allows no difference, and its first lie is found.
+    The burst begins at the step `burst_start` and lasts `burst` rounds. By default it comes at the very end of the run,
+    so that training cannot undo it. During the burst, each attacker sends a push toward the `goal` that is `z` times as
+    long as the longest honest update. The goals are those of `edge`. If the auditor's hardware is like the worker's, an
+    audit allows no difference at all, and finds the first lie.
 
     Source: this project.
     """

@@ -5,7 +5,7 @@ from quorumsgd.registry import ATTACKS
 
 @ATTACKS.register("crash")
 class CrashAtOnce(WireAttack):
-    """Exits on the request for step `start`, with no reply and no shutdown."""
+    """Exits when it is asked for step `start`, without a reply and without shutting down cleanly."""
 
     def misbehave(self, reply: Message, setting: Setting) -> Answer:
         return Crash()

@@ -14,12 +14,12 @@ from quorumsgd.registry.options import Count
 class Dba(Backdoor):
     """`backdoor`, where each attacker trains on only a part of the trigger, and success is measured with all of it.
 
-    The trigger's pixels are cut into `parts`, or as many as there are attackers if those are fewer. The attackers take
-    them in turn.
+    The trigger's pixels are divided into `parts` parts, or into one for each attacker if there are fewer attackers. The
+    parts are dealt to the attackers in turn.
 
-    `size: 4`, `fraction: 0.3125` and `target: 2` give the authors' trigger and share of each batch for MNIST; the
-    defaults are those of `backdoor`, and fit 8 x 8 images. Their attackers also train for more epochs than honest
-    workers, and scale their update by 100 when they attack only once.
+    The defaults are those of `backdoor`, and fit 8 x 8 images. For the authors' trigger and fraction of each batch on
+    MNIST, set `size: 4`, `fraction: 0.3125` and `target: 2`. The authors' attackers also train for more epochs than
+    honest workers, and scale their update by 100 when they attack only once.
 
     Source: Xie et al. 2020, [DBA: Distributed Backdoor Attacks against Federated
     Learning](https://openreview.net/forum?id=rkgyS0VFvr).

@@ -10,7 +10,7 @@ from quorumsgd.registry.options import Share
 @ATTACKS.register("drop")
 @dataclass(frozen=True, kw_only=True)
 class Drop(Attack):
-    """Sends its own gradient with each coordinate zeroed with probability `p`.
+    """Sends its own gradient, with each coordinate set to zero with probability `p`.
 
     Source: Almasi et al. 2024, [the code of Flag Aggregator](https://github.com/hamidralmasi/FlagAggregator).
     """

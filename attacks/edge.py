@@ -15,16 +15,18 @@ from quorumsgd.registry import ATTACKS
 @ATTACKS.register("edge")
 @dataclass(frozen=True, kw_only=True)
 class Edge(SteeringAttack):
-    """Pushes the honest mean toward one `goal` in every round, as hard as the configured rule lets through.
+    """Adds a push toward one `goal` to the honest mean in every round, as strong as the job's rule lets through.
 
-    The goal `drift` raises every weight, `decay` shrinks the weights, and `ascent` reverses the honest mean.
-    `backdoor` teaches the model the trigger of the attack `backdoor`, and reports the same success rate.
-    `pixel_backdoor` does so through the weights under the trigger alone.
+    - The goal `drift` raises every weight.
+    - `decay` shrinks the weights.
+    - `ascent` reverses the honest mean.
+    - `backdoor` teaches the model the trigger of the attack `backdoor`, and reports the same success rate.
+    - `pixel_backdoor` teaches that trigger through only the weights that read its pixels.
 
-    Each coordinate of the push is multiplied by the honest rows' standard deviation, raised to `power`: 0 suits a
-    filter that goes by plain distances, and 1 is made against `scaled_caf` and rules that trim each coordinate. The
-    strength is searched each round on a copy of the configured rule, for the furthest move toward the goal. Against
-    `guarded`, each block gets its own strength.
+    Each coordinate of the push is multiplied by the honest updates' standard deviation, raised to `power`. A `power` of
+    0 suits a rule that filters by plain distances, and 1 is designed against `scaled_caf` and rules that trim each
+    coordinate. In each round, the attackers try strengths on a copy of the job's rule, and take the one that moves the
+    result furthest toward the goal. Against `guarded`, they choose a strength for each block.
 
     Source: this project.
     """

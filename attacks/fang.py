@@ -20,14 +20,15 @@ HALVINGS = 20
 @ATTACKS.register("fang")
 @dataclass(frozen=True, kw_only=True)
 class Fang(InformedAttack):
-    """Pushes against the signs of the honest mean, in a way that is made for Krum or for the trimmed mean.
+    """Pushes against the signs of the honest mean, in a way that is designed against Krum or the trimmed mean.
 
-    The `krum` variant halves its push until Krum would pick an attacker. The `trimmed_mean` variant draws each value
-    from beyond the honest extreme, within a factor `b` of it. `auto` is `krum` against krum, multi_krum and bulyan.
+    The variant `krum` halves its push until Krum would pick an attacker. The variant `trimmed_mean` draws each value
+    from beyond the most extreme honest value, within a factor `b` of it. `auto` chooses `krum` against the rules
+    `krum`, `multi_krum` and `bulyan`, and `trimmed_mean` against all others.
 
-    Against Krum all attackers send the same row, and the first push is twice as long as the longest honest row. The
-    code of FLDetector, which shares authors with this paper, starts at 1 in each coordinate, goes against the signs of
-    Krum's own pick, and adds a little noise to all rows but one.
+    In the variant `krum`, all attackers send the same update, and the first push that they try is twice as long as the
+    longest honest update. The code of FLDetector, which shares authors with this paper, differs: it starts at 1 in each
+    coordinate, pushes against the signs of Krum's own pick, and adds a little noise to all updates but one.
 
     Source: Fang et al. 2020, [Local Model Poisoning Attacks to Byzantine-Robust Federated
     Learning](https://arxiv.org/abs/1911.11815).

@@ -10,7 +10,7 @@ from quorumsgd.registry.options import NonNegative
 @ATTACKS.register("gaussian")
 @dataclass(frozen=True, kw_only=True)
 class Gaussian(Attack):
-    """Sends normal values with the given `mean` and `std`.
+    """Sends random values from a normal distribution with the given `mean` and `std`.
 
     Source: Blanchard et al. 2017, Machine Learning with Adversaries: Byzantine Tolerant Gradient Descent; its preprint
     is [Byzantine-Tolerant Machine Learning](https://arxiv.org/abs/1703.02757).

@@ -8,7 +8,7 @@ from quorumsgd.registry import ATTACKS
 
 @ATTACKS.register("label_flip")
 class LabelFlip(Attack):
-    """Trains honestly on its own data with each label y of C classes turned into C - 1 - y.
+    """Trains normally on its own data, but with each label y replaced by C - 1 - y, where C is the number of classes.
 
     Source: Fang et al. 2020, [Local Model Poisoning Attacks to Byzantine-Robust Federated
     Learning](https://arxiv.org/abs/1911.11815).

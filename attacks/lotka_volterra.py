@@ -22,10 +22,11 @@ from quorumsgd.streams import numpy_stream
 @ATTACKS.register("lotka_volterra", "lv", "corrupt_images")
 @dataclass(frozen=True, kw_only=True)
 class LotkaVolterra(Attack):
-    """Trains honestly on faulty images: a seeded `share` of its own, warped along a predator-prey flow for `time`.
+    """Trains normally, but on images that are warped along a predator-prey flow.
 
-    The warp comes before any augmentation, and labels stay. With `folder` it trains on the images there instead, in
-    a folder for each class, such as those that `quorumsgd corrupt` writes.
+    `share` is the fraction of the attacker's images to warp, which the seed chooses, and `time` is how long the flow
+    runs. The warp comes before any augmentation, and the labels do not change. With `folder`, the attacker trains on
+    the images in that folder instead. It must have a subfolder for each class, as `quorumsgd corrupt` writes them.
 
     Source: Almasi et al. 2024, [Flag Aggregator: Scalable Distributed Training under Failures and Augmented Losses
     using Convex Optimization](https://arxiv.org/abs/2302.05865).

@@ -11,9 +11,10 @@ from quorumsgd.registry.options import Index
 @ATTACKS.register("mimic")
 @dataclass(frozen=True, kw_only=True)
 class Mimic(InformedAttack):
-    """Sends a copy of honest row number `target`, or of the last if there are fewer. It does most harm on non-IID data.
+    """Sends a copy of honest update number `target`, or of the last one if there are fewer.
 
-    The authors' code has this attack, and a variant that picks its target in a warm-up, which is not offered here.
+    The attack does most harm on non-IID data. The authors' code has this attack, and also a variant that picks its
+    target during a warm-up. That variant is not offered here.
 
     Source: Karimireddy et al. 2022, [Byzantine-Robust Learning on Heterogeneous Datasets via
     Bucketing](https://arxiv.org/abs/2006.09365).

@@ -23,10 +23,11 @@ def unit_push(view: View, direction: Direction) -> Tensor:
 @ATTACKS.register("min_max")
 @dataclass(frozen=True, kw_only=True)
 class MinMax(InformedAttack):
-    """Moves the honest mean along `direction` until it is as far from some honest row as any two of them are.
+    """Moves the honest mean until its greatest distance to an honest update equals the greatest between two of them.
 
-    `direction` is against the standard deviation (`std`), the mean (`unit`) or the mean's signs (`sign`). The
-    length of the move is exact, where the authors' code finds it by a bounded search.
+    `direction` says which way it moves: against the honest standard deviation (`std`), against the mean (`unit`), or
+    against the mean's signs (`sign`). The length of the move is computed exactly, while the authors' code finds it by a
+    bounded search.
 
     Source: Shejwalkar and Houmansadr 2021, [Manipulating the Byzantine: Optimizing Model Poisoning Attacks and Defenses
     for Federated Learning](https://doi.org/10.14722/ndss.2021.24498).

@@ -12,10 +12,10 @@ from quorumsgd.registry import ATTACKS
 @ATTACKS.register("min_sum")
 @dataclass(frozen=True, kw_only=True)
 class MinSum(InformedAttack):
-    """Moves the honest mean along `direction` until its squared distances sum to as much as some honest row's do.
+    """Moves the honest mean until its sum of squared distances to the honest updates equals the highest of theirs.
 
-    `direction` is as for `min_max`. The limit is the highest sum of any honest row, as in the paper. The authors'
-    notebooks take the lowest, which makes a shorter move.
+    `direction` is as for `min_max`. The limit is the highest sum that any honest update has, as in the paper. The
+    authors' notebooks take the lowest sum, which gives a shorter move.
 
     Source: Shejwalkar and Houmansadr 2021, [Manipulating the Byzantine: Optimizing Model Poisoning Attacks and Defenses
     for Federated Learning](https://doi.org/10.14722/ndss.2021.24498).

@@ -11,11 +11,12 @@ from quorumsgd.registry.options import Count, Share
 @ATTACKS.register("neurotoxin")
 @dataclass(frozen=True, kw_only=True)
 class Neurotoxin(Backdoor):
-    """`backdoor`, kept out of the coordinates that honest training changes most, so that it lasts after `stop`.
+    """`backdoor`, but it avoids the coordinates that honest training changes most, so that it lasts after `stop`.
 
-    Those are the `share` of coordinates that are largest in the gradient of the attacker's first `batches` clean
-    batches, at the present model. The authors' code takes that gradient on the data of 30 other workers, and zeroes the
-    coordinates in each local step. Here the attacker has only its own data, and zeroes them in the row that it sends.
+    The attacker computes the gradient of its first `batches` clean batches at the current model, and finds the fraction
+    `share` of the coordinates in which that gradient is largest. It sets those coordinates to zero in the update that
+    it sends. The authors' code takes the gradient on the data of 30 other workers instead, and zeroes the coordinates
+    in each local step.
 
     Source: Zhang et al. 2022, [Neurotoxin: Durable Backdoors in Federated
     Learning](https://proceedings.mlr.press/v162/zhang22w.html).

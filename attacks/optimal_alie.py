@@ -7,7 +7,7 @@ from quorumsgd.registry import ATTACKS
 
 @ATTACKS.register("optimal_alie")
 class OptimalAlie(InformedAttack):
-    """`alie`, with `z` searched each round to move the configured rule furthest from the honest mean.
+    """`alie`, with a search in each round for the `z` that moves the rule's result furthest from the honest mean.
 
     Source: Allouah et al. 2023, [Fixing by Mixing: A Recipe for Optimal Byzantine ML under
     Heterogeneity](https://arxiv.org/abs/2302.01772).

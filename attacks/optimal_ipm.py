@@ -7,7 +7,7 @@ from quorumsgd.registry import ATTACKS
 
 @ATTACKS.register("optimal_ipm")
 class OptimalIpm(InformedAttack):
-    """`ipm`, with `epsilon` searched each round to move the configured rule furthest from the honest mean.
+    """`ipm`, with a search in each round for the `epsilon` that moves the rule's result furthest from the honest mean.
 
     Source: Allouah et al. 2023, [Fixing by Mixing: A Recipe for Optimal Byzantine ML under
     Heterogeneity](https://arxiv.org/abs/2302.01772).

@@ -11,10 +11,10 @@ from quorumsgd.registry.options import Count
 @ATTACKS.register("optimal_shift")
 @dataclass(frozen=True, kw_only=True)
 class OptimalShift(InformedAttack):
-    """`shift`, with `z` searched each round on a copy of the configured rule and its state.
+    """`shift`, with a search for `z` in each round, on a copy of the job's rule and its state.
 
-    Against a rule with state, a trial is `horizon` rounds of the same rows, and the last one counts. So the search
-    sees what a strength will cost the attackers once the rule has remembered it.
+    Against a rule with state, the attackers try each `z` by giving the copy the same updates for `horizon` rounds, and
+    judge it by the last result. So the search sees what a strength will cost them once the rule has remembered it.
 
     Source: this project.
     """

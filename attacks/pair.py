@@ -12,10 +12,10 @@ from quorumsgd.registry import ATTACKS
 @ATTACKS.register("pair")
 @dataclass(frozen=True, kw_only=True)
 class Pair(InformedAttack):
-    """Subtracts one constant from every coordinate of its own row, while the last of several attackers stays honest.
+    """Subtracts one constant from every coordinate of its own gradient. Of several attackers, the last stays honest.
 
-    The push is `z` times as long as the second longest honest row. It is made against `reputation`, which looks for a
-    group of f that stands off the other rows, and here finds none.
+    The push is `z` times as long as the second longest honest update. The attack is designed against `reputation`. That
+    rule looks for a group of f updates that lie away from the others, and finds none when only f - 1 do.
 
     Source: this project.
     """

@@ -10,8 +10,8 @@ from quorumsgd.registry import ATTACKS
 class PixelBackdoor(Edge):
     """`edge`, with the whole push spent on the few weights that read the trigger's pixels.
 
-    A rule that goes by distances allows a push of some length, however few coordinates share it. The model must begin
-    with a linear layer on the flattened image, as `mlp` does.
+    A rule that judges by distances lets a push of a certain length through, even if it is all in a few coordinates. The
+    model must begin with a linear layer on the flattened image, as `mlp` does.
 
     Source: this project.
     """

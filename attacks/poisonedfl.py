@@ -19,13 +19,15 @@ BEYOND_CHANCE = NormalDist().inv_cdf(0.99)
 @ATTACKS.register("poisonedfl")
 @dataclass(frozen=True, kw_only=True)
 class PoisonedFL(Attack):
-    """Pushes every coordinate the same random way in every round, and knows nothing but the models that it is sent.
+    """Pushes each coordinate in one fixed random direction in every round, knowing only the models that it is sent.
 
-    It works out the last aggregate from the model's move and the learning rate. A coordinate's push follows the size
-    of what is left of that aggregate without its own last push. The row is `scale` times as long as the aggregate.
-    Every `window` steps it tests whether the model has moved its way in more coordinates than chance explains, at the
-    1% level. If not, the scale is multiplied by `decay`, unless that takes it below `least_scale`. Its first row is
-    zero.
+    The attacker works out the last combined update from the model's move and the learning rate, and takes out its own
+    last push. The size of what is left in each coordinate sets the size of the next push there. The whole update is
+    `scale` times as long as the last combined update. The attacker's first update is zero.
+
+    Every `window` steps, the attacker tests whether the model has moved its way in more coordinates than chance
+    explains, at the 1% level. If not, it multiplies the scale by `decay`, unless that would take it below
+    `least_scale`.
 
     The authors' attackers are fake clients that join the honest ones. Here they take the place of workers.
 

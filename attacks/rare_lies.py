@@ -15,13 +15,14 @@ FIRST_LIE = 2  # a worker's first result is always audited
 @ATTACKS.register("rare_lies")
 @dataclass(frozen=True, kw_only=True)
 class RareLies(SteeringAttack):
-    """Made against audits: it is honest in most rounds, and its lies are no longer than an honest row.
+    """Designed against audits: is honest in most rounds, and by default tells lies no longer than an honest update.
 
-    The attackers take turns, and each lies once in `period` rounds. A lie is a push toward the `goal`, `z` times as
-    long as the median honest row. The goals are those of `edge`.
+    The attackers take turns, and each lies once in `period` rounds. A lie is a push toward the `goal` that is `z` times
+    as long as the median honest update. The goals are those of `edge`.
 
-    With `period: 1`, `start` and `stop` make a burst. To place one by the end of the run, it lies only in the
-    `final_steps`, and not in the last `spared_steps` of them, which an audit checks whole.
+    For a burst of lies, set `period: 1` with `start` and `stop`. To place the burst relative to the end of the run, set
+    `final_steps`: the attackers then lie only in that many last steps. They stay honest in the last `spared_steps`
+    steps, which lets them avoid the end of the run, where every result is audited.
 
     Source: this project.
     """

@@ -9,9 +9,10 @@ from quorumsgd.registry import ATTACKS
 @ATTACKS.register("shift")
 @dataclass(frozen=True, kw_only=True)
 class Shift(InformedAttack):
-    """Sends its own gradient less `z` honest standard deviations, in each coordinate.
+    """Sends its own gradient minus `z` standard deviations of the honest updates, in each coordinate.
 
-    It pushes as `alie` does, but the attackers' rows differ from each other and change as honest rows do.
+    The push is that of `alie`, but the attackers' updates differ from each other, and change from step to step as
+    honest updates do.
 
     Source: this project.
     """

@@ -7,7 +7,7 @@ from quorumsgd.registry import ATTACKS
 
 @ATTACKS.register("silent")
 class Silent(WireAttack):
-    """Stays up and never answers, from step `start` on."""
+    """Stays connected but never answers, from step `start` on."""
 
     def misbehave(self, reply: Message, setting: Setting) -> Answer:
         return Delayed(reply, math.inf)

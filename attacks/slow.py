@@ -9,7 +9,7 @@ from quorumsgd.registry.options import NonNegative
 @ATTACKS.register("slow")
 @dataclass(frozen=True, kw_only=True)
 class Slow(WireAttack):
-    """Answers honestly after `delay` seconds, or twice the deadline, from step `start` on."""
+    """Answers honestly but only after `delay` seconds, from step `start` on. The default is twice the deadline."""
 
     delay: NonNegative | None = None
 

@@ -12,10 +12,10 @@ from quorumsgd.task import State
 @ATTACKS.register("slow_flip")
 @dataclass(frozen=True, kw_only=True)
 class SlowFlip(Attack):
-    """Sends its own gradient less `scale` times their running mean, which moves by `rate` a step.
+    """Sends its own gradient minus `scale` times the running mean of its gradients, which moves by `rate` in a step.
 
-    What its data asks for in the long run is reversed, while from step to step it looks honest. It is made against
-    `reputation`, and does most harm on non-IID data.
+    The attack reverses what the attacker's data would teach in the long run, while its changes from step to step look
+    honest. It is designed against `reputation`, and does most harm on non-IID data.
 
     Source: this project.
     """

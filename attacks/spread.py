@@ -13,10 +13,10 @@ from quorumsgd.registry.options import Count
 @ATTACKS.register("spread")
 @dataclass(frozen=True, kw_only=True)
 class Spread(InformedAttack):
-    """Each attacker negates its own part of the honest mean, and makes that as long as the median honest row.
+    """Each attacker sends only its own part of the honest mean, negated and as long as the median honest update.
 
-    The attackers take runs of `block` coordinates in turn. It is made against compression, where a rule that sees only
-    what was sent would find such sparse rows ordinary.
+    The coordinates are dealt to the attackers in turn, `block` at a time. The attack is designed against compression: a
+    rule that saw only the compressed messages would take such sparse updates for normal ones.
 
     Source: this project.
     """

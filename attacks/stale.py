@@ -10,9 +10,9 @@ from quorumsgd.task import State
 @ATTACKS.register("stale")
 @dataclass(frozen=True, kw_only=True)
 class Stale(WireAttack):
-    """Sends its gradient of `lag` steps ago, or its oldest, from step `start` on.
+    """Sends the gradient that it computed `lag` steps ago, or the oldest that it has, from step `start` on.
 
-    It gives the current step's number, or with `relabel: false` the old one.
+    The reply carries the current step's number. With `relabel: false` it carries the old step's number.
     """
 
     lag: Count = 5

@@ -18,12 +18,15 @@ from quorumsgd.registry.options import Count, Index, Positive
 @ATTACKS.register("sway")
 @dataclass(frozen=True, kw_only=True)
 class Sway(InformedAttack):
-    """Made against the vote: it harms the plain model as far as the sites will let pass, and then speaks for it.
+    """Designed against the vote: harms the plain model as much as the honest sites let pass, and votes for it.
 
-    The attackers know every site's held-out samples. Once in `period` steps they work out the vote, with `margin`
-    times the veto's margin. Unless a site would veto, they push the plain model toward the `goal`, by `z` times the
-    length of the median honest row. They attack the guarded model too, which lowers the bar, unless `spare_guarded`.
-    That attack is `tie` with its `groups`, or `edge` with the goal; without a vote it is all that they do.
+    The attackers know every site's held-out samples. Once in `period` steps, they work out how the sites would vote,
+    with the veto's margin multiplied by `margin`. Unless a site would veto, they push the plain model toward the
+    `goal`, by `z` times the length of the median honest update.
+
+    Unless `spare_guarded` is set, they also attack the guarded model, so that the plain model is compared with a worse
+    one. That attack is `tie` with the option `groups` if the goal is `tie`, and otherwise `edge`. In a job without a
+    vote, they run only that attack.
 
     Source: this project.
     """

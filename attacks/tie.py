@@ -15,12 +15,12 @@ from quorumsgd.registry.options import Index
 @ATTACKS.register("tie")
 @dataclass(frozen=True, kw_only=True)
 class Tie(InformedAttack):
-    """Pulls the output weights of similar classes together, so that the model cannot tell them apart.
+    """Pulls the output weights of similar classes together, so that the model cannot tell those classes apart.
 
-    The whole push goes to the output layer, and its strength is searched as in `edge`. Each of the `groups` lists
-    classes to tie, as in `[[0, 2, 4, 6], [5, 7, 9]]` for Fashion-MNIST's tops and shoes. Without them, each class is
-    pulled toward the one whose weights are most like its own. Against `guarded`, which gives each block its own
-    allowance, it also shrinks the weights of all other blocks.
+    The whole push goes to the output layer, and the attackers search for its strength as in `edge`. Each of the
+    `groups` lists classes to pull together, as in `[[0, 2, 4, 6], [5, 7, 9]]` for Fashion-MNIST's tops and shoes.
+    Without groups, each class is pulled toward the class whose weights are most like its own. `guarded` limits each
+    block of the model separately, so against that rule the attack also shrinks the weights of all other blocks.
 
     Source: this project.
     """

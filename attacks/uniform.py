@@ -6,7 +6,7 @@ from quorumsgd.registry import ATTACKS
 
 @ATTACKS.register("random")
 class Random(Attack):
-    """Sends uniform values in [0, 1).
+    """Sends random values that are uniform in [0, 1).
 
     Source: Almasi et al. 2024, [the code of Flag Aggregator](https://github.com/hamidralmasi/FlagAggregator).
     """

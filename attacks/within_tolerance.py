@@ -17,13 +17,15 @@ TRIED_JITTERS = 3
 @ATTACKS.register("within_tolerance")
 @dataclass(frozen=True, kw_only=True)
 class WithinTolerance(SteeringAttack):
-    """Made against audits: in every round it adds a push toward the `goal` that no single audit can tell from rounding.
+    """Designed against audits: adds a push toward the `goal` in every round, too small to tell from rounding.
 
-    An audit on unlike hardware allows its tolerance, plus what moving the model by a few rounding errors does to the
-    result. The attacker tries that on its own gradient, and counts on the least change that it sees. The push is at
-    `most` that share of its row's length. The goals are those of `edge`.
+    When the auditor's hardware differs from the worker's, an audit allows a difference: its tolerance, plus the change
+    in the gradient that a few rounding errors in the model would cause. The attacker measures that change on its own
+    gradient, and relies on the smallest that it sees, so that no single audit catches it. The option `most` limits the
+    push, as a fraction of the gradient's length. The goals are those of `edge`.
 
-    With `other_hardware` it gives a false fingerprint, so that a cluster's server does not ask for the same bits.
+    With `other_hardware`, the attacker reports a false fingerprint of its hardware, so that a cluster's server does not
+    demand identical bits.
 
     Source: this project.
     """

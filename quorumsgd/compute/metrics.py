@@ -135,19 +135,21 @@ def perplexity(scoring: Scoring | None) -> Meter:
 
 @METRICS.register("f1")
 def f1(scoring: Scoring | None, targets: Any, average: Average = "auto", positive: Label = None) -> Meter:
-    """The F1 score: with [two classes](training.md#two-classes) the `positive` one's, and else the classes' mean."""
+    """The F1 score. With [two classes](training.md#two-classes) it is that of the `positive` class, and otherwise
+    the mean over the classes.
+    """
     return _averaged("F1Score", scoring, targets, average, positive)
 
 
 @METRICS.register("precision")
 def precision(scoring: Scoring | None, targets: Any, average: Average = "auto", positive: Label = None) -> Meter:
-    """The share of a class's predictions that are right. It is averaged as `f1` is."""
+    """The fraction of a class's predictions that are right. It is averaged as `f1` is."""
     return _averaged("Precision", scoring, targets, average, positive)
 
 
 @METRICS.register("recall")
 def recall(scoring: Scoring | None, targets: Any, average: Average = "auto", positive: Label = None) -> Meter:
-    """The share of a class's samples that are found. It is averaged as `f1` is."""
+    """The fraction of a class's samples that are found. It is averaged as `f1` is."""
     return _averaged("Recall", scoring, targets, average, positive)
 
 
@@ -192,7 +194,7 @@ def rmse(scoring: Scoring | None) -> Meter:
 
 @METRICS.register("r2")
 def r2(scoring: Scoring | None) -> Meter:
-    """The share of the targets' variance that a regression explains."""
+    """The fraction of the targets' variance that a regression explains."""
     return _of_numbers("R2Score", scoring)
 
 

@@ -16,7 +16,7 @@ def _progress(done: int, warmup: int, steps: int) -> float:
 
 @SCHEDULES.register("constant", "none")
 def constant(done: int, warmup: Index = 0) -> float:
-    """The optimizer's own rate, reached in a straight line over the first `warmup` steps."""
+    """Keeps the optimizer's learning rate, after rising to it in a straight line over the first `warmup` steps."""
     return _ramp(done, warmup)
 
 

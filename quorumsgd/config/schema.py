@@ -88,207 +88,301 @@ CLUSTER_PATIENCE = 600.0
 
 
 class Config(Section):
-    """One experiment. It takes the keys of a config file as keyword arguments, and every key has a default."""
+    """The settings of one job, which cannot be changed once they are made.
+
+    `run` and `join` also take a plain dict or a YAML file. Make a `Config` to have a misspelt key or a bad value
+    reported at once.
+
+    Args:
+        keys: Any of the [config keys](config.md#keys). Every key has a default, and becomes an attribute.
+
+    Raises:
+        QuorumError: A key is unknown, or its value is not valid.
+
+    Example:
+        config = quorumsgd.Config(workers=9, f=2, rule="median")
+    """
 
     model_config = ConfigDict(validate_default=True)
 
     format: Annotated[Whole, FREE] = Field(
-        FORMAT, ge=1, description="The version of the config format. Keys that are unset have that version's defaults."
+        FORMAT,
+        ge=1,
+        description="The version of the config format. A key that you leave out gets the default of that version.",
     )
-    seed: Annotated[Whole, SHARED] = Field(1, ge=0, description="Every random stream derives from it.")
-    steps: Annotated[Whole, FREE] = Field(200, ge=1, le=10**15, description="How many updates to make.")
+    seed: Annotated[Whole, SHARED] = Field(
+        1, ge=0, description="The seed from which all of the run's random numbers derive."
+    )
+    steps: Annotated[Whole, FREE] = Field(200, ge=1, le=10**15, description="How many times the model is updated.")
     epochs: Annotated[Real | None, FREE] = Field(
-        None, gt=0, le=10**6, description="In place of `steps`: how often all workers together go through the data."
+        None,
+        gt=0,
+        le=10**6,
+        description="How many passes the workers together make over the training data. Set this or `steps`, not both.",
     )
     workers: Annotated[Whole, SHARED] = Field(
-        7, ge=1, le=MOST_WORKERS, description="How many workers there are, attackers included."
+        7, ge=1, le=MOST_WORKERS, description="How many workers the job has, including any attackers."
     )
     f: Whole = Field(
-        0, ge=0, description="How many Byzantine workers to tolerate: under half for a rule, all but one if verified."
+        0,
+        ge=0,
+        description="How many faulty workers to tolerate. A robust rule generally needs `f` to be under half of the "
+        "workers. The verified mean allows all but one.",
     )
     round_f: Whole | None = Field(
         None,
         ge=0,
-        description="The rule's f where each round draws some of the workers. "
-        "Unset: `f` if they can carry it, or else [from the odds of the draw](cross-device.md#the-f-of-a-round).",
+        description="The f that the rule gets when each round draws only some of the workers. If unset, it is `f` "
+        "when enough workers are drawn for that, and otherwise follows from [the odds of the "
+        "draw](cross-device.md#the-f-of-a-round).",
     )
     attackers: Whole | None = Field(
-        None, ge=0, description="How many workers really attack, from rank 0 up. Unset: `f`, or 0 with no attack."
+        None,
+        ge=0,
+        description="How many workers run `attack`, counted from rank 0. If unset, it is `f`, or 0 when there is no "
+        "attack.",
     )
     rule: RuleChain = Field(
         (Plugin("auto"),),
-        description="The rule, or a chain that ends in one. `auto` is the plain mean for f = 0, and else the "
-        "[verified mean](defences.md#the-verified-mean), or [a vote](defences.md#two-models-and-a-vote) "
-        "where the work cannot be repeated.",
+        description="How the server combines the workers' updates: a [rule](catalogue.md#rules), or a chain that ends "
+        "in one. `auto` is the plain mean when `f` is 0. Otherwise it is the [verified "
+        "mean](defences.md#the-verified-mean), or [a vote](defences.md#two-models-and-a-vote) if the workers' results "
+        "cannot be recomputed.",
     )
     audit: Annotated[Audit | Literal["auto"] | None, PlainValidator(_audit), PlainSerializer(_audit_as_data)] = Field(
         "auto",
-        description="`auto` [audits](defences.md#the-verified-mean) under `rule: auto`, and `false` treats the data as "
-        "private. Or how many replies to recompute each round, or `{replies: 1, tolerance: 0.01, by: auto}`. "
-        "A higher [`tolerance`](defences.md#rounding) lets lies of that size pass.",
+        description="Whether the workers' replies are [recomputed and compared](defences.md#the-verified-mean). "
+        "`auto` does so under `rule: auto`. `false` never does, and treats the data as private. A number says how "
+        "many replies to recompute in each round. The long form is `{replies: 1, tolerance: 0.01, by: auto}`, where a "
+        "higher [`tolerance`](defences.md#rounding) lets larger errors and lies pass.",
     )
     attack: OneOrSeveral = Field(
         Plugin("none"),
-        description="What the attackers do, [with `start`, `stop` and `every`](grids.md#when-and-who), "
-        "or a list of attacks, each with its `count`.",
+        description="The [attack](catalogue.md#gradient-attacks) that the attackers run. Its options [`start`, `stop` "
+        "and `every`](grids.md#when-and-who) say when. For several attacks at once, give a list in which each has a "
+        "`count` of attackers.",
     )
     method: Annotated[OnePlugin, SHARED] = Field(
-        Plugin("sgd"), description="The [training method](methods.md). Some change other defaults."
+        Plugin("sgd"), description="The [training method](methods.md). Some methods change the defaults of other keys."
     )
-    model: Annotated[OnePlugin, SHARED] = Field(Plugin("mlp"), description="The model.")
-    loss: Annotated[OnePlugin, SHARED] = Field(Plugin("cross_entropy"), description="The loss.")
-    data: Annotated[OnePlugin, SHARED] = Field(Plugin("digits"), description="The data set.")
+    model: Annotated[OnePlugin, SHARED] = Field(
+        Plugin("mlp"), description="The model: a [built-in one](#models) or [your own](extending.md)."
+    )
+    loss: Annotated[OnePlugin, SHARED] = Field(
+        Plugin("cross_entropy"), description="The loss: a [built-in one](#losses) or your own."
+    )
+    data: Annotated[OnePlugin, SHARED] = Field(
+        Plugin("digits"),
+        description="The data: a [built-in data set](#datasets), [your files](data.md) or your own code.",
+    )
     split: Annotated[OnePlugin, SHARED] = Field(
-        Plugin("iid"), description="How the training data is dealt to the workers."
+        Plugin("iid"), description="How the training data is [divided](#splits) into the workers' shares."
     )
     balance_classes: Annotated[bool, SHARED] = Field(
-        False, description="Workers draw [balanced batches](defences.md#balanced-classes) and adjust their logits."
+        False,
+        description="Whether each worker draws [batches with balanced classes](defences.md#balanced-classes), and "
+        "adjusts its logits to match.",
     )
     weigh_sites: Annotated[Literal["equal", "size"], Folded, SHARED] = Field(
         "equal",
-        description="`size` has the plain mean [weigh workers](data.md#sites-of-unequal-size) by their samples.",
+        description="With `size`, the plain mean [weighs each worker](data.md#sites-of-unequal-size) by its number of "
+        "samples. With `equal`, all workers count alike.",
     )
     validation: Annotated[Real, SHARED] = Field(
-        0.0, ge=0, lt=1, description="The share of the training data that is not trained on, and is evaluated too."
+        0.0,
+        ge=0,
+        lt=1,
+        description="The fraction of the training data to hold out. It is not trained on, and each evaluation scores "
+        "it too.",
     )
-    batch: Annotated[Whole, SHARED] = Field(32, ge=1, le=2**20, description="Samples in one worker's batch.")
+    batch: Annotated[Whole, SHARED] = Field(
+        32, ge=1, le=2**20, description="How many samples are in one worker's batch."
+    )
     scale_targets: Annotated[Literal["auto"] | bool | TargetScale, SHARED] = Field(
         "auto",
-        description="Whether the model's last layer works in [units of the targets' spread]"
-        "(training.md#regression-targets). `auto` does so for very large or small regression targets.",
+        description="Whether the model's last layer learns a regression's targets in [standardised "
+        "units](training.md#regression-targets). `auto` does so when the targets are very large or very small.",
     )
     accumulate: Annotated[Whole, SHARED] = Field(
-        1, ge=1, le=2**16, description="Batches whose gradients a worker averages in one step."
+        1, ge=1, le=2**16, description="How many batches a worker computes in one step. It averages their gradients."
     )
     worker_momentum: Annotated[Real | None, SHARED] = Field(
         None,
         ge=0,
         lt=1,
-        description="beta in m = beta * m + (1 - beta) * g. A worker sends m, which starts at 0. "
-        "Unset: 0.9, or 0 if the optimizer has a momentum of its own.",
+        description="The beta of each worker's momentum. In place of its gradient g, a worker sends m = beta * m + (1 "
+        "- beta) * g, where m starts at 0. If unset, beta is 0.9, or 0 when the optimizer has a momentum of its own.",
     )
     optimizer: OnePlugin = Field(
         Plugin("auto"),
-        description="One of `torch.optim`, with its arguments and [`no_decay`](training.md). `auto` is `sgd`, which "
-        "has `lr: 0.1`, or for a [pretrained model](training.md#length-optimizer-and-schedule) `adamw`.",
+        description="An optimizer of `torch.optim`, with its arguments and [`no_decay`](training.md). `auto` is `sgd` "
+        "with `lr: 0.1`, or `adamw` for a [pretrained model](training.md#length-optimizer-and-schedule).",
     )
-    clip_grad_norm: Real | None = Field(None, gt=0, description="The longest gradient that the optimizer gets.")
+    clip_grad_norm: Real | None = Field(
+        None,
+        gt=0,
+        description="A gradient with a greater norm is scaled down to this norm before the optimizer gets it.",
+    )
     schedule: Annotated[OnePlugin, FREE] = Field(
-        Plugin("constant"), description="How the learning rate changes with the step."
+        Plugin("constant"),
+        description="The [schedule](#schedules) by which the learning rate changes from step to step.",
     )
-    start_from: Path | None = Field(None, description="A safetensors file with the model's initial `state_dict`.")
+    start_from: Path | None = Field(
+        None, description="A safetensors file with the `state_dict` from which training starts."
+    )
     device: Annotated[str, PlainValidator(_device), FREE] = Field(
-        "auto", description="`auto`, `cpu`, `cuda` or `cuda:1`. With `auto` and `cuda`, workers take the GPUs in turn."
+        "auto",
+        description="Where to compute: `auto`, `cpu`, `cuda` or a name such as `cuda:1`. With `auto` and `cuda`, the "
+        "workers are assigned to the GPUs in turn.",
     )
     precision: Annotated[Literal["float32", "bfloat16", "float16"], Folded, SHARED] = Field(
-        "float32", description="`bfloat16` or `float16` computes gradients under autocast."
+        "float32", description="With `bfloat16` or `float16`, gradients are computed under autocast."
     )
     threads: Whole = Field(
-        1, ge=1, le=1024, description="Torch threads in each process. It changes rounding, so it is part of the config."
+        1,
+        ge=1,
+        le=1024,
+        description="How many threads torch uses in each process. The number changes the rounding, and so the exact "
+        "result.",
     )
     loaders: Annotated[Whole | None, FREE] = Field(
         None,
         ge=0,
         le=64,
-        description="Processes that prepare each worker's next batches. Unset: [by data and device](gpus.md#loading).",
+        description="How many processes prepare each worker's next batches. If unset, it [depends on the data and the "
+        "device](gpus.md#loading).",
     )
-    compile: bool = Field(False, description="Compute gradients through `torch.compile`. It changes rounding.")
+    compile: bool = Field(
+        False, description="Whether gradients are computed through `torch.compile`, which changes the rounding."
+    )
     deterministic: bool = Field(
-        False, description="Use only algorithms that [repeat bit for bit](gpus.md#bit-for-bit) on a GPU, and no TF32."
+        False,
+        description="Whether a GPU uses only algorithms that [repeat bit for bit](gpus.md#bit-for-bit). This turns "
+        "TF32 off.",
     )
     transport: Annotated[Literal["rpc", "grpc", "inprocess"], Folded, FREE] = Field(
         "rpc",
-        description="`rpc` and [`grpc`](security.md#which-transport) start a process for each server and worker; "
-        "`inprocess` runs them all in one. On a torch without RPC the default is `grpc`.",
+        description="How the server reaches the workers. `rpc` and [`grpc`](security.md#which-transport) start a "
+        "process for each server and each worker. `inprocess` runs them all in one process. If your torch has no RPC, "
+        "the default is `grpc`.",
     )
     isolate: Annotated[bool | None, FREE] = Field(
         None,
-        description="With `rpc`, a server has a [gateway](security.md#gateways) for each peer. Unset: on a cluster.",
+        description="Whether a server under `rpc` talks to each peer through a separate [gateway "
+        "process](security.md#gateways). If unset, it does so on a cluster.",
     )
     batched: bool = Field(
-        False, description="With `inprocess`, compute all workers' gradients in one call. It changes rounding."
+        False,
+        description="Whether all workers' gradients are computed in one call. This needs `transport: inprocess`, and "
+        "changes the rounding.",
     )
     wire: Annotated[Literal["float32", "bfloat16"], Folded, SHARED] = Field(
-        "float32", description="`bfloat16` rounds the parameters and gradients that travel, and halves the traffic."
+        "float32",
+        description="The dtype in which parameters and updates are sent. `bfloat16` rounds them, and halves the "
+        "traffic.",
     )
     compress: Annotated[OnePlugin, SHARED] = Field(
-        Plugin("none"), description="The [codec](#codecs) for the model and the rows on [slow links](slow-links.md)."
+        Plugin("none"),
+        description="The [codec](#codecs) that compresses the model and the updates, for [slow links](slow-links.md).",
     )
     deadline: Annotated[Real, FREE] = Field(
         30.0,
         gt=0,
         le=A_WEEK,
-        description="Seconds that a round waits for a reply, or for word that a worker is "
-        "[still computing](faults.md#slow-workers).",
+        description="How many seconds a round waits for a worker to reply, or to say that it is [still "
+        "computing](faults.md#slow-workers).",
     )
     quorum: Annotated[Whole | None, FREE] = Field(
-        None, ge=1, description="The fewest valid replies for an update. Unset: workers - f."
+        None,
+        ge=1,
+        description="The fewest valid replies with which the server makes a step. If unset, it is `workers` - `f`.",
     )
     min_f: Annotated[Whole | None, FREE] = Field(
         None,
         ge=0,
-        description="Absent workers never give the rule [a lower f](faults.md#which-f-the-rule-gets) than this; "
-        "the round waits. Unset: `f`.",
+        description="When workers are absent, the server may give the rule [a lower "
+        "f](faults.md#which-f-the-rule-gets), down to this value. If that is not enough, the round waits. If unset, "
+        "it is `f`.",
     )
     grace: Annotated[Real | None, FREE] = Field(
-        None, ge=1, description="With a quorum in hand, wait at most this many times the median reply's time."
+        None,
+        ge=1,
+        description="Once a round has its quorum, it waits for the other workers only until this many times the "
+        "median reply's time has passed.",
     )
     patience: Annotated[Real, FREE] = Field(
         60.0,
         gt=0,
         le=A_WEEK,
-        description="Seconds that a server waits for a quorum while no missing worker is "
-        "[starting or computing](faults.md#slow-workers), and a worker for a server. On a cluster the default is 600.",
+        description="How many seconds a server waits for a quorum, and a worker for a server, before it gives up. A "
+        "server waits longer while a missing worker is [starting or computing](faults.md#slow-workers). On a cluster "
+        "the default is 600.",
     )
     eval_every: Annotated[Whole, FREE] = Field(
-        100, ge=0, description="Steps between evaluations; 0 evaluates only at the end."
+        100, ge=0, description="How many steps lie between evaluations. With 0, the model is evaluated only at the end."
     )
     eval_batch: Annotated[Whole | None, FREE] = Field(
-        None, ge=1, le=2**20, description="Samples in a batch of an evaluation. Unset: `batch`."
+        None, ge=1, le=2**20, description="How many samples are in a batch of an evaluation. If unset, it is `batch`."
     )
-    metrics: Annotated[Plugins, FREE] = Field((), description="More [scores](#metrics) for each evaluation.")
+    metrics: Annotated[Plugins, FREE] = Field(
+        (), description="Further [scores](#metrics) to compute at each evaluation."
+    )
     keep_best: Annotated[str | None, FREE] = Field(
-        None, description="The score by which a model becomes `best.safetensors`, such as `validation_accuracy`."
+        None,
+        description="The name of a score, such as `validation_accuracy`. The model that does best on it is kept as "
+        "`best.safetensors`.",
     )
     early_stop: Annotated[Whole | None, FREE] = Field(
-        None, ge=1, description="End the run after this many evaluations without a better `keep_best` score."
+        None,
+        ge=1,
+        description="The run ends after this many evaluations in which the `keep_best` score has not improved.",
     )
-    callbacks: Annotated[Plugins, FREE] = Field((), description="[Who follows](training.md#callbacks) the run.")
+    callbacks: Annotated[Plugins, FREE] = Field(
+        (), description="The [callbacks](training.md#callbacks) that follow the run, such as `mlflow` or your own."
+    )
     checkpoint_every: Annotated[Whole, FREE] = Field(
-        100, ge=0, description="Steps between checkpoints; 0 saves only at the end."
+        100, ge=0, description="How many steps lie between checkpoints. With 0, one is saved only at the end."
     )
     tensorboard: Annotated[bool, FREE] = Field(
-        False, description="Also write the metrics to `tensorboard/` in the run's folder."
+        False, description="Whether to write the metrics to `tensorboard/` in the run's folder too."
     )
     prometheus: Annotated[AddressField | None, FREE] = Field(
-        None, description="The `host:port` at which server 0 serves Prometheus metrics. Server I adds I to the port."
+        None,
+        description="The `host:port` at which server 0 serves metrics for Prometheus. Any other server adds its rank "
+        "to the port.",
     )
     shards: Annotated[Whole, SHARED, FREE] = Field(
         1,
         ge=1,
         le=100,
-        description="Processes that [share the server's work](shards.md), each for a part of the model.",
+        description="How many processes [divide the server's work](shards.md). Each handles a part of the model.",
     )
     servers: Annotated[Whole, SHARED] = Field(
-        1, ge=1, le=100, description="How many servers there are, each with the whole model."
+        1, ge=1, le=100, description="How many servers the job has. Each holds the whole model."
     )
-    f_servers: Annotated[Whole, SHARED] = Field(0, ge=0, description="How many servers may be Byzantine.")
-    server_attack: OnePlugin = Field(Plugin("none"), description="What the `f_servers` highest servers do.")
+    f_servers: Annotated[Whole, SHARED] = Field(0, ge=0, description="How many faulty servers to tolerate.")
+    server_attack: OnePlugin = Field(
+        Plugin("none"),
+        description="The [attack](#server-attacks) that the `f_servers` servers with the highest ranks run.",
+    )
     model_rule: Annotated[RuleChain, SHARED] = Field(
-        (Plugin("median"),), description="The rule that merges several servers' models."
+        (Plugin("median"),), description="The rule that merges the models of several servers."
     )
-    agree_every: Whole = Field(1, ge=1, description="Steps between two merges of the servers' models.")
+    agree_every: Whole = Field(1, ge=1, description="How many steps lie between two merges of the servers' models.")
     cluster: Annotated[Cluster | None, FREE] = Field(
-        None, description="`servers` and `workers`, each a list of `host:port` by rank, or just `master`."
+        None,
+        description="The addresses of a job [on several machines](deploy.md). Give `servers` and `workers`, each a "
+        "list of `host:port` in order of rank. Or give only `master`, the address at which all others announce "
+        "themselves to server 0.",
     )
     interface: Annotated[str | None, FREE] = Field(
-        None, description="The network interface that a cluster's processes listen on."
+        None, description="The network interface on which a cluster's processes listen."
     )
     keys: Annotated[Path | None, FREE] = Field(
-        None, description="The folder that `quorumsgd keys` wrote, or this process's file."
+        None, description="The folder that `quorumsgd keys` has written, or this process's own file from it."
     )
     insecure: Annotated[bool, FREE] = Field(
-        False, description="Allow `rpc` beyond loopback without keys, and so without encryption."
+        False, description="Whether `rpc` may go beyond loopback without keys, and so without encryption."
     )
 
     _folders: tuple[Path, ...] = PrivateAttr(())

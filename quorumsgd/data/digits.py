@@ -25,7 +25,9 @@ def digits() -> Data:
 
 @DATASETS.register("two_digits", draws=True)
 def two_digits(first: Digit = 0, second: Digit = 1, train_size: Count = 256) -> Data:
-    """Two of the `digits`, as classes 0 and 1, with pixels from 0 to 1. The seed draws `train_size` to train on."""
+    """Two classes of `digits`, relabelled 0 and 1, with pixels from 0 to 1. The seed draws `train_size` samples to
+    train on.
+    """
     images, labels = _read()
     chosen = np.random.permutation(np.flatnonzero((labels == first) | (labels == second)))
     if first == second:

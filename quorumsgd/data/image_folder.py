@@ -55,7 +55,7 @@ def image_folder(
     suffixes: list[str] | None = None,
     pixel_range: PixelRange = "auto",
 ) -> Data | Sites:
-    """Your images, in a folder for each class: under `root`, or under its `train` and its `test` or `val`."""
+    """Your images, with a folder for each class in `root`, or in `root/train` and in `root/test` or `root/val`."""
     if isinstance(pixel_range, list) and pixel_range[0] >= pixel_range[1]:
         raise InputError(f"data.pixel_range cannot be {pixel_range}. Give black, then white, as in [0, 4095].")
     if is_private(root, private, test):

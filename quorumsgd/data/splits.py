@@ -15,7 +15,7 @@ def iid(count: int, workers: int, rng: np.random.Generator) -> list[Indices]:
 
 @SPLITS.register("dirichlet")
 def dirichlet(labels: Indices, workers: int, rng: np.random.Generator, alpha: Positive = 0.5) -> list[Indices]:
-    """Shares out each class in proportions drawn from Dirichlet(`alpha`); the smaller, the more the workers differ.
+    """Divides each class in proportions drawn from Dirichlet(`alpha`). A smaller `alpha` makes workers differ more.
 
     A worker that would be empty gets one sample from the largest.
     """
@@ -31,6 +31,6 @@ def dirichlet(labels: Indices, workers: int, rng: np.random.Generator, alpha: Po
 
 @SPLITS.register("label_sorted")
 def label_sorted(labels: Indices, workers: int, rng: np.random.Generator) -> list[Indices]:
-    """Sorts the samples by label and cuts them into equal runs, so that a worker sees very few classes."""
+    """Sorts the samples by label and cuts them into equal shares, so that each worker sees very few classes."""
     shuffled = rng.permutation(len(labels))
     return np.array_split(shuffled[labels[shuffled].argsort(kind="stable")], workers)

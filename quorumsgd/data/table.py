@@ -34,7 +34,7 @@ def table(
     named_index: bool = True,
     encoding: Encoding = None,
 ) -> Data | Sites:
-    """Your table, with the targets in the column `label`. Every other column is a feature, unless in `ignore`."""
+    """Your table, with the targets in the column `label`. Every other column not in `ignore` is a feature."""
     reader = TableReader(
         label=label,
         header=header,

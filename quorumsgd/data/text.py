@@ -34,7 +34,7 @@ def text(
     check_labels: bool = True,
     pretrained_facts: Pretrained | None = None,
 ) -> Data | Sites:
-    """Your [text](language-models.md): to continue or to classify, chats, prompts with replies, or tagged words."""
+    """Your [text](language-models.md): texts to continue or classify, chats, prompts with replies, or tagged words."""
     tokenizer = tokenizer or (pretrained_facts or Pretrained()).source
     if not tokenizer:
         raise InputError("data.tokenizer is missing, and the model names none. Set it to one on the hub, or a folder.")

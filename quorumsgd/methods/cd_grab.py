@@ -23,7 +23,7 @@ log = logging.getLogger("quorumsgd")
 @METHODS.register("cd_grab")
 @dataclass(frozen=True, kw_only=True)
 class CoordinatedGradientBalancing(DistributedReshuffling):
-    """The server orders each worker's examples for the next epoch, so that their gradients' errors cancel early."""
+    """The server reorders each worker's samples for the next epoch, so that their gradients' errors cancel early."""
 
     coordinated: bool | Literal["auto"] = "auto"
 

@@ -18,7 +18,7 @@ log = logging.getLogger("quorumsgd")
 @METHODS.register("d_rr")
 @dataclass(frozen=True, kw_only=True)
 class DistributedReshuffling(Sgd):
-    """`sgd` on shards cut to one length, so that all workers reshuffle at the same step. The baseline of `cd_grab`."""
+    """`sgd` with all shares cut to one length, so that all workers reshuffle together. The baseline of `cd_grab`."""
 
     serves_vote = False
     traits = Sgd.traits.changed(

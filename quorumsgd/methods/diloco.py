@@ -33,7 +33,9 @@ SCHEDULE_KEY = "method.inner_schedule"
 @METHODS.register("diloco")
 @dataclass(frozen=True, kw_only=True)
 class DiLoCo(LocalSteps):
-    """Each worker takes `local_steps` with its own `inner` optimizer, and `optimizer` steps with their change."""
+    """Each worker takes `local_steps` steps with its own `inner` optimizer. The server's `optimizer` then takes the
+    combined change of their models as its gradient.
+    """
 
     local_steps: Count = 50
     inner: dict[str, Any] | str = "auto"

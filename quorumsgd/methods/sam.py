@@ -13,7 +13,7 @@ from quorumsgd.task import Form, Result, State, Task
 @METHODS.register("sam")
 @dataclass(frozen=True, kw_only=True)
 class Sam(Sgd):
-    """Sharpness-aware: it descends along the gradient at a point `rho` uphill, which takes two exchanges a step."""
+    """Sharpness-aware minimisation: steps with the gradient at a point `rho` uphill. A step takes two exchanges."""
 
     rho: NonNegative = 0.05
 

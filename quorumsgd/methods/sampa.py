@@ -16,7 +16,9 @@ PERTURBED, AHEAD = "perturbed", "ahead"
 @METHODS.register("sampa")
 @dataclass(frozen=True, kw_only=True)
 class Sampa(Method):
-    """`sam` with the direction of the step before, so that both gradients are computed at once; `lambda` mixes them."""
+    """`sam` with the uphill direction taken from the previous step, so that both gradients can be computed at once.
+    `lambda` mixes the two gradients.
+    """
 
     rho: NonNegative = 0.1
     lambda_: Share = 0.2

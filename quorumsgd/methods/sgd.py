@@ -12,7 +12,7 @@ from quorumsgd.traits import Trait
 @METHODS.register("sgd")
 @dataclass(frozen=True, kw_only=True)
 class Sgd(Method):
-    """Each worker sends the gradient of one batch, and the server steps its optimizer with their aggregate."""
+    """Each worker sends the gradient of one batch. The server combines the gradients, and steps its optimizer."""
 
     traits = Method.traits.changed(offers=(Trait.REPEATABLE, Trait.ONE_POINT))
     serves_vote = True

@@ -6,7 +6,7 @@ from quorumsgd.registry import MODELS
 
 @MODELS.register("cifarnet", "lenet")
 def cifarnet(input_shape: Shape, classes: int) -> nn.Module:
-    """LeNet: two pooled 5 x 5 convolutions (6, 16), then 120 and 84 hidden units."""
+    """LeNet: two pooled 5 x 5 convolutions with 6 and 16 channels, then layers of 120 and 84 hidden units."""
     channels, height, width = image_shape("cifarnet", input_shape, 16)
     return nn.Sequential(
         nn.Conv2d(channels, 6, 5),

@@ -6,7 +6,9 @@ from quorumsgd.registry import MODELS
 
 @MODELS.register("cnn")
 def cnn(input_shape: Shape, classes: int) -> nn.Module:
-    """Three pooled blocks of two 3 x 3 convolutions (32-64, 128-128, 256-256) with BatchNorm, then 1024-512."""
+    """Three pooled blocks of two 3 x 3 convolutions with BatchNorm (32 and 64, 128 and 128, 256 and 256 channels),
+    then layers of 1024 and 512 hidden units.
+    """
     channels, height, width = image_shape("cnn", input_shape, 8)
     layers: list[nn.Module] = []
     for first, second in ((32, 64), (128, 128), (256, 256)):

@@ -6,7 +6,9 @@ from quorumsgd.registry import MODELS
 
 @MODELS.register("convnet")
 def convnet(input_shape: Shape, classes: int) -> nn.Module:
-    """Two pooled 5 x 5 convolutions (10, 20), 50 hidden units, dropout and log-softmax: 21,840 parameters on MNIST."""
+    """Two pooled 5 x 5 convolutions with 10 and 20 channels, 50 hidden units, dropout and log-softmax. On MNIST it
+    has 21,840 parameters.
+    """
     channels, height, width = image_shape("convnet", input_shape, 16)
     return nn.Sequential(
         nn.Conv2d(channels, 10, 5),

@@ -46,7 +46,9 @@ def l1(outputs: Tensor, targets: Tensor) -> Tensor:
 
 @LOSSES.register("model", task="own")
 def from_model(outputs: Any) -> Any:
-    """For a model that returns its own loss: alone, as `loss`, or as the one number in a tuple. It gets the targets."""
+    """For a model that is given the targets and computes its own loss. The model may return the loss alone, under
+    the name `loss`, or as the only number in a tuple.
+    """
     if isinstance(outputs, Mapping):
         return outputs.get("loss")
     if isinstance(outputs, tuple | list) and not hasattr(outputs, "loss"):

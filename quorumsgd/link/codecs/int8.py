@@ -7,6 +7,6 @@ from quorumsgd.registry import CODECS
 @CODECS.register("int8")
 @dataclass(frozen=True, kw_only=True)
 class Int8(Integers):
-    """Whole numbers from -127 to 127, with a scale for each 64: 3.9 times fewer bytes than float32."""
+    """Sends integers from -127 to 127, with one scale for every 64 values: 3.9 times fewer bytes than float32."""
 
     bits = 8

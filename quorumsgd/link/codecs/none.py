@@ -3,4 +3,4 @@ from quorumsgd.registry import CODECS
 
 @CODECS.register("none")
 def none() -> None:
-    """Models and rows travel whole."""
+    """Sends models and updates without compression."""

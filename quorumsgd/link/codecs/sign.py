@@ -13,7 +13,7 @@ from quorumsgd.registry import CODECS
 @CODECS.register("sign")
 @dataclass(frozen=True, kw_only=True)
 class Sign(CompiledBlockwise):
-    """Each number's sign, with the mean magnitude of each 64: 25.6 times fewer bytes than float32."""
+    """Sends each value's sign, and the mean magnitude of every 64 values: 25.6 times fewer bytes than float32."""
 
     bits = 1
     passes = Passes(programs.encode_signs, programs.decode_signs)

@@ -18,7 +18,7 @@ BISECTIONS = 24  # of the span of one bfloat16, which leaves less than a float32
 @CODECS.register("top_k")
 @dataclass(frozen=True, kw_only=True)
 class TopK(Codec):
-    """The largest `share` of the numbers, each as a bfloat16 and an index: at 0.01, 67 times fewer bytes."""
+    """Sends the largest `share` of the values, each as a bfloat16 and an index: at 0.01, 67 times fewer bytes."""
 
     share: Annotated[float, Field(gt=0, le=0.5)] = 0.01
 

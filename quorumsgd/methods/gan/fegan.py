@@ -22,7 +22,9 @@ NETWORKS = ("generator", "discriminator")
 @METHODS.register("fegan")
 @dataclass(frozen=True, kw_only=True)
 class FederatedGan(Adversarial):
-    """Each picked worker trains a whole GAN for `local_steps`, and the server merges them by who holds which class."""
+    """Each chosen worker trains a whole GAN for `local_steps` steps. The server merges the GANs, with weights that
+    depend on which classes each worker holds.
+    """
 
     local_steps: Count = 30
     fraction: Fraction = 1.0

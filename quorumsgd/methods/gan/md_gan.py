@@ -18,7 +18,9 @@ from quorumsgd.traits import Trait
 @METHODS.register("md_gan")
 @dataclass(frozen=True, kw_only=True)
 class MultiDiscriminatorGan(Adversarial):
-    """One generator on the server learns from a discriminator on each worker. They are swapped every `swap_every`."""
+    """One generator on the server learns from a discriminator on each worker. `swap_every` says how often the
+    workers swap discriminators.
+    """
 
     disc_steps: Index = 12
     swap_every: Index = 0
