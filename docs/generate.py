@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from docs.api import api_reference
 from quorumsgd.aggregators.chain import Chain
 from quorumsgd.cli.listing import describe, options_text
 from quorumsgd.config.load import config_data
@@ -24,6 +25,17 @@ IN_THE_CONFIG_REFERENCE = (
     *("models", "datasets", "splits", "losses", "schedules"),
     *("metrics", "callbacks", "methods", "codecs", "server-attacks"),
 )
+KEY_GROUPS = {  # the heading of each group of config keys, by its first key in the schema
+    "format": "Format, seed and length",
+    "workers": "Workers, defence and attack",
+    "method": "Model, data and optimizer",
+    "device": "Hardware",
+    "transport": "Communication",
+    "deadline": "Waiting for workers",
+    "eval_every": "Evaluation and records",
+    "shards": "Several server processes",
+    "cluster": "Several machines",
+}
 METHOD_VARIANTS = (("local_sgd", {"fraction": 0.5}), ("sampa", {"pairs": True}))  # options that change what combines
 MOST_NAMES = 6  # in the label of one row
 
@@ -32,7 +44,12 @@ Choices = dict[str, list[Part]]  # by their labels in a table
 
 def pages() -> dict[Path, str]:
     """Return each page, with its own introduction and a fresh reference."""
-    references = {"config.md": _config_reference(), "catalogue.md": _catalogue(), "combining.md": _combining()}
+    references = {
+        "api.md": api_reference(),
+        "catalogue.md": _catalogue(),
+        "combining.md": _combining(),
+        "config.md": _config_reference(),
+    }
     return {
         REFERENCE / name: f"{(REFERENCE / name).read_text().partition(MARKER)[0]}{MARKER}\n\n{_with_paths(text)}\n"
         for name, text in references.items()
@@ -46,17 +63,29 @@ def _with_paths(text: str) -> str:
 
 
 def _config_reference() -> str:
-    defaults = config_data(Config())
-    rows = [[f"`{key}`", _shown(defaults[key]), field.description] for key, field in Config.model_fields.items()]
-    sections = ["## Keys", _table(["key", "default", "meaning"], rows)]
+    sections = ["## Keys"]
+    for heading, rows in _keys_by_group().items():
+        sections += [f"### {heading}", _table(["key", "default", "meaning"], rows)]
     for kind in IN_THE_CONFIG_REFERENCE:
         entries = _built_in(kind)
         zoo = [entry for entry in entries if entry["summary"].startswith("Torchvision's")]
         rows = [[_names(entry), _options(entry), entry["summary"]] for entry in entries if entry not in zoo]
         if zoo:
             rows.append(["`resnet50`, `vgg16`, ...", _options(zoo[0]), "Any classifier of torchvision, by its name."])
-        sections += [f"## {kind.replace('-', ' ').capitalize()}", _table(["name", "options", "what it is"], rows)]
+        sections += [
+            f"## {kind.replace('-', ' ').capitalize()}",
+            _table(["name", "options and their defaults", "what it is"], rows),
+        ]
     return "\n\n".join(sections)
+
+
+def _keys_by_group() -> dict[str, list[list[str]]]:
+    defaults, heading = config_data(Config()), ""
+    groups: dict[str, list[list[str]]] = {}
+    for key, field in Config.model_fields.items():
+        heading = KEY_GROUPS.get(key, heading)
+        groups.setdefault(heading, []).append([f"`{key}`", _shown(defaults[key]), field.description])
+    return groups
 
 
 def _catalogue() -> str:
@@ -67,7 +96,7 @@ def _catalogue() -> str:
         sections.append(f"## {title}")
         for entry in (entry for entry in _built_in(registry) if entry["kind"] == kind):
             doc = REGISTRIES[registry].find(entry["name"], registry).doc
-            facts = {"Options": _options(entry), "Least n": entry.get("bound")}
+            facts = {"Options": _options(entry), "Fewest updates": entry.get("bound")}
             description, stated = _split_off_facts(doc)
             facts |= stated
             sections += [f"### {_names(entry)}", description]
@@ -92,12 +121,21 @@ def _combining() -> str:
         label: [other for other in others if _conflict(parts, others[other])] for label, parts in others.items()
     }
     by_pair = [[label, "; ".join(labels)] for label, labels in excluded.items() if labels]
-    default = "Where `audit: 1` does not combine, the default job is not refused. It runs a rule without audits."
-    default += "\nThe method `own_loop` has [a list of its own](own-loop.md#the-job)."
-    sections = [default, "## With each method", _table(["", *methods], by_method)]
-    sections += ["## With each other", "Any pair that is not listed combines."]
-    sections.append(_table(["this", "does not combine with"], by_pair))
-    sections += ["## Why", _table(["what is needed", "by", "and lacking with"], _reasons(methods | others))]
+    sections = [
+        "## With each method",
+        "Find a setting on the left, and your training method at the top. The method `own_loop` has\n"
+        "[a list of its own](own-loop.md#the-job).",
+        _table(["setting", *methods], by_method),
+        "The line for `audit: 1` is about audits that you ask for. If you leave `audit` at its default and the job\n"
+        "cannot be audited, the job is not refused. It runs a rule without audits.",
+        "## With each other",
+        "These settings exclude each other, whatever the method. You can combine any pair that is not listed.",
+        _table(["this setting", "cannot be combined with"], by_pair),
+        "## Why",
+        "Each line names something that one part of a job may need. No part in the second column can be combined with\n"
+        "a part in the third. The text after a colon gives the reason.",
+        _table(["requirement", "parts that need it", "parts that rule it out"], _reasons(methods | others)),
+    ]
     return "\n\n".join(sections)
 
 
