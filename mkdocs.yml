@@ -27,6 +27,9 @@ theme:
     - navigation.tabs
     - search.highlight
 
+extra_css:
+  - site.css
+
 # Only what GitHub renders too, so that the pages read the same in both places.
 markdown_extensions:
   - pymdownx.highlight
