@@ -23,6 +23,7 @@ class Callback:
             def evaluated(self, record):
                 print(record["step"], record["accuracy"])
 
+
         quorumsgd.run({"callbacks": [PrintScores], "transport": "inprocess"})
     """
 
