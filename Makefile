@@ -3,7 +3,7 @@ CHECK_PYTHON := $(or $(PYTHON),$(wildcard .venv/bin/python))
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-fast gpu-check lint wheel-check docs
+.PHONY: demo test test-fast gpu-check lint wheel-check docs site
 
 demo: .venv/installed
 	@out=runs/demo-$$(date +%Y%m%d-%H%M%S); \
@@ -34,12 +34,17 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/check-jsonschema --builtin-schema vendor.github-workflows .github/workflows/*.yml
+	$(if $(shell command -v actionlint),actionlint,@echo "actionlint is not on PATH, so the workflow was checked only against its schema.")
 
 wheel-check: .venv/installed-dev
 	.ci/check-install $(BIN)/python
 
 docs: .venv/installed
 	$(BIN)/python -m docs.generate
+
+site: .venv/installed-dev
+	$(BIN)/mkdocs build
 
 .venv/installed: setup.cfg
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
