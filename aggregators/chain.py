@@ -87,7 +87,7 @@ class Chain:
 
     @property
     def unsliceable(self) -> str | None:
-        return "a function of your own gets whole rows" if self.own_stages else self.rule.unsliceable
+        return "a function of your own gets whole updates" if self.own_stages else self.rule.unsliceable
 
     def min_rows(self, f: int) -> int:
         """The least n that leaves every stage enough rows."""

@@ -50,7 +50,7 @@ class FLDetector(Rule):
     keeps_state = True
     follows_workers = True
     needs_every_round = True
-    unsliceable = "it keeps every worker's whole row"
+    unsliceable = "it keeps every worker's whole update"
 
     def __call__(self, rows: Rows, f: int, context: Context) -> Aggregate:
         ranks, past = context.ranks, context.state

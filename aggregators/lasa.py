@@ -42,7 +42,7 @@ class Lasa(Rule):
     length_radius: NonNegative = 1.0
     sign_radius: NonNegative = 1.0
 
-    unsliceable = "it compares each value with the rest of its row"
+    unsliceable = "it compares each value with the rest of its update"
 
     def __call__(self, rows: Rows, f: int, context: Context) -> Aggregate:
         norms = rows.norms()

@@ -153,7 +153,7 @@ class PoolCollector(Collector):
                 check(step, gathered)
             raise self.stalls.no_quorum(step, len(gathered.values), gathered.quorum, gathered.failures)
         for shard, failure in gathered.failures.items():
-            detail = f"the batch of shard {shard} overflows on every worker that has tried it: {failure.detail}"
+            detail = f"the batch of share {shard} overflows on every worker that has tried it: {failure.detail}"
             self.roster.events.record(step, None, "skipped", detail)
             self.roster.events.warn_once(shard, f"step {step} goes without one batch, since {detail}.", "batches")
 

@@ -16,8 +16,9 @@ from quorumsgd.ps.totals import Totals
 from quorumsgd.ps.verify.base import Verifier
 from quorumsgd.ps.worker_states import WorkerStates
 from quorumsgd.record.best import Best
-from quorumsgd.record.checkpoint import Checkpoint, Draft
+from quorumsgd.record.checkpoint import Checkpoint, Draft, parts_needed_in
 from quorumsgd.record.evaluation import Recorder
+from quorumsgd.record.parts import remove_parts_under
 from quorumsgd.transport.base import StopRequest
 
 log = logging.getLogger("quorumsgd")
@@ -63,6 +64,11 @@ class Saver:
             self._last = totals.done
         if is_complete:
             self._last_complete = totals.done
+
+    def tidy(self) -> None:
+        """Remove the shards' parts that no checkpoint needs any more."""
+        self.state.tidy()
+        remove_parts_under(self.folder, parts_needed_in(self.folder))
 
     def save_as(self, draft: Draft, totals: Totals) -> bool | None:
         """Return whether it is complete, or None if it is not saved."""

@@ -318,4 +318,4 @@ class Server:
         self.callbacks.finished(write_results(self.start.folder, learner.model, facts, workers))
         if self.undo_points is not None and status == "finished" and done == self.options.steps:
             self.undo_points.remove()
-        self.saver.state.tidy()
+        self.saver.tidy()

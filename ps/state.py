@@ -55,7 +55,7 @@ class ServerState:
             self.load_state_dict(checkpoint.server_tensors())
 
     def tidy(self) -> None:
-        """A checkpoint holds all that it needs, and takes that along when it goes."""
+        """It keeps nothing on other hosts."""
 
 
 class SavedState(Protocol):
@@ -65,4 +65,4 @@ class SavedState(Protocol):
     def go_back_to(self, checkpoint: Checkpoint | None) -> None: ...
 
     def tidy(self) -> None:
-        """Remove what no checkpoint needs any more."""
+        """Remove from other hosts what no checkpoint needs any more."""

@@ -167,7 +167,7 @@ class Keeper:
         return Report(tensors=self.stored.read(name))
 
     def load(self, name: str | None, tensors: Tensors) -> Report:
-        """Take over these tensors and those of a stored part. Without any, go back to the start."""
+        """Take over these tensors and those of a stored part. What they lack is as it was at the start."""
         self.stored.load({**tensors, **(self.stored.read(name) if name else {})})
         if isinstance(self.way_to_audits, Courier):
             self.way_to_audits.begin_anew()

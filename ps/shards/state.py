@@ -1,6 +1,7 @@
 """The state of all shards, as the first one saves it and takes it back."""
 
 import secrets
+import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,14 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quorumsgd.errors import InputError
+from quorumsgd.messages import Tensors
 from quorumsgd.ps.shards.crew import Crew
 from quorumsgd.ps.shards.keeper import Keeper
 from quorumsgd.ps.shards.orders import ShardLost
 from quorumsgd.ps.shards.stored import cut
-from quorumsgd.record.checkpoint import Checkpoint, Draft, parts_named_in
-from quorumsgd.record.layout import UNDO
-from quorumsgd.record.parts import PARTS, joined, missing_part, part_folders, remove_parts, run_of
-from quorumsgd.transport.base import StopRequest
+from quorumsgd.record.checkpoint import Checkpoint, Draft, parts_needed_in
+from quorumsgd.record.parts import PARTS, joined, missing_part, run_of
+from quorumsgd.record.status import StatusFile
+from quorumsgd.system.clock import Clock
+from quorumsgd.transport.base import StopRequest, WarnOnce
+
+SECONDS_BETWEEN_LOOKS = 1.0
 
 
 @dataclass
@@ -30,11 +36,14 @@ class ShardedState:
     secret: int | None  # of the audits
     patience: float
     stop: StopRequest
+    initial: Tensors  # the whole models' first parameters, since another host may draw or read other ones
+    status: StatusFile
+    _has_loaded: bool = False
     _run: str = field(default_factory=lambda: secrets.token_hex(4))
     _latest: deque[list[str]] = field(default_factory=lambda: deque(maxlen=2))  # whose manifests may be yet to come
 
     def add_to(self, draft: Draft) -> dict[str, Any]:
-        kept = sorted(self._needed().union(*self._latest))
+        kept = sorted(parts_needed_in(self.folder).union(*self._latest))
         reports = self.crew.order(Keeper.save, run=self._run, is_durable=draft.is_durable, kept=kept)
         self._latest.append([report.facts["name"] for report in reports])
         draft.add("server", self.crew.keeper.stored.without_columns())
@@ -42,32 +51,41 @@ class ShardedState:
         return {PARTS: {"names": self._latest[-1], "starts": self._starts, "shapes": shapes}}
 
     def go_back_to(self, checkpoint: Checkpoint | None) -> None:
+        if self.crew.session is None:
+            self.status.note_wait("a shard was lost, and must be started again with --resume")
         self.crew.await_shards(self.patience, self.stop)
-        loads = self._loads(checkpoint)
+        loads = self._loads_once_there(checkpoint) if self._has_loaded else self._loads(checkpoint)
+        self._has_loaded = True
         self.crew.begin_session()
         self.crew.order_each(Keeper.load, dict(enumerate(loads)))
         if self.secret is not None:
             self.crew.order(Keeper.begin_audits, secret=self.secret)
 
     def tidy(self) -> None:
-        kept = sorted(self._needed())
-        remove_parts(part_folders(self.folder), kept)  # also those of shards that a resume has done away with
         with suppress(ShardLost):
-            self.crew.order(Keeper.tidy, kept=kept)
+            self.crew.order(Keeper.tidy, kept=sorted(parts_needed_in(self.folder)))
 
     @property
     def _starts(self) -> list[int]:
         return [stripe.start for stripe in self.stripes]
 
-    def _needed(self) -> set[str]:
-        return parts_named_in(self.folder / "checkpoint") | parts_named_in(self.folder / UNDO)
+    def _loads_once_there(self, checkpoint: Checkpoint | None) -> list[dict[str, Any]]:
+        """A shard that has come back with another folder must not end the run, while the operator can mend that."""
+        warn_once = WarnOnce()
+        for _ in Clock().countdown(self.patience):
+            try:
+                return self._loads(checkpoint)
+            except InputError as lack:
+                warn_once(str(lack))
+            self.stop.check()
+            time.sleep(SECONDS_BETWEEN_LOOKS)
+        return self._loads(checkpoint)
 
     def _loads(self, checkpoint: Checkpoint | None) -> list[dict[str, Any]]:
         """Return each shard's order. Only parts that it lacks, or that have other columns, pass through this one."""
-        if checkpoint is None:
-            return [{"name": None, "tensors": {}} for _ in self.stripes]
-        tensors, parts = checkpoint.tensors("server"), checkpoint.state.get(PARTS)
-        if parts is not None:
+        tensors = dict(self.initial) if checkpoint is None else checkpoint.tensors("server")
+        parts = None if checkpoint is None else checkpoint.state.get(PARTS)
+        if checkpoint is not None and parts is not None:
             self._run = run_of(parts["names"][0])
             if parts["starts"] == self._starts and self._each_has_its_own(parts["names"]):
                 return [{"name": name, "tensors": tensors} for name in parts["names"]]

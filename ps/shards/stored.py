@@ -13,7 +13,7 @@ from quorumsgd.messages import Tensors
 from quorumsgd.ps.state import ServerState
 from quorumsgd.record.checkpoint import save_tensors
 from quorumsgd.record.layout import server_folder
-from quorumsgd.record.parts import PARTS, parameter_of, part_name, remove_parts, sound_part
+from quorumsgd.record.parts import PARTS, parameter_of, part_name, remove_parts, run_of, sound_part
 from quorumsgd.system.files import sync, writing
 
 _WITH_COLUMNS = ("parameters", "momentum", "momenta", "estimates")
@@ -65,10 +65,10 @@ class StoredColumns:
 
     def load(self, tensors: Tensors) -> None:
         assert self.initial is not None
-        self.state.load_state_dict(tensors or self.initial)
+        self.state.load_state_dict({**self.initial, **tensors})
 
     def remove_all_but(self, kept: Collection[str]) -> None:
-        remove_parts([self._folder], kept)
+        remove_parts(self._folder, set(map(run_of, kept)), kept)
 
     @property
     def _folder(self) -> Path:

@@ -98,7 +98,7 @@ class Allowance:
         again = self.compute(task)
         if self._is_large(self._difference(again, earlier), earlier):
             raise Halted(
-                f"at step {task.step}, the server computed the result for shard {task.shard} twice and got two "
+                f"at step {task.step}, the server computed the result for share {task.shard} twice and got two "
                 "results, so it cannot audit this job.\nMake the data, the model and the loss draw only from the "
                 "seeded generators and keep state only in buffers, then add --resume. "
                 "Or start a new run with audit: false."

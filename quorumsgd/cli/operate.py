@@ -12,7 +12,7 @@ from quorumsgd.errors import InputError, RunError, reading
 from quorumsgd.record.bans import BANS, read_bans
 from quorumsgd.record.evictions import read_evictions, remove_eviction, write_eviction
 from quorumsgd.record.json_lines import METRICS, read_lines
-from quorumsgd.record.layout import CONFIG, SUMMARY, results_folder, server_folders
+from quorumsgd.record.layout import CONFIG, SUMMARY, refuse_a_shards_folder, results_folder, server_folders
 from quorumsgd.record.lock import is_locked
 from quorumsgd.record.sites import choice_text, read_sites, site_text
 from quorumsgd.record.status import STATUS, read_status
@@ -66,6 +66,7 @@ def _open(out: Path) -> tuple[list[Path], Config]:
     except OSError as error:
         raise InputError(f"cannot read {out}: {error.strerror}. Run this as the job's user.") from None
     if not folders:
+        refuse_a_shards_folder(out)
         raise InputError(f"{out} holds no run. Name a server's --out folder, on a host where that server writes to it.")
     return folders, load_config(folders[0] / CONFIG)
 

@@ -12,7 +12,8 @@ from quorumsgd.launch.build_shard import build_keeper, stripes_in, with_rows_of
 from quorumsgd.launch.build_trainee import build_trainee
 from quorumsgd.link.base import Link
 from quorumsgd.link.ef21 import Ef21Link
-from quorumsgd.messages import is_plain_op
+from quorumsgd.link.piecework import PARAMETERS
+from quorumsgd.messages import is_plain_op, plain_op
 from quorumsgd.plan.plan import Plan
 from quorumsgd.plan.sharding import has_informed_attackers
 from quorumsgd.ps.collect import Intake
@@ -27,6 +28,7 @@ from quorumsgd.ps.state import SavedState
 from quorumsgd.ps.trainee import Trainee, state_of
 from quorumsgd.ps.waves import Waves
 from quorumsgd.record.resume import Start
+from quorumsgd.record.status import StatusFile
 from quorumsgd.transport.caller import Caller
 
 
@@ -55,7 +57,13 @@ def whole_rounds(plan: Plan, learners: Sequence[Learner], start: Start, caller: 
 
 
 def rounds_in_pieces(
-    plan: Plan, learners: Sequence[Learner], start: Start, waves: Waves, shards: Caller | None, desk: Desk
+    plan: Plan,
+    learners: Sequence[Learner],
+    start: Start,
+    waves: Waves,
+    shards: Caller | None,
+    desk: Desk,
+    status: StatusFile,
 ) -> Rounds:
     config, caller, stripes = plan.config, waves.roster.caller, stripes_in(plan)
     crew, secret = Crew(config.shards, shards, desk), secrets.randbits(62) if config.audits else None
@@ -74,7 +82,9 @@ def rounds_in_pieces(
     state: SavedState = keeper.stored.state
     if shards is not None:
         layout = FlatOptimizer(learners[0].model, plan.job.optimizer, plan.job.schedule).layout()
-        state = ShardedState(crew, start.folder, stripes, layout, secret, config.patience, caller.stop)
+        parameters = learners[0].snapshot()[PARAMETERS].cpu()
+        initial = dict.fromkeys([PARAMETERS, plain_op(PARAMETERS)][: len(learners)], parameters)
+        state = ShardedState(crew, start.folder, stripes, layout, secret, config.patience, caller.stop, initial, status)
     kinds = [
         partial(StripedRound, link=link, op=op, whole=learner)
         for op, learner in zip(sorted(plan.spec.forms, key=is_plain_op), learners, strict=True)

@@ -157,7 +157,7 @@ class ServerSetup:
         stalls = StallReporter(roster, config.options(Timeouts), StatusFile(folder), config.pools_shards)
         cleanup.callback(stalls.status.remove)
         waves = Waves(roster, checks, stalls.timeouts, Traffic())
-        rounds = self._rounds(learner, waves)
+        rounds = self._rounds(learner, waves, stalls.status)
         link, state, trainee = rounds.link, rounds.state, rounds.trainees[0]
         if config.attackers or self._is_byzantine:
             link = AttackedLink(link, plan.spec, caller, plan.campaigns, trainee.reducers.by_segment, self._serve)
@@ -219,14 +219,14 @@ class ServerSetup:
             closing.callback(callback.close)
             yield callback
 
-    def _rounds(self, learner: Learner, waves: Waves) -> Rounds:
+    def _rounds(self, learner: Learner, waves: Waves, status: StatusFile) -> Rounds:
         plan, config = self.plan, self.plan.config
         learners = [learner] if plan.plain is None else [learner, learner.copy(learner.device)]
         if not self._travels_in_pieces:
             return whole_rounds(plan, learners, self.start, waves.roster.caller)
         # A signal must not cut an order short, so the shards' caller never hears of one.
         shards = None if self.servers is None else Caller(self.servers, config.deadline, StopRequest())
-        return rounds_in_pieces(plan, learners, self.start, waves, shards, self.desk or Desk(1, plan.spec))
+        return rounds_in_pieces(plan, learners, self.start, waves, shards, self.desk or Desk(1, plan.spec), status)
 
     @property
     def _travels_in_pieces(self) -> bool:

@@ -67,7 +67,7 @@ def build_worker(
         if shard == site.rank:
             return site
         if not config.pools_shards or not 0 <= shard < config.workers:  # a private shard must stay so
-            raise RunError(f"it was asked for shard {shard}, which it does not serve")
+            raise RunError(f"it was asked for share {shard} of the data, which it does not serve")
         return replace(site, rank=shard, shard=shard_as_seen_by(plan, site.rank, shard))
 
     attacker = None if campaign is None else Attacker(campaign, site.rank, site_of)

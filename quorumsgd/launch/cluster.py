@@ -21,7 +21,7 @@ from quorumsgd.launch.process import serve_as_server, serve_as_shard, serve_as_w
 from quorumsgd.launch.signals import stop_on_signals
 from quorumsgd.launch.survey_messages import Told
 from quorumsgd.plan.auditing import random_hardware
-from quorumsgd.plan.identity import identity
+from quorumsgd.plan.identity import identity, identity_among_servers
 from quorumsgd.plan.own_loop import refuse_own_loop
 from quorumsgd.plan.plan import Plan
 from quorumsgd.plan.same_job import check_same_job
@@ -165,8 +165,10 @@ def _cluster(config: Config, me: Peer) -> Cluster:
 
 def credentials_for_job(plan: Plan, me: Peer) -> Credentials:
     credentials = credentials_of(plan.config, me)
-    description = Told.description_of(plan) if me.role == "server" else None
-    return replace(credentials, identity=identity(plan) | random_hardware(plan.job, me.rank), description=description)
+    credentials = replace(credentials, identity=identity(plan) | random_hardware(plan.job, me.rank))
+    if me.role == "worker":
+        return credentials
+    return replace(credentials, description=Told.description_of(plan), among_servers=identity_among_servers(plan))
 
 
 def credentials_of(config: Config, me: Peer) -> Credentials:

@@ -23,7 +23,7 @@ from quorumsgd.plan.survey import on_this_host
 from quorumsgd.record.agreement import read_agreement
 from quorumsgd.record.best import BEST
 from quorumsgd.record.checkpoint import Checkpoint, sound_checkpoints
-from quorumsgd.record.layout import CARD, CONFIG, MODEL, SUMMARY, results_folder
+from quorumsgd.record.layout import CARD, CONFIG, MODEL, SUMMARY, refuse_a_shards_folder, results_folder
 from quorumsgd.record.migrations import upgraded_checkpoint
 from quorumsgd.record.model_file import load_model
 from quorumsgd.record.quality import shortcomings
@@ -150,6 +150,7 @@ def find_model(path: Path, best: bool, step: int | None) -> StoredModel:
     if not is_run and not (path / CARD).is_file():
         if (path / "preprocessing.json").exists():
             raise InputError(f"{path} is an export of an earlier release, and has no {CARD}. Export its run again.")
+        refuse_a_shards_folder(path)
         raise InputError(f"{path} holds no run. Name the --out folder of one.")
     summary = read_summary(path) if (path / SUMMARY).exists() else {}
     if name != MODEL:

@@ -22,11 +22,11 @@ class DistributedReshuffling(Sgd):
 
     serves_vote = False
     traits = Sgd.traits.changed(
-        needs={Trait.SERVER_DATA: "it cuts all shards to one length"},
+        needs={Trait.SERVER_DATA: "it cuts all shares to one length"},
         lacks={
             Trait.DRAWS_BY_CLASS: "an epoch has each example once",
             Trait.ANY_SIZES: "",
-            Trait.WEIGHTS: "it cuts all shards to one length",
+            Trait.WEIGHTS: "it cuts all shares to one length",
         },
     )
 
@@ -36,12 +36,12 @@ class DistributedReshuffling(Sgd):
         if not length:
             least = min(map(len, job.shares))
             raise InputError(
-                f"method {config.method.name} needs a whole batch in each shard, and one has {least} examples. "
+                f"method {config.method.name} needs a whole batch in each share, and one has {least} examples. "
                 f"Set batch to {least} or less, or use a more even split."
             )
         total = sum(map(len, job.shares))
         log.info(
-            f"each shard is cut to {length:,} examples, which drops {total - length * len(job.shares):,} of {total:,}. "
+            f"each share is cut to {length:,} examples, which drops {total - length * len(job.shares):,} of {total:,}. "
             f"An epoch is {length // config.batch} steps."
         )
         return self

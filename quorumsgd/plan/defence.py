@@ -47,7 +47,7 @@ def with_enough_workers(config: AnyConfig, chain: Chain, method: Method, obstacl
     """A rule needs an honest majority, and some number of updates. The pooled mean needs one sound worker."""
     if obstacle is None:
         if config.round_f is not None:
-            log.warning("round_f changes nothing, since every drawn shard is verified. Remove it, or name a rule.")
+            log.warning("round_f changes nothing, since every drawn update is verified. Remove it, or name a rule.")
         return config.model_copy(update={"round_f": None})
     check_honest_majority(config, f" Rule {chain.name} runs, since {obstacle}.")
     config = with_round_f(config, chain, method)

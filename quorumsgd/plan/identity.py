@@ -95,3 +95,12 @@ def identity(plan: Plan) -> dict[str, str]:
         keys = [key for key in keys if key not in ("workers", "batch")]
     shared = {key: text_of(portable(config[key])) for key in keys}
     return shared | {"audit": audit_kind(plan.config), CLASS_PRIOR: _class_prior(plan)} | contents(plan)
+
+
+def identity_among_servers(plan: Plan) -> dict[str, str]:
+    """Each replica or shard applies the rule and steps the optimizer itself, so these must be equal too."""
+    config = config_data(plan.config)
+    keys = ["rule", "optimizer", "clip_grad_norm", "schedule", "workers"]
+    if not plan.config.schedule.is_named("constant"):
+        keys.append("steps")
+    return {key: text_of(portable(config[key])) for key in keys}

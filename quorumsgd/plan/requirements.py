@@ -128,7 +128,7 @@ def rule_parts(chain: "Chain", has_vote: bool = False) -> list[Part]:
     if chain.before or not chain.rule.is_plain_mean:
         parts.append(Part("rule", chain.name, _lacks(Trait.PLAIN_MEAN), "set rule to average"))
         if not has_vote:
-            traits = _lacks(Trait.WEIGHTS, "it withstands liars by counting every worker once")
+            traits = _lacks(Trait.WEIGHTS, "it withstands attackers by counting every worker once")
             parts.append(Part("rule", chain.name, traits, "use a plain mean, as the default has where it can vote"))
     return parts
 

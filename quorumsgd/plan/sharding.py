@@ -14,7 +14,7 @@ def check_shards(job: Job, campaigns: Campaigns) -> None:
     if shards > most:
         raise InputError(
             f"shards is {shards}, and each needs {BLOCK} parameters, but the model trains only {size:,}.\n"
-            f"Set shards to {most} or less."
+            f"Set shards to {most}{' or less' if most > 1 else ''}."
         )
     if shards > 1 and job.chain.rule.state_has_columns and has_informed_attackers(campaigns):
         raise InputError(

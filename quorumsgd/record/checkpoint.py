@@ -18,6 +18,7 @@ from torch import Tensor
 
 from quorumsgd.errors import InputError, cause, check_format
 from quorumsgd.messages import Tensors, section
+from quorumsgd.record.layout import UNDO
 from quorumsgd.record.migrations import upgraded_state
 from quorumsgd.record.parts import PARTS, hash_of_file, joined, missing_part, sound_part
 from quorumsgd.system.files import strict_json, sync, writing
@@ -141,12 +142,12 @@ def saved_steps(folder: Path) -> list[int]:
     return sorted((int(name[1]) for name in names if name), reverse=True)
 
 
-def parts_named_in(folder: Path) -> set[str]:
-    """Return the shards' parts that these checkpoints need. It checks none, and one may be removed meanwhile."""
+def parts_needed_in(out: Path) -> set[str]:
+    """Return the shards' parts that a run's checkpoints name. It checks none, and one may be removed meanwhile."""
     names = set()
-    for step in saved_steps(folder):
+    for manifest in (*out.glob(f"checkpoint/step-*/{MANIFEST}"), *out.glob(f"{UNDO}/step-*/{MANIFEST}")):
         with suppress(*_DAMAGE):
-            names |= set(json.loads((folder / _name(step) / MANIFEST).read_bytes())["content"]["state"][PARTS]["names"])
+            names |= set(json.loads(manifest.read_bytes())["content"]["state"][PARTS]["names"])
     return names
 
 

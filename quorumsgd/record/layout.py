@@ -37,3 +37,8 @@ def config_to_resume(out: Path) -> Path:
             f"{out} holds no run to resume. Check the folder's name, or name a config to start a new run there."
         )
     return out / CONFIG
+
+
+def refuse_a_shards_folder(out: Path) -> None:
+    if not server_folders(out) and any(out.glob("server-*/parts")):
+        raise InputError(f"{out} is a shard's folder, with only its parts of the checkpoints. Name that of shard 0.")

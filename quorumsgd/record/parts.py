@@ -42,21 +42,28 @@ def sound_part(out: Path, name: str) -> Path | None:
     return next((path for path in paths if path.is_file() and part_name(run_of(name), path) == name), None)
 
 
-def remove_parts(folders: Iterable[Path], kept: Collection[str]) -> None:
+def remove_parts(folder: Path, runs: Iterable[str], kept: Collection[str]) -> None:
     """It leaves those of other runs alone, since a shard may have been given the wrong folder."""
-    for folder in folders:
-        for run in set(map(run_of, kept)):
-            for path in folder.glob(f"{run}-*.safetensors"):
-                if path.stem not in kept:
-                    path.unlink(missing_ok=True)
+    for run in runs:
+        for path in folder.glob(f"{run}-*.safetensors"):
+            if path.stem not in kept:
+                path.unlink(missing_ok=True)
+
+
+def remove_parts_under(out: Path, kept: Collection[str]) -> None:
+    """Also those of shards that a resume has done away with. The first shard's own parts show which run this is."""
+    runs = {run_of(path.name) for path in (out / PARTS).glob("*.safetensors")}
+    for folder in part_folders(out):
+        remove_parts(folder, runs, kept)
 
 
 def missing_part(checkpoint: Path, owner: int, name: str) -> InputError:
     folder = f"server-{owner}/{PARTS}" if owner else PARTS
     return InputError(
         f"the checkpoint {checkpoint} lacks the part of shard {owner}, or that is damaged.\n"
-        f"Copy {folder}/{name}.safetensors from that shard's --out folder to the same place under this one's. "
-        "If it is lost, delete that checkpoint, and the run goes on from an earlier one."
+        f"If that shard now has another --out than before, start it with the earlier one. Or else copy "
+        f"{folder}/{name}.safetensors from there to the same place under {checkpoint.parent.parent}.\n"
+        "Only if that file is gone for good, delete this checkpoint, so that an earlier one is used."
     )
 
 

@@ -15,10 +15,11 @@ class StatusFile:
     def __init__(self, folder: Path) -> None:
         self._path, self._draft = folder / STATUS, folder / f".{STATUS}.partial"
         self._written: tuple[list[str], str | None] = [], None
-        self._written_at = -math.inf
+        self._written_at, self._done = -math.inf, 0
 
     def write(self, done: int, states: list[str], waiting: str | None) -> None:
         """It is not worth a wait for the disk, nor the end of a run."""
+        self._done = done
         if (states, waiting) != self._written or time.monotonic() - self._written_at > SECONDS_BETWEEN_STEPS:
             self._written, self._written_at = (states, waiting), time.monotonic()
             with suppress(OSError):
@@ -26,6 +27,11 @@ class StatusFile:
                     json.dumps({"format": FORMAT, "step": done, "states": states, "waiting": waiting})
                 )
                 self._draft.replace(self._path)
+
+    def note_wait(self, reason: str) -> None:
+        """All else stays as it was last written, if it has been."""
+        if self._written[0]:
+            self.write(self._done, self._written[0], reason)
 
     def remove(self) -> None:
         for path in (self._path, self._draft):

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from quorumsgd.config.cluster import Peer
@@ -29,12 +29,16 @@ class Credentials:
     certificate: Certificate | None = None  # for grpc
     description: Mapping[str, Any] | None = None  # of private data, which a server tells each site
     take_summary: Callable[[Peer, dict[str, Any]], None] | None = None  # of a server whose survey is under way
+    among_servers: Mapping[str, str] = field(default_factory=dict)  # what must be equal between two servers too
+
+    def identity_for(self, peer: Peer) -> Mapping[str, str]:
+        return {**self.identity, **self.among_servers} if peer.role == "server" else self.identity
 
     def key_for(self, peer: Peer) -> bytes | None:
         return None if self.keys is None else self.keys[peer.slug]
 
     def difference(self, peer: Peer, theirs: Mapping[str, Any]) -> str:
-        ours = self.identity
+        ours = self.identity_for(peer)
         different = [key for key in ours if theirs.get(key) != ours[key]]
         if "parameters" in different and len(different) > 1:
             different.remove("parameters")  # a mere consequence

@@ -7,11 +7,13 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
+import torch
 
+from quorumsgd.launch import build_shard
 from quorumsgd.link.piecework import GET, Piecework
 from quorumsgd.messages import ROW, error_reply
 from quorumsgd.ps.shards.keeper import Keeper
-from tests.commands import events, metrics, reach, summary
+from tests.commands import events, metrics, reach, summary, until
 from tests.runs.jobs import ENDLESS, start_server, start_workers
 from tests.shards.jobs import JOB, assert_same_to_rounding, on_one_server, sharded
 
@@ -111,3 +113,53 @@ def test_shards_with_folders_of_their_own_save_at_a_signal_and_hand_their_parts_
         command.succeeds()
     assert f"resuming after step {steps}." in shards[0].output
     assert summary(tmp_path / "out")["model_sha256"] == on_one_server(job, tmp_path, steps=steps + 2)["model_sha256"]
+
+
+def start_from_other_weights():
+    """As on a host whose torch draws them otherwise."""
+    columns_of = build_shard._columns_of
+
+    def shifted(whole, stripe):
+        learner = columns_of(whole, stripe)
+        learner.subtract(torch.ones(learner.size))
+        return learner
+
+    build_shard._columns_of = shifted
+
+
+@pytest.mark.parametrize("transport", ["rpc", "grpc"])
+def test_a_shard_that_would_train_otherwise_is_refused_and_all_start_from_the_first_ones_weights(
+    commands, tmp_path, transport
+):
+    job = JOB | {"workers": 1, "steps": 3, "schedule": "cosine", "transport": transport}
+    commands.config(**job, shards=2, cluster={"servers": commands.addresses(2), "workers": commands.addresses(1)})
+    commands.start("keys", "job.yaml", "--out", "keys").succeeds()
+    keys = "--set", "keys=keys"
+    first = start_server(commands, *keys)
+    wrong = start_server(commands, *keys, "--set", "optimizer.lr=0.5", "--set", "steps=2", rank=1)
+    assert wrong.wait() == 2 and "optimizer.lr is" in wrong.output and "steps is" in wrong.output
+    start_server(commands, *keys, rank=1, prelude=start_from_other_weights)
+    start_workers(commands, [0], *keys, "--no-copy")
+    first.succeeds()
+    assert summary(tmp_path / "out")["model_sha256"] == on_one_server(job, tmp_path)["model_sha256"]
+
+
+def test_a_shard_that_comes_back_with_the_wrong_folder_is_waited_for(commands, tmp_path):
+    job = JOB | {"workers": 1, "steps": 4, "checkpoint_every": 2, "isolate": False}
+    commands.config(**job, shards=2, cluster={"servers": commands.addresses(2), "workers": commands.addresses(1)})
+
+    def start_second(out, **options):
+        return commands.start("server", "job.yaml", "--rank", 1, "--out", out, "--resume", **options)
+
+    first, second = start_server(commands), start_second("own", prelude=partial(die_once, {(1, "update", 3)}))
+    start_workers(commands, [0], "--no-copy")
+    assert second.wait() == -signal.SIGKILL
+    misplaced = start_second("typo")
+    until(lambda: "start it with the earlier one" in first.output)
+    assert "waits: a shard was lost" in commands.start("status", "out").succeeds().output
+    misplaced.kill()
+    start_second("own")
+    first.succeeds()
+    assert summary(tmp_path / "out")["model_sha256"] == on_one_server(job, tmp_path)["model_sha256"]
+    refused = commands.start("status", "own")
+    assert refused.wait() == 2 and "Name that of shard 0" in refused.output

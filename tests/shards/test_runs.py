@@ -75,6 +75,7 @@ def test_a_resume_may_change_the_number_of_shards(commands, tmp_path):
             commands.start("export", "out", "--step", 4, "--out", "exported").succeeds()
     assert summary(out)["model_sha256"] == on_one_server(job, tmp_path, steps=8)["model_sha256"]
     assert [record["step"] for record in metrics(out)] == list(range(1, 9))
+    assert len(list(out.glob("**/parts/*"))) == 2  # of step 6
     on_one_server(job, tmp_path / "early", steps=4)
     earlier, expected = (load(tmp_path / name).state_dict() for name in ("exported", "early/whole"))
     torch.testing.assert_close(earlier, expected, rtol=0, atol=0)
@@ -87,7 +88,7 @@ def test_a_damaged_part_is_named_and_nothing_is_overwritten(commands, tmp_path):
     sound = part.read_bytes()
     part.write_bytes(sound[:-1] + bytes([sound[-1] ^ 1]))
     refused = sharded(commands, job | {"steps": 4}, "--resume")
-    assert refused.wait() == 2 and f"Copy server-1/parts/{part.name}" in refused.output
+    assert refused.wait() == 2 and f"copy server-1/parts/{part.name}" in refused.output
     part.write_bytes(sound)
     sharded(commands, job | {"steps": 4}, "--resume").succeeds()
     assert summary(tmp_path / "out")["model_sha256"] == on_one_server(job, tmp_path, steps=4)["model_sha256"]

@@ -66,6 +66,8 @@ class AnsweringGateway(ServerTracker):
                 self._callee.attend(connection, ip)
         finally:
             self._places.release()
+        for why in self.turned_away.values():
+            self._channel.send({"kind": "turned away", "why": why})
 
 
 class GatewayAcceptor:
@@ -111,6 +113,8 @@ class GatewayAcceptor:
                     if note["finished"]:
                         self._tracker.finished.add(server.rank)
                     self._tracker.note_presence(server.rank, bool(note["present"]))
+                elif note["kind"] == "turned away":
+                    self._tracker.turned_away[server.rank] = printable(str(note["why"]).replace("\n", " "), 2500)
                 elif note["kind"] == "refusal":
                     self._tracker.note_refusal(printable(str(note["refusal"])))
                 else:

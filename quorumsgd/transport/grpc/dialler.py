@@ -72,7 +72,7 @@ class Dialler:
         pause, rank = FIRST_PAUSE, self.server.rank
         while True:
             self._look_up()
-            with self._dialled(self.credentials.identity, tracker) as (call, outbox):
+            with self._dialled(self.credentials.identity_for(self.server), tracker) as (call, outbox):
                 if next(call, None) == WELCOME:
                     pause = FIRST_PAUSE
                     tracker.turned_away.pop(rank, None)

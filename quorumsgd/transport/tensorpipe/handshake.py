@@ -57,7 +57,7 @@ class Handshake:
     def introduce(self, expected: list[Peer]) -> None:
         """Both sides run this. It raises Refused unless the other is an expected peer, with our key and our job."""
         self._prove(expected)
-        self.say("identity", self._credentials.identity)
+        self.say("identity", self._credentials.identity_for(self.peer))
         theirs = self.hear("identity")
         if theirs == WANTS_DESCRIPTION:
             self.say("description", self._credentials.description)
