@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,6 +49,7 @@ class Bench:
                 await_earlier_array(self.out, stop)
                 manifest.write(self.out)
                 wanted = self._to_run(cells)
+                count = CellCount(cells, self.out, wanted)  # while the cells to retry still count as failed
                 _say(f"{self.tally(cells)}; {len(wanted)} to run.")
                 for folder, cell in wanted.items():
                     with writing(folder):
@@ -61,7 +63,7 @@ class Bench:
                         else run_on_slurm(configs, self.out, self.jobs, self.sbatch, stop)
                     )
                     with closing(ended):
-                        _follow(ended, wanted)
+                        _follow(ended, wanted, count)
             except Interrupted:
                 raise Interrupted(f"interrupted, with {self.tally(cells)}. Run the same command to go on.") from None
         return manifest
@@ -89,13 +91,35 @@ class Bench:
         return {self.out / cell.folder: cell for cell in ordered if cell.outcome(self.out).status in wanted}
 
 
-def _follow(ended: Iterator[Path], cells: dict[Path, Cell]) -> None:
-    started = time.monotonic()
-    for done, folder in enumerate(ended, 1):
-        outcome, left = outcome_in(folder), (time.monotonic() - started) / done * (len(cells) - done)
+class CellCount:
+    """Counts the ended cells of the whole grid, so that a second command goes on from where the first one stopped."""
+
+    def __init__(self, cells: Sequence[Cell], out: Path, wanted: Collection[Path]) -> None:
+        self._total, self._runs, self._runs_ended = len(cells), len(wanted), 0
+        # Cells that are the same run share a folder.
+        self._missing = Counter(out / cell.folder for cell in cells if cell.outcome(out).status == "missing")
+        self._retries, self._retried = set(wanted) - self._missing.keys(), 0
+        self._started = time.monotonic()
+
+    def after(self, folder: Path, status: str) -> str:
+        """Note that a run has ended, and word the position. One that was stopped from outside is still missing."""
+        self._runs_ended += 1
+        if status != "missing":
+            del self._missing[folder]
+        parts = [f"{self._total - self._missing.total()}/{self._total}"]
+        if folder in self._retries:
+            self._retried += 1
+            parts.append(f"retry {self._retried} of {len(self._retries)}")
+        left = (time.monotonic() - self._started) / self._runs_ended * (self._runs - self._runs_ended)
+        return f"[{', '.join(parts)}, {clock_text(left)} left]"
+
+
+def _follow(ended: Iterator[Path], cells: dict[Path, Cell], count: CellCount) -> None:
+    for folder in ended:
+        outcome = outcome_in(folder)
         accuracy = outcome.summary.get("accuracy")
         result = outcome.detail or ("" if accuracy is None else f"accuracy {accuracy:.1%}")
-        position = f"[{done}/{len(cells)}, {clock_text(left)} left]"
+        position = count.after(folder, outcome.status)
         remarks = (text(outcome.summary) for text in (success_text, lowered_f_text, over_f_text))
         worded = ", ".join(filter(None, [outcome.status, result, *remarks]))
         _say(f"{position} {described(cells[folder].point)}: {worded}")

@@ -2,6 +2,7 @@
 
 import math
 import sys
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -58,36 +59,64 @@ def print_results(folder: Path) -> None:
 
 
 class PlainLines(Callback):
-    _banned: Sequence[int] = ()
+    """No line has a lower step than the one before it, unless a line between them says that the run goes back."""
+
+    def __init__(self) -> None:
+        self._banned: Sequence[int] = ()
+        self._suspects: Mapping[int, float] = {}
+        self._latest: Record | None = None  # since the start, or since the run went back
+        self._shown: Record | None = None  # the last line's
+        self._reached = 0  # the furthest step that the run has gone back from
+        self._printing = threading.Lock()  # evaluations come from a thread of their own
 
     def banned(self, ranks: Sequence[int]) -> None:
         self._banned = ranks
 
     def started(self, done: int, steps: int, workers: int) -> None:
-        self._first, self._steps, self._workers = done, steps, workers
+        self._steps, self._workers, self._steps_made = steps, workers, 0
         self._began = self._printed = time.monotonic()
-        self._suspects: Mapping[int, float] = {}
+
+    def went_back(self, done: int) -> None:
+        last = max((record["step"] for record in (self._latest, self._shown) if record), default=0)
+        self._latest, self._shown, self._suspects = None, None, {}
+        if done < last:
+            self._reached = max(self._reached, last)
+            self._print(f"going back from step {last} to step {done}; the steps after it are made again")
 
     def stepped(self, record: Record, suspects: Mapping[int, float]) -> None:
-        self._suspects = suspects
+        self._latest, self._suspects = record, suspects
+        self._steps_made += 1
         if time.monotonic() - self._printed > QUIET_SECONDS:
-            self.evaluated(record)
+            self._show(record)
 
     def evaluated(self, record: Record) -> None:
-        self._printed = time.monotonic()
-        parts = [self._position(record), self._status(record, record), self._suspected()]
+        self._show(record)
+
+    def _show(self, scored: Record) -> None:
+        """Training goes on during an evaluation, so a later step may have had its line already."""
+        with self._printing:
+            self._printed = time.monotonic()
+            record = self._shown if self._shown and self._shown["step"] > scored["step"] else scored
+            self._shown = record
+            parts = [self._position(record), self._status(record, scored), self._suspected()]
+            self._print("  ".join(filter(None, parts)))
+
+    def _print(self, line: str) -> None:
         with suppress(OSError):  # a closed pipe must not end the run
-            print("  ".join(filter(None, parts)), flush=True)
+            print(line, flush=True)
 
     def _position(self, record: Record) -> str:
-        return f"step {record['step']}/{self._steps}"
+        again = f" (again, up to {self._reached})" if record["step"] <= self._reached else ""
+        return f"step {record['step']}/{self._steps}{again}"
 
-    def _status(self, record: Record, scores: Record) -> str:
-        pace = (time.monotonic() - self._began) / max(1, record["step"] - self._first)
+    def _status(self, record: Record, scored: Record) -> str:
+        pace = (time.monotonic() - self._began) / max(1, self._steps_made)
         left = f"{clock_text(pace * (self._steps - record['step']))} left"
         loss = "" if math.isnan(record["loss"]) else f"loss {record['loss']:.4g}"
-        parts = [loss, _scores(scores), f"workers {record['replies']}/{self._workers}", left]
-        return "  ".join(filter(None, parts))
+        scores = _scores(scored)
+        if scores and scored["step"] != record["step"]:
+            scores += f" at step {scored['step']}"
+        return "  ".join(filter(None, [loss, scores, f"workers {record['replies']}/{self._workers}", left]))
 
     def _suspected(self) -> str:
         worst = sorted(self._suspects.items(), key=lambda item: -item[1])
@@ -97,19 +126,25 @@ class PlainLines(Callback):
 
 
 class LiveDisplay(PlainLines):
-    _live: Live | None = None
+    def __init__(self) -> None:
+        super().__init__()
+        self._live: Live | None = None
+        self._evaluation: Record = {}
 
     def started(self, done: int, steps: int, workers: int) -> None:
         super().started(done, steps, workers)
-        self._latest: Record | None = None
-        self._evaluation: Record = {}
-        self.ended()  # one of several servers may start again from an earlier step
-        self._live = Live(get_renderable=self._render, refresh_per_second=5, redirect_stderr=sys.stderr.isatty())
-        self._live.start()
-        self._live.console.show_cursor(True)  # a server that is killed could not bring it back
+        if self._live is None:  # a run starts again after it has lost a shard, or gone back with other servers
+            self._live = Live(get_renderable=self._render, refresh_per_second=5, redirect_stderr=sys.stderr.isatty())
+            self._live.start()
+            self._live.console.show_cursor(True)  # a server that is killed could not bring it back
 
-    def stepped(self, record: Record, suspects: Mapping[int, float]) -> None:
-        self._latest, self._suspects = record, suspects
+    def went_back(self, done: int) -> None:
+        super().went_back(done)
+        if self._evaluation.get("step", 0) > done:
+            self._evaluation = {}
+
+    def _show(self, scored: Record) -> None:
+        """The display draws itself."""
 
     def evaluated(self, record: Record) -> None:
         self._evaluation = record
@@ -122,9 +157,10 @@ class LiveDisplay(PlainLines):
     def _render(self) -> Group:
         record = self._latest
         if record is None:
-            return Group(Text("waiting for the first replies"))
+            return Group(Text("waiting for replies" if self._reached else "waiting for the first replies"))
         bar = Table.grid(padding=(0, 2))
-        bar.add_row(ProgressBar(self._steps, record["step"], width=40), Text(self._position(record)))
+        furthest = max(record["step"], self._reached)
+        bar.add_row(ProgressBar(self._steps, furthest, width=40), Text(self._position(record)))
         suspects = [Text(self._suspected(), "yellow")] if self._suspects or self._banned else []
         return Group(bar, Text(self._status(record, self._evaluation)), *suspects)
 
