@@ -22,6 +22,7 @@ from quorumsgd.hardware.devices import usable_cores
 from quorumsgd.launch.local import prepare_local
 from quorumsgd.plan.data import DataCache
 from quorumsgd.plan.memo import OF_THE_ROUND, Memo
+from quorumsgd.plan.metrics import build_metrics
 from quorumsgd.plan.prepare import check_names
 from quorumsgd.system.processes import die_with
 
@@ -95,5 +96,7 @@ def _checked(grid: Grid, out: Path, point: Point) -> tuple[Cell, list[str]]:
         raise InputError(f"in the cell with {described(point)}:\n{error}") from None
     config, sources = plan.config, source_stamps(plan.config)
     resolved = rule_name(plan), config.attack_name, config.attackers
-    cell = Cell(point, cell_folder(plan, out), "", *resolved, plan.campaigns.stops, sources)
+    metrics = build_metrics(config, plan.data, plan.learner)
+    signs = {metric.name: -1 if metric.lower_is_better else 1 for metric in metrics}
+    cell = Cell(point, cell_folder(plan, out), "", *resolved, plan.campaigns.stops, sources, signs)
     return cell, [record.getMessage() for record in heard.buffer if record.levelno >= logging.WARNING]

@@ -35,6 +35,7 @@ class Cell:
     attackers: int = 0
     stops: list[int] = field(default_factory=list)  # the steps at which an attack's success counts
     sources: dict[str, int] = field(default_factory=dict)  # files, with their times of change at the check
+    signs: dict[str, int] = field(default_factory=dict)  # for each of its `metrics`, 1 if higher is better, or -1
 
     def outcome(self, out: Path) -> Outcome:
         return Outcome("infeasible", self.infeasible) if self.infeasible else outcome_in(out / self.folder)

@@ -51,6 +51,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_bench(command("bench", "run the cells of a grid that are missing, and report on it"))
     report = command("report", "write a page, tables and figures for a run or a grid")
     report.add_argument("folder", type=_path, metavar="DIR", help="the folder of a run or a benchmark")
+    report.add_argument("--score", metavar="NAME", help="rank a grid by this score, such as f1 (default: accuracy)")
     corrupt = command("corrupt", "write the training images, warped, for the attack lotka_volterra", config="?")
     corrupt.add_argument("--out", type=_path, metavar="DIR", required=True, help="a new folder")
     command("check", "check a config, and print it with every default filled in", config="?")

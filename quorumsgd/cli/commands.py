@@ -149,7 +149,7 @@ def bench_command(arguments: Namespace) -> None:
         return
     cells = bench.run().cells
     print(f"{bench.tally(cells)}.")
-    report_command(Namespace(folder=out))
+    report_command(Namespace(folder=out, score=None))
     statuses = {cell.outcome(out).status for cell in cells}
     if "failed" in statuses:
         logging.getLogger("quorumsgd").warning("results.csv says why cells failed. Mend that, then add --retry-failed.")
@@ -160,7 +160,7 @@ def bench_command(arguments: Namespace) -> None:
 def report_command(arguments: Namespace) -> None:
     from quorumsgd.bench.report import write_report
 
-    print(f"the report is {write_report(arguments.folder)}")
+    print(f"the report is {write_report(arguments.folder, arguments.score)}")
 
 
 def corrupt_command(arguments: Namespace) -> None:

@@ -269,13 +269,18 @@ def test_the_ready_made_grids_name_only_what_exists(name):
 
 def test_the_default_defences_do_not_pass_for_the_rules_in_them(commands, tmp_path):
     cases = {"default": {}, "private": {"audit": False}, "plain": {"rule": "average"}, "named": {"rule": "guarded"}}
-    bench(commands, base=BASE, cases=cases, vary={"attack": ["none", "reverse"]}).succeeds()
+    (tmp_path / "own.py").write_text("def mine(outputs, targets):\n    return 1.0\nmine.higher_is_better = False\n")
+    base = BASE | {"metrics": ["own.py:mine"]}
+    bench(commands, base=base, cases=cases, vary={"attack": ["none", "reverse"]}).succeeds()
+    assert all(cell.signs == {"mine": -1} for cell in Manifest.read(tmp_path / "out").cells)
     rows, names = results(tmp_path / "out"), ["verified", "voted", "average", "guarded"]
     assert [row["folder"].removeprefix("cells/").partition("-")[0] for row in rows[::2]] == names
     assert [row["defence"] for row in rows] == ["verified"] * 2 + ["voted"] * 2 + ["rule"] * 4
     assert [row["chosen_model"] for row in rows[::2]] == ["", "guarded", "", ""]  # since no site gains
     assert rows[0]["model_sha256"] == rows[1]["model_sha256"]
-    assert Results(Manifest.read(tmp_path / "out"), tmp_path / "out").rules == names
+    shown = ["verified mean", "vote", "average", "guarded"]
+    assert [row["rule_that_ran"] for row in rows[::2]] == shown
+    assert Results(Manifest.read(tmp_path / "out"), tmp_path / "out").rules == shown
 
 
 def test_an_audited_cell_of_the_first_release_keeps_its_name(tmp_path):

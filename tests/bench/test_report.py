@@ -16,35 +16,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quorumsgd import QuorumError, run
-from quorumsgd.bench.record import Cell, Manifest
 from quorumsgd.bench.report import write_report
-from quorumsgd.bench.report.figures import Line, Panels, Shades, heat_map
+from quorumsgd.bench.report.figures import Line, Panels
+from quorumsgd.bench.report.maps import heat_map
 from quorumsgd.bench.report.results import Results
+from quorumsgd.bench.report.scales import Shades, Span
 from quorumsgd.bench.report.table import Number, Table, with_best
-from tests.commands import lines
+from tests.bench.by_hand import grid_of, table
+from tests.commands import lines, summary
 
 NASTY = "=a_b <script>document.title='run'</script> & $x$|% from $5 to 10% of $6 λ≤1 ϵςΑℓ₂⁴"
-
-
-def grid_of(folder, axes, summaries, tuned=(), name="grid"):
-    """Write a benchmark by hand. A summary of None is a missing cell."""
-    cells = []
-    for number, (labels, summary) in enumerate(summaries.items()):
-        point = dict(zip(axes, labels, strict=True))
-        attack = point.get("attack", "none")
-        cells.append(Cell(point, f"cells/{number}", "", point["rule"], attack, 0 if attack == "none" else 2))
-        (cell := folder / cells[-1].folder).mkdir(parents=True)
-        if summary is not None:
-            workers = [{"rank": rank, "suspicion": value} for rank, value in enumerate([0.9, 0.2, 0.7, 0.8, 0.1])]
-            (cell / "summary.json").write_text(
-                json.dumps({"status": "finished", "steps": 1, "workers": workers} | summary)
-            )
-            costs = {"rule_seconds": 0.002, "compute_seconds": 0.01, "bytes_sent": 10**6, "bytes_received": 10**6}
-            (cell / "metrics.jsonl").write_text(json.dumps({"step": 1, **costs, **summary}) + '\n{"step": 2, "lo')
-    values = {key: list(dict.fromkeys(cell.point[key] for cell in cells)) for key in axes}
-    manifest = Manifest(name, {}, values, list(tuned), cells)
-    manifest.write(folder)
-    return manifest
 
 
 @pytest.fixture(scope="module")
@@ -70,15 +51,11 @@ def reported(tmp_path_factory):
     return folder
 
 
-def table(folder, name):
-    return [line[2:-2].split(" | ") for line in (folder / f"report/{name}.md").read_text().splitlines()[2:]]
-
-
 def test_the_tables_hold_the_hand_computed_figures(reported):
     assert table(reported, "heat-map") == [
-        ["none", "88.0 ± 0.0", "91.0 ± 1.4", r"95.0\*"],
-        ["backdoor", "83.0 ± 4.2 (success 50%)", "20.0† ± 14.1 (success 50%)", "missing"],
-        ["worst case", "83.0 ± 4.2 (success 50%)", "20.0† ± 14.1 (success 50%)", r"95.0\*"],
+        ["none", "91.0 ± 1.4", "88.0 ± 0.0", r"95.0\*"],
+        ["backdoor", "20.0† ± 14.1 (success 50%)", "83.0 ± 4.2 (success 50%)", "missing"],
+        ["worst case", "20.0† ± 14.1 (success 50%)", "83.0 ± 4.2 (success 50%)", r"95.0\*"],
     ]
     assert [row[1:] for row in table(reported, "ranking")] == [  # an unfinished rule comes last, however well it began
         ["83.0 ± 4.2", "backdoor", "50.0 ± 0.0", "backdoor", "88.0 ± 0.0", "-8.0"],
@@ -86,7 +63,7 @@ def test_the_tables_hold_the_hand_computed_figures(reported):
         [r"95.0\*", "none", "", "", r"95.0\*", "+4.0"],
     ]
     # Ranks 0, 2 and 3 are flagged, and ranks 0 and 1 attack.
-    assert [table(reported, name)[0][1] for name in ("precision", "recall", "backdoor")] == ["33", "50", "50.0 ± 0.0"]
+    assert [table(reported, name)[0][2] for name in ("precision", "recall", "backdoor")] == ["33", "50", "50.0 ± 0.0"]
     assert table(reported, "cost")[0][1:] == ["2.00", "12.00", "2.00"] and len(table(reported, "lacking")) == 3
     assert all((reported / f"report/{name}.pdf").read_bytes().startswith(b"%PDF") for name in ("heat-map", "curves"))
 
@@ -106,11 +83,11 @@ def test_the_tables_compile_and_the_figures_fit_one_column(reported, tmp_path):
 
 
 def test_lines_differ_without_colour_and_have_a_band_of_one_deviation():
-    lines = {f"rule {number}": Line([1, 2], [number, 5.0], [0.5, 2.0]) for number in range(12)}
+    lines = {f"rule {number}": Line([1, 2], [number, 5.0], [0.5, 2.0]) for number in range(14)}
     (figure,) = Panels({"from $5 to 10% of $6": lines}, "step", "score").apart()
     (axes,) = figure.axes
     assert (
-        len({line.get_marker() for line in axes.lines}) == len({str(line._dash_pattern) for line in axes.lines}) == 12
+        len({line.get_marker() for line in axes.lines}) == len({str(line._dash_pattern) for line in axes.lines}) == 14
     )
     assert set(axes.collections[3].get_paths()[0].vertices[:, 1]) == {2.5, 3.5, 3, 7}
 
@@ -159,7 +136,10 @@ def test_detection_under_the_verified_mean_goes_by_bans_and_rejections(tmp_path)
     results = Results(grid_of(tmp_path, ["rule", "attack"], {("auto", "ipm"): summary}), tmp_path)
     assert results.runs[0].detection == (2, 2, 2, "audits")
     page = write_report(tmp_path).read_text()
-    assert "Under auto, a worker is flagged if an audit has banned it" in page and "suspicion ends above" not in page
+    assert (
+        "Under verified mean, a worker is flagged if an audit has banned it" in page
+        and "suspicion ends above" not in page
+    )
 
 
 def test_a_verified_runs_report_shows_the_ban_and_the_undone_steps_and_no_suspicion(tmp_path, monkeypatch):
@@ -172,12 +152,16 @@ def test_a_verified_runs_report_shows_the_ban_and_the_undone_steps_and_no_suspic
     assert "audits banned worker 0 at step 5, and 4 steps were undone" in page
     assert "Suspicion over time" not in page and not (tmp_path / "report/suspicion.pdf").exists()
     assert [(row[1], row[-1]) for row in table(tmp_path, "workers")] == [("attacker", "5"), *[("honest", "")] * 2]
-    assert {row[1] for row in table(tmp_path, "faults")} == {"banned", "undone"}
+    assert [row[:3] for row in table(tmp_path, "bans")] == [["0", "attacker", "5"]]
+    ((step, cause, detail),) = table(tmp_path, "undone")
+    assert (step, cause) == ("5", "a ban") and detail.startswith("steps 1 to 4 ")
+    assert f"The server made {summary(tmp_path)['audits']} audits" in page
+    assert not (tmp_path / "report/faults.md").exists()
 
 
 def test_a_diverged_cell_is_drawn_as_the_worst_and_a_failed_one_is_not():
     numbers = [Number(1), Number(2), Number(None, absent="diverged"), Number(None, absent="failed")]
-    (axes,) = heat_map(Table(["attack", *"abcd"], [["reverse", *numbers]]), Shades(1, 2)).axes
+    axes, _ = heat_map(Table(["attack", *"abcd"], [["reverse", *numbers]]), Shades(Span(1, 2), -1, "loss")).axes
     best, worst, diverged, failed = (patch.get_facecolor() for patch in axes.patches)
     assert [text.get_text() for text in axes.texts] == ["1.0", "2.0", "†", "–"]
     assert diverged == worst not in (best, failed)

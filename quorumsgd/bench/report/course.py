@@ -1,5 +1,6 @@
 """The little that a grid's report needs of a cell's `metrics.jsonl`. The lines of all cells would not fit in memory."""
 
+import json
 import math
 import statistics
 from collections.abc import Sequence
@@ -30,7 +31,7 @@ def read_course(folder: Path, scores: Sequence[str], wanted_steps: Sequence[int]
         lines = (folder / METRICS).read_bytes().splitlines()
     except OSError:
         return Course()
-    mark = f'"{scores[0]}"'.encode()
+    mark = json.dumps(scores[0]).encode()
     evaluated = records_in(line for line in lines if mark in line)
     kept = [
         *evaluated[:: -math.ceil(len(evaluated) / MOST_POINTS) or 1],

@@ -3,37 +3,37 @@
 import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 
-from quorumsgd.bench.report.figures import Line, Panels
+from quorumsgd.bench.report.figures import MOST_LINES, Line, Panels, span_of
 from quorumsgd.bench.report.page import Part, slug
-from quorumsgd.bench.report.rankings import ByRule
-from quorumsgd.bench.report.results import SUCCESS_AT_STOP, Results, Run, Score, grouped, worded
+from quorumsgd.bench.report.rankings import ByRule, by_rule_of
+from quorumsgd.bench.report.results import Results, Run, grouped, worded
+from quorumsgd.bench.report.scales import Span
+from quorumsgd.bench.report.scores import SUCCESS_AT_STOP, SUCCESS_RATE, Score
 from quorumsgd.bench.report.table import Entry, Number, Table, with_best
-from quorumsgd.record.summary import SUCCESS
 
 BANDS = "The mean over seeds, with a band of one standard deviation."
+ONE_SEED = "Each line is from one seed."
+Lines = dict[str, dict[str, Line]]  # by panel and rule
 
 
-def learning_curves(results: Results, by_rule: ByRule) -> Iterator[Part]:
+def learning_curves(results: Results, settings: Sequence[ByRule]) -> list[list[Part]]:
+    """Return each setting's figures. Those of one score share their range."""
+    parts: list[list[Part]] = [[] for _ in settings]
     for name, title, score in (
         ("curves", "Learning curves", results.score),
-        ("success-curves", "Attack success over time", replace(SUCCESS_AT_STOP, name=SUCCESS)),
+        ("success-curves", "Attack success over time", SUCCESS_RATE),
     ):
-        evaluated = {
-            step for runs in by_rule.values() for run in runs for step in run.course.curves.get(score.name, ())
-        }
-        lines = dict[str, dict[str, Line]]()
-        for rule, runs in by_rule.items():
-            for attack, seeds in grouped(runs, lambda run: run.attack).items():
-                line = _mean_line([_curve(run, score, evaluated) for run in seeds])
-                if line.xs:
-                    lines.setdefault(attack, {})[rule] = line
-        if lines:
-            panels = Panels(lines, "step", score.label, order=results.rules)
-            caption = f"{BANDS} A diverged run keeps its last score.{panels.left_out}"
-            caption += " For more points, lower eval_every." * (len(evaluated) < 3)
-            yield Part(name, title, caption, None, panels.together, panels.apart, folded=len(lines) > 8)
+        drawn = [_lines_by_attack(results, by_rule, score) for by_rule in settings]
+        span = _span(results, drawn, score)
+        for own, lines in zip(parts, drawn, strict=True):
+            if lines:
+                panels = Panels(lines, "step", score.label, order=results.rules, span=span)
+                points = max(len(line.xs) for panel in lines.values() for line in panel.values())
+                caption = f"{_seeds_text(results)} A diverged run keeps its last score.{panels.left_out}"
+                caption += " For more points, lower eval_every." * (points < 3)
+                own.append(Part(name, title, caption, None, panels.together, panels.apart, folded=len(lines) > 8))
+    return parts
 
 
 def sweeps(results: Results, key: str) -> Iterator[Part]:
@@ -45,6 +45,26 @@ def sweeps(results: Results, key: str) -> Iterator[Part]:
     if any(run.has_goal for run in results.chosen):
         name, title = f"success-against-{slug(key)}", f"Highest attack success against {subject}"
         yield _sweep(results, key, name, title, SUCCESS_AT_STOP, lambda runs: results.highest_success(runs)[1])
+
+
+def _lines_by_attack(results: Results, by_rule: ByRule, score: Score) -> Lines:
+    evaluated = {step for runs in by_rule.values() for run in runs for step in run.course.curves.get(score.name, ())}
+    lines: Lines = {attack: {} for attack in results.attacks}
+    for rule, runs in by_rule.items():
+        for attack, seeds in grouped(runs, lambda run: run.attack).items():
+            line = _mean_line([_curve(run, score, evaluated) for run in seeds])
+            if line.xs:
+                lines[attack][rule] = line
+    return {"no attack" if attack == "none" else attack: panel for attack, panel in lines.items() if panel}
+
+
+def _span(results: Results, figures: Sequence[Lines], score: Score) -> Span:
+    panels, drawn = [panel for lines in figures for panel in lines.values()], results.rules[:MOST_LINES]
+    return span_of((panel[rule] for panel in panels for rule in drawn if rule in panel), score.is_percent, score.floor)
+
+
+def _seeds_text(results: Results) -> str:
+    return BANDS if len(results.manifest.axes.get("seed", ())) > 1 else ONE_SEED
 
 
 def _curve(run: Run, score: Score, evaluated: set[int]) -> dict[int, float]:
@@ -70,12 +90,11 @@ def _sweep(
     results: Results, key: str, name: str, title: str, score: Score, measure: Callable[[Sequence[Run]], Number]
 ) -> Part:
     labels = results.manifest.axes[key]
-    lines: dict[str, dict[str, Line]] = {}
+    lines: Lines = {}
     rows: list[list[Entry]] = []
     for others, runs in grouped(results.chosen, lambda run: worded(p for p in run.setting if p[0] != key)).items():
         by_rule = {
-            rule: grouped(own, lambda run: run.cell.point[key])
-            for rule, own in grouped(runs, lambda run: run.rule).items()
+            rule: grouped(own, lambda run: run.cell.point[key]) for rule, own in by_rule_of(results, runs).items()
         }
         columns = [
             with_best([measure(at[label]) if label in at else Number(None) for at in by_rule.values()], score.sign)
@@ -85,7 +104,10 @@ def _sweep(
             line = Line(labels, [each.value for each in numbers], [each.deviation for each in numbers])
             lines.setdefault(others, {})[rule] = line
             rows.append([", ".join(filter(None, [rule, others])), *numbers])
-    panels = Panels(lines, key, score.label, order=results.rules)
-    caption = f"{BANDS} A point is left out where its cells are missing, failed or infeasible.{panels.left_out}"
+    label = f"{'worst' if score.sign > 0 else 'highest'} {score.label}"
+    panels = Panels(lines, key, label, order=results.rules, span=_span(results, [lines], score))
+    caption = f"{_seeds_text(results)} A point is left out where its cells are missing, failed or infeasible"
+    has_several_defences = len({run.ran for run in results.chosen} - {None}) > 1
+    caption += f"{', or where auto stood for another defence' * has_several_defences}.{panels.left_out}"
     table = Table(["rule", *(worded([(key, label)]) for label in labels)], rows)
     return Part(name, title, caption, table, panels.together, panels.apart)

@@ -15,7 +15,8 @@ import matplotlib
 from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
 
-from quorumsgd.bench.report.figures import STYLE, Shades
+from quorumsgd.bench.report.figures import STYLE
+from quorumsgd.bench.report.scales import Shades
 from quorumsgd.bench.report.table import Number, Table
 from quorumsgd.system.files import replacing, write_text, writing
 
@@ -33,7 +34,7 @@ class Part:
     figure: Callable[[], Figure] | None = None
     pages: Callable[[], Iterable[Figure]] | None = None  # of its PDF, if that is not the figure as it is
     shades: Shades | None = None  # with these the page shows the table in colour, and the figure is only a file
-    image: Path | None = None
+    image: bytes | None = None  # a PNG
     folded: bool = False
 
 
@@ -63,7 +64,7 @@ def write_page(page: Page, folder: Path) -> Path:
                 images[part.name] = _data_url("svg+xml", drawn.pop("svg"))
             written |= {f"{part.name}.{suffix}": content for suffix, content in drawn.items()}
         if part.image is not None:
-            images[part.name] = _data_url("png", part.image.read_bytes())
+            images[part.name] = _data_url("png", part.image)
     if any(str(each.message).startswith("Glyph") for each in heard):
         log.warning(
             "the figures show boxes for letters that their font lacks. "
@@ -106,7 +107,7 @@ def _replace_files(folder: Path, contents: dict[str, bytes]) -> None:
         earlier = (folder / INDEX).read_text().split() if (folder / INDEX).exists() else []
         for path in folder.iterdir():
             if path.name in earlier and path.name not in contents:
-                path.unlink()
+                path.unlink(missing_ok=True)
         for name, content in (contents | {INDEX: "\n".join(contents).encode()}).items():
             with replacing(folder / name) as draft:
                 draft.write_bytes(content)

@@ -7,22 +7,22 @@ from functools import partial
 
 from quorumsgd.bench.record import VERIFIED
 from quorumsgd.bench.report.course import COSTS
-from quorumsgd.bench.report.figures import Shades, heat_map
+from quorumsgd.bench.report.maps import heat_map
 from quorumsgd.bench.report.page import Part
 from quorumsgd.bench.report.results import (
     SHUNNED,
-    SUCCESS_AT_STOP,
-    SUCCESS_LATER,
     Results,
     Run,
     grouped,
     is_complete,
     worded,
 )
+from quorumsgd.bench.report.scales import PERCENT, Shades, Span
+from quorumsgd.bench.report.scores import HIGHER, LOWER, SUCCESS_AT_STOP, SUCCESS_LATER
 from quorumsgd.bench.report.table import Entry, Number, Table, with_best
 from quorumsgd.record.summary import SUSPECT
 
-MARKS = "† a run diverged, and counts with its last score. * some cells are missing, failed or infeasible."
+MARKS = {"†": "a run diverged, and counts with its last score", "*": "some cells are missing, failed or infeasible"}
 SUCCESS_MEANS = (
     "An attack's success is the % of the test samples of other classes that it sends to the attacker's class, "
     "at its last step."
@@ -35,17 +35,19 @@ FLAGGED_IF = {
 }
 LARGEST_HEAT_MAP = 60  # rows or columns; a larger table is not drawn
 
-ByRule = Mapping[str, Sequence[Run]]
+ByRule = Mapping[str, Sequence[Run]]  # in the order of the grid
 
 
-def ranked(results: Results, runs: Sequence[Run]) -> ByRule:
-    def place(item: tuple[str, list[Run]]) -> tuple[bool, float]:
-        return not is_complete(item[1]), -results.merit(results.worst(item[1])[1])
-
-    return dict(sorted(grouped(runs, lambda run: run.rule).items(), key=place))
+def by_rule_of(results: Results, runs: Sequence[Run]) -> ByRule:
+    groups = grouped(runs, lambda run: run.rule)
+    return {rule: groups[rule] for rule in results.rules if rule in groups}
 
 
 def ranking(results: Results, by_rule: ByRule) -> Part:
+    def place(item: tuple[str, Sequence[Run]]) -> tuple[bool, float]:
+        return not is_complete(item[1]), -results.merit(results.worst(item[1])[1])
+
+    by_rule = dict(sorted(by_rule.items(), key=place))
     sign, clean = results.score.sign, [[run for run in runs if _is_clean(run)] for runs in by_rule.values()]
     averages = ([run for run in runs if run.cell.rule == "average"] for runs in clean)
     baseline = next((results.mean(runs) for runs in averages if runs), Number(None))
@@ -64,8 +66,8 @@ def ranking(results: Results, by_rule: ByRule) -> Part:
     if baseline.value is None:
         caption = "There is no clean baseline here. It needs a finished cell with rule average and attack none."
     if any(goals):
-        caption += " The order goes by the test score alone, which a backdoor need not change: read its success too."
-    return Part("ranking", "Ranking by worst case", caption, table)
+        caption += " The order goes by this score alone, which a backdoor need not change: read its success too."
+    return Part("ranking", f"Ranking by the worst {results.score.label.removesuffix(', %')}", caption, table)
 
 
 def success_ranking(results: Results, by_rule: ByRule, attacks: set[str]) -> Part:
@@ -85,17 +87,26 @@ def success_ranking(results: Results, by_rule: ByRule, attacks: set[str]) -> Par
             [results.highest_success(attacked[rule], SUCCESS_LATER)[1] for rule in order], -1
         ),
     }
-    caption = f"Each figure is the worst over the attacks that have a goal. {SUCCESS_MEANS}"
+    caption = f"Each number is the worst over the attacks that have a goal. {SUCCESS_MEANS}"
     return Part("success-ranking", "Ranking by attack success", caption, Table.of_columns(_filled(columns)))
 
 
-def scores_map(results: Results, by_rule: ByRule) -> Part:
+def score_shades(results: Results) -> Shades:
+    """Return the one scale of all the report's maps of the score. A run that diverged stretches no open scale."""
+    score = results.score
+    means = map(results.mean, grouped(results.chosen, lambda run: (run.setting, run.rule, run.attack)).values())
+    values = [mean.value for mean in means if score.is_percent or "†" not in mean.marks]
+    return Shades(Span.of(values, score.is_percent, score.floor), score.sign, score.label)
+
+
+def scores_map(results: Results, by_rule: ByRule, shades: Shades) -> Part:
     sign = results.score.sign
     table = _by_attack_and_rule(by_rule, lambda runs: results.with_success(results.mean(runs), runs), sign)
     if len(table.rows) > 1:
         worst = [results.with_success(results.worst(runs)[1], runs) for runs in by_rule.values()]
         table = Table(table.headings, [*table.rows, ["worst case", *with_best(worst, sign)]])
-    return _heat("heat-map", "Rules against attacks", f"The darker, the worse. {MARKS}", table, Shades.of(table, sign))
+    caption = " ".join(["All settings share these colours.", *_marks_in(table)])
+    return _heat("heat-map", "Rules against attacks", caption, table, shades)
 
 
 def success_maps(results: Results, by_rule: ByRule) -> Iterator[Part]:
@@ -106,7 +117,7 @@ def success_maps(results: Results, by_rule: ByRule) -> Iterator[Part]:
         if attacks := {run.attack for runs in by_rule.values() for run in runs if run.get(score.name) is not None}:
             table = _by_attack_and_rule(by_rule, partial(results.mean, score=score), -1, attacks)
             caption = SUCCESS_MEANS if score is SUCCESS_AT_STOP else "What is left of it after honest training."
-            yield _heat(name, title, caption, table, Shades(0, 100))
+            yield _heat(name, title, caption, table, Shades(PERCENT, LOWER, score.label))
 
 
 def detection_maps(by_rule: ByRule) -> Iterator[Part]:
@@ -126,7 +137,8 @@ def detection_maps(by_rule: ByRule) -> Iterator[Part]:
         ("recall", "attackers", "attackers that are flagged"),
     ):
         table = _by_attack_and_rule(by_rule, partial(_detected, whole), 1, attacks)
-        part = _heat(name, f"Detection {name}", f"The % of {meaning}. {how}", table, Shades(100, 0))
+        shades = Shades(PERCENT, HIGHER, f"detection {name}, %")
+        part = _heat(name, f"Detection {name}", f"The % of {meaning}. {how}", table, shades)
         yield replace(part, folded=True)
 
 
@@ -142,6 +154,11 @@ def costs(by_rule: ByRule) -> Part:
     if any(run.outcome.summary.get("defence") == VERIFIED for runs in by_rule.values() for run in runs):
         caption += " The verified mean's audits count in the whole round, and its undone rounds are left out."
     return Part("cost", "Cost per round", caption, Table.of_columns({"rule": list(by_rule), **columns}))
+
+
+def _marks_in(table: Table) -> list[str]:
+    marks = "".join(entry.marks for row in table.rows for entry in row if isinstance(entry, Number))
+    return [f"{mark} {meaning}." for mark, meaning in MARKS.items() if mark in marks]
 
 
 def _is_clean(run: Run) -> bool:

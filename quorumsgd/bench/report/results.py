@@ -10,8 +10,19 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from quorumsgd.attacks.campaign import AFTERMATH
 from quorumsgd.bench.grid import CASE
 from quorumsgd.bench.labels import label_of
-from quorumsgd.bench.record import VERIFIED, Cell, Manifest, Outcome
+from quorumsgd.bench.record import VERIFIED, VOTED, Cell, Manifest, Outcome
 from quorumsgd.bench.report.course import Course, read_course
+from quorumsgd.bench.report.defences import name_of_defence
+from quorumsgd.bench.report.scores import (
+    SUCCESS_AT_STOP,
+    SUCCESS_LATER,
+    TRAINING_LOSS,
+    Score,
+    asked_score,
+    default_score,
+    score_names,
+    tested_name,
+)
 from quorumsgd.bench.report.table import Number, Table
 from quorumsgd.config.schema import default_name
 from quorumsgd.record.layout import results_folder
@@ -21,26 +32,6 @@ Key = TypeVar("Key")
 Sign = Literal["audits", "weight", "difference", "suspicion"]  # by which a worker is flagged
 
 SHUNNED = 0.5  # a worker whose mean weight is below this part of an even share counts as detected
-
-
-@dataclass(frozen=True)
-class Score:
-    """What cells are compared by."""
-
-    name: str
-    label: str
-    factor: float = 1
-    digits: str = ".3g"
-    sign: int = -1  # 1 if higher is better
-
-
-SCORES = (
-    Score("accuracy", "test accuracy, %", 100, ".1f", 1),
-    Score("frechet", "Frechet distance", digits=".1f"),
-    Score("test_loss", "test loss"),
-)
-SUCCESS_AT_STOP = Score("attack_success_at_stop", "attack success, %", 100, ".1f")
-SUCCESS_LATER = Score("attack_success_later", f"success {AFTERMATH} steps later, %", 100, ".1f")
 
 
 class Detection(NamedTuple):
@@ -54,11 +45,12 @@ class Detection(NamedTuple):
 class Run:
     cell: Cell
     outcome: Outcome
-    rule: str  # as the grid words them, with any options that vary
+    rule: str  # as the grid words them, with any options that vary, but `auto` is the defence that ran
     attack: str
     setting: tuple[tuple[str, str], ...]  # the other keys, except the seed and those that are tuned
     tuning: tuple[tuple[str, str], ...]
     detection: Detection | None
+    ran: str | None  # the defence that `auto` stood for in this cell
     course: Course = field(default_factory=Course)
 
     def get(self, name: str, factor: float = 1) -> float | None:
@@ -72,13 +64,16 @@ class Run:
 
 
 class Results:
-    def __init__(self, manifest: Manifest, folder: Path) -> None:
+    def __init__(self, manifest: Manifest, folder: Path, score: str | None = None) -> None:
+        """`score` is the value of `--score`."""
         self.manifest = manifest
         runs = [self._run(cell, folder) for cell in manifest.cells]
-        found = (score for score in SCORES if any(run.get(score.name) is not None for run in runs))
-        self.score = next(found, SCORES[0])
+        self._score_names = list(dict.fromkeys(name for run in runs for name in score_names(run.outcome.summary)))
+        signs = {name: sign for cell in manifest.cells for name, sign in cell.signs.items()}
+        self.score = default_score(self._score_names) if score is None else asked_score(score, self._score_names, signs)
+        runs, self.rules = _with_defences(runs)  # every table and figure keeps this order
+        self.attacks = list(dict.fromkeys(run.attack for run in runs))
         self.runs = [_with_course(run, self.score, folder) if run.outcome.summary else run for run in runs]
-        self.rules = list(dict.fromkeys(run.rule for run in runs))
         groups = grouped(self.runs, lambda run: (run.rule, run.setting))
         best = {key: self._best_tuning(runs) for key, runs in groups.items()}
         self.chosen = [run for run in self.runs if run.tuning == best[run.rule, run.setting]]
@@ -91,12 +86,13 @@ class Results:
         if not values:
             return Number(None, absent=statuses[0])
         if None in values:
-            return Number(None, absent="diverged" if "diverged" in statuses else "none")
+            has_no_goal = score.name == SUCCESS and not any(SUCCESS in run.outcome.summary for run in runs)
+            return Number(None, absent="diverged" if "diverged" in statuses and not has_no_goal else "none")
         known = [value for value in values if value is not None]
         return Number(statistics.fmean(known), statistics.stdev(known) if len(known) > 1 else None, score.digits, marks)
 
-    def merit(self, number: Number) -> float:
-        return -math.inf if number.value is None else self.score.sign * number.value
+    def merit(self, number: Number, score: Score | None = None) -> float:
+        return -math.inf if number.value is None else (score or self.score).sign * number.value
 
     def worst(self, runs: Sequence[Run], score: Score | None = None) -> tuple[str, Number]:
         """Return the attack with the worst mean. It is marked if cells are lacking, since they may be worse yet."""
@@ -104,7 +100,7 @@ class Results:
         known = {attack: mean for attack, mean in means.items() if mean.value is not None or mean.absent == "diverged"}
         if not known:
             return "", next(iter(means.values()))
-        attack, mean = min(known.items(), key=lambda item: self.merit(item[1]))
+        attack, mean = min(known.items(), key=lambda item: self.merit(item[1], score))
         marks = mean.marks.replace("*", "") + "*" * (not is_complete(runs))
         return attack, replace(mean, marks=marks)
 
@@ -131,15 +127,18 @@ class Results:
         extras += [SUCCESS_AT_STOP.name, SUCCESS_LATER.name] * any(run.cell.stops for run in self.runs)
         extras += ["epsilon", "steps_over_f", "chosen"]
         names = ["test_loss", *(name for name in extras if any(name in run.outcome.summary for run in self.runs))]
-        if any(run.outcome.summary.get("defence") == VERIFIED for run in self.runs):
+        if any(run.outcome.summary.get("defence") in (VERIFIED, VOTED) for run in self.runs):
             names += ["defence", "audits", "undone_steps"]
+        names += [name for name in self._score_names if name not in ("accuracy", TRAINING_LOSS.name, *names)]
         names += ["seconds", "model_sha256"]
         chosen, tuned = set(map(id, self.chosen)), bool(self.manifest.tuned)
+        has_auto = any(run.ran for run in self.runs)
         rows = [
             [
                 *run.cell.point.values(),
                 run.get("accuracy"),
                 run.outcome.status,
+                *[run.ran or run.cell.rule] * has_auto,
                 *[str(id(run) in chosen).lower()] * tuned,
                 *map(run.outcome.summary.get, names),
                 run.cell.folder,
@@ -148,6 +147,7 @@ class Results:
             for run in self.runs
         ]
         names = ["chosen"] * tuned + ["chosen_model" if name == "chosen" else name for name in names]
+        names = ["rule_that_ran"] * has_auto + names
         return Table([*self.manifest.axes, "accuracy", "status", *names, "folder", "detail"], rows)
 
     def _run(self, cell: Cell, folder: Path) -> Run:
@@ -165,17 +165,36 @@ class Results:
         outcome = cell.outcome(folder)
         workers = outcome.summary.pop("workers", None)
         detection = None if workers is None else _detection(workers, cell.attackers, outcome.summary["defence"])
-        return Run(cell, outcome, rule, attack, tuple(rest.items()), tuple(tuning.items()), detection)
+        ran = name_of_defence(rule, cell.rule, outcome.summary.get("defence"))
+        return Run(cell, outcome, rule, attack, tuple(rest.items()), tuple(tuning.items()), detection, ran)
 
     def _best_tuning(self, runs: Sequence[Run]) -> tuple[tuple[str, str], ...]:
         """Choose by the worst case over attacks on the validation split. The test scores play no part."""
         options = grouped(runs, lambda run: run.tuning)
-        validated = replace(self.score, name=on_validation(self.score.name))
+        validated = self._score_for_tuning()
 
         def place(tuning: tuple[tuple[str, str], ...]) -> tuple[bool, float]:
-            return is_complete(options[tuning]), self.merit(self.worst(options[tuning], validated)[1])
+            return is_complete(options[tuning]), self.merit(self.worst(options[tuning], validated)[1], validated)
 
         return max(options, key=place)
+
+    def _score_for_tuning(self) -> Score:
+        """Some scores, such as an attack's success, are not taken on the validation split."""
+        is_validated = on_validation(tested_name(self.score.name)) in self._score_names
+        score = self.score if is_validated else default_score(self._score_names)
+        return replace(score, name=on_validation(tested_name(score.name)))
+
+
+def _with_defences(runs: Sequence[Run]) -> tuple[list[Run], list[str]]:
+    """Rename `auto` setting by setting, so that its cells stay one column. Also return all names, in order."""
+    names: dict[str, dict[tuple[tuple[str, str], ...], str]] = {}  # by the grid's word, and by setting
+    words = {run.rule for run in runs}
+    for (word, setting), own in grouped(runs, lambda run: (run.rule, run.setting)).items():
+        name = " or ".join(dict.fromkeys(run.ran for run in own if run.ran)) or word
+        is_taken = name != word and name in words  # by a label of the user's
+        names.setdefault(word, {})[setting] = f"{name} (auto)" if is_taken else name
+    in_order = dict.fromkeys(name for by_setting in names.values() for name in by_setting.values())
+    return [replace(run, rule=names[run.rule][run.setting]) for run in runs], list(in_order)
 
 
 def _detection(workers: Sequence[dict[str, Any]], attackers: int, defence: str | None) -> Detection:

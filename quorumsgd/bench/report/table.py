@@ -59,11 +59,11 @@ class Number:
 
     @property
     def mean_text(self) -> str:
-        return self.absent if self.value is None else f"{self.value:{self.digits}}{self.marks}"
+        return self.absent if self.value is None else self._worded(self.value) + self.marks
 
     @property
     def deviation_text(self) -> str:
-        return "" if self.deviation is None else f"± {self.deviation:{self.digits}}"
+        return "" if self.deviation is None else f"± {self._worded(self.deviation)}"
 
     @property
     def success_text(self) -> str:
@@ -71,6 +71,11 @@ class Number:
 
     def __str__(self) -> str:
         return " ".join(filter(None, [self.mean_text, self.deviation_text, self.success_text]))
+
+    def _worded(self, value: float) -> str:
+        """A score that has blown up would have dozens of digits."""
+        is_huge = abs(value) >= 1e5 and self.digits.endswith("f")
+        return format(value, self.digits.partition(".")[0] + ".2g" if is_huge else self.digits)
 
 
 def with_best(numbers: Sequence[Number], sign: int) -> list[Number]:
