@@ -41,11 +41,16 @@ wheel-check: .venv/installed-dev
 docs: .venv/installed
 	$(BIN)/python -m docs.generate
 
+# pip prints well over a hundred lines, which matter only if it fails.
+QUIETLY = >$@.log 2>&1 || { cat $@.log >&2; exit 1; }
+
 .venv/installed: setup.cfg
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -e .
-	touch $@
+	@echo "installing into .venv, which can take a few minutes (pip's log is $@.log) ..."
+	@test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	@$(BIN)/pip install -e . $(QUIETLY)
+	@touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install -e '.[dev,flower,lightning,metrics,mlflow,parquet,privacy,prometheus,tensorboard,text,transformers]'
-	touch $@
+	@echo "installing the tests' packages into .venv (pip's log is $@.log) ..."
+	@$(BIN)/pip install -e '.[dev,flower,lightning,metrics,mlflow,parquet,privacy,prometheus,tensorboard,text,transformers]' $(QUIETLY)
+	@touch $@
