@@ -1,3 +1,6 @@
+# pip prints well over a hundred lines, which matter only if it fails.
+QUIETLY = >$@.log 2>&1 || { cat $@.log >&2; exit 1; }
+
 # gpu-check uses the PYTHON that you name, or else .venv, and installs only if there is neither.
 CHECK_PYTHON := $(or $(PYTHON),$(wildcard .venv/bin/python))
 PYTHON ?= python3
@@ -40,9 +43,6 @@ wheel-check: .venv/installed-dev
 
 docs: .venv/installed
 	$(BIN)/python -m docs.generate
-
-# pip prints well over a hundred lines, which matter only if it fails.
-QUIETLY = >$@.log 2>&1 || { cat $@.log >&2; exit 1; }
 
 .venv/installed: setup.cfg
 	@echo "installing into .venv, which can take a few minutes (pip's log is $@.log) ..."
