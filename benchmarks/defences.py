@@ -1,7 +1,7 @@
 """The defences for private data on the standard test, against the whole registry of attacks.
 
-It takes some hours on two cores, and the same command goes on where it stopped. `rivals` shows which other rules
-have a lower worst case than `scaled_caf`.
+It takes some hours on two cores, and the same command goes on where it stopped. `rules` sets some well-known
+rules against a few attacks, in minutes. `rivals` shows which other rules have a lower worst case than `scaled_caf`.
 """
 
 import argparse
@@ -43,6 +43,8 @@ REGISTRY = [
 PLAIN_BACKDOORS = ("backdoor", "dba", "neurotoxin")
 AGAINST_RIVALS = ["edge", {"name": "edge", "goal": "decay"}, {"name": "edge", "power": 0}, "pair", "optimal_alie"]
 AGAINST_RIVALS += ["poisonedfl", "reverse", "optimal_ipm", *REGISTRY]
+COMPARED_RULES = ("scaled_caf", "reputation", "nnm+trimmed_mean", "median", "krum", "average")
+COMPARED_ATTACKS = ("none", "sign_flip", "alie", "pair", "edge")
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,14 @@ def settings(out: Path, names: Sequence[str]) -> int:
     return table.missed
 
 
+def rules(out: Path) -> int:
+    measured = {rule: measure(out, {}, SHORT, rule, COMPARED_ATTACKS)[0] for rule in COMPARED_RULES}
+    table = Table("rule", *COMPARED_ATTACKS)
+    for rule, accuracy in measured.items():
+        table.row(f"`{rule}`", *(f"{accuracy[attack]:.1f}" for attack in COMPARED_ATTACKS))
+    return table.missed
+
+
 def rivals(out: Path) -> int:
     """One attack that takes a rule below `scaled_caf`'s worst case settles it, so the rest are not tried."""
     own = min(measure(out, {}, SHORT, "scaled_caf", STRONGEST)[0].values())
@@ -130,15 +140,18 @@ def rivals(out: Path) -> int:
 
 
 def main() -> int:
+    comparisons = {compare.__name__: compare for compare in (rules, rivals)}
+    known = [*SETTINGS, *comparisons]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"some of {' '.join(SETTINGS)} rivals; by default all")
+    parser.add_argument("parts", nargs="*", help=f"some of {' '.join(known)}; by default all")
     parser.add_argument("--out", type=Path, default=Path("runs/standard"))
     arguments = parser.parse_args()
-    parts, out = arguments.parts or [*SETTINGS, "rivals"], arguments.out.absolute()
-    if unknown := set(parts) - {*SETTINGS, "rivals"}:
+    parts, out = arguments.parts or known, arguments.out.absolute()
+    if unknown := set(parts) - set(known):
         parser.error(f"there is no part {min(unknown)}")
-    missed = settings(out, [part for part in parts if part in SETTINGS])
-    return missed + (rivals(out) if "rivals" in parts else 0)
+    names = [part for part in parts if part in SETTINGS]
+    missed = settings(out, names) if names else 0
+    return missed + sum(comparisons[part](out) for part in parts if part in comparisons)
 
 
 if __name__ == "__main__":
