@@ -1,4 +1,4 @@
-"""Each method's example three times: clean, attacked under the average, and attacked under `reputation`."""
+"""Each method's example three times: under the default defence without and with its attack, and under the average."""
 
 import argparse
 import tempfile
@@ -9,7 +9,7 @@ from quorumsgd import run
 from quorumsgd.config.load import load_config
 
 EXAMPLES = Path(__file__).parents[1] / "examples/methods"
-VARIANTS = {"clean": ["rule=average", "attack=none"], "attacked": ["rule=average"], "defended": ["rule=reputation"]}
+VARIANTS = {"clean": ["attack=none"], "defended": [], "undefended": ["rule=average"]}
 
 
 def score(summary: dict) -> str:
@@ -26,17 +26,18 @@ def main() -> int:
     parser.add_argument("names", nargs="*", default=sorted(path.stem for path in EXAMPLES.glob("*.yaml")))
     parser.add_argument("--out", type=Path, help="keep the runs, with the GANs' sample grids, in this new folder")
     arguments = parser.parse_args()
-    table = Table("example", "average, no attack", "average, attacked", "reputation, attacked", "seconds for that")
+    table = Table("example", "default, no attack", "default, attacked", "the same model", "average, attacked")
     with tempfile.TemporaryDirectory() as scratch:
         for name in arguments.names:
-            summaries = [
+            clean, defended, undefended = [
                 run(
                     load_config(EXAMPLES / f"{name}.yaml", ["transport=inprocess", *changes]),
                     Path(arguments.out or scratch, f"{name}-{variant}"),
                 )
                 for variant, changes in VARIANTS.items()
             ]
-            table.row(name, *map(score, summaries), f"{summaries[-1]['seconds']:.0f}")
+            is_same = defended["model_sha256"] == clean["model_sha256"]
+            table.row(name, score(clean), score(defended), "yes" if is_same else "no", score(undefended))
     return table.missed
 
 
