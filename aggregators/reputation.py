@@ -33,7 +33,7 @@ class Reputation(Rule):
     mean.
 
     The rule has no proof of robustness. Its result is never longer than the longest honest update, but an attacker that
-    knows these tests can pass them. The attack `pair` does so, as [the results](results.md#attacks-on-scaled_caf) show.
+    knows these tests can pass them. The attack `pair` does so, as [the results](results.md#named-rules) show.
 
     Cost: that of `arc+caf`, and 2,048 columns of state for each worker.
     Source: this project.

@@ -53,7 +53,7 @@ def warn_if_no_worker_is_spare(config: Resolved, chain: Chain, method: Method) -
     f, rows = config.rule_f, method.rows_per_round(config.workers)
     if config.pools_shards or config.quorum == config.workers or chain.accepts(rows - 1, f):
         return
-    needs = f"rule {chain.name} with f={f} needs all of its {rows} rows"
+    needs = f"rule {chain.name} with f={f} needs all of its {rows} updates"
     if config.min_f < f:
         log.warning(f"{needs}, so one absent worker lowers f. Add workers, or set min_f to {f} to wait for it instead.")
     elif not method.draws_workers(config.workers):  # or else another stands in
