@@ -11,7 +11,7 @@ class Bulyan(Rule):
     """Selects n - 2f updates by repeated Krum, then averages each coordinate's n - 4f values nearest to their median.
 
     Before each pick, the q updates that are left are scored again. An update's score is the sum of the squared
-    distances to its max(1, q - f - 2) nearest neighbours among them.
+    distances to its max(1, q - f - 2) nearest neighbours among them, and the one with the lowest score is picked.
 
     Cost: the distances and one sort.
     Source: El Mhamdi et al. 2018, [The Hidden Vulnerability of Distributed Learning in

@@ -55,7 +55,9 @@ def print_results(folder: Path) -> None:
         print(line)
     print(f"results are in {folder}")
     if summary["status"] == "diverged":
-        raise Diverged("the model diverged. Lower the learning rate, or if workers attack, set f and a robust rule.")
+        raise Diverged(
+            "the model diverged. Lower the learning rate, or if workers attack, set f and keep rule at its default."
+        )
 
 
 class PlainLines(Callback):
