@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 from benchmarks.local_run import ENDLESS, LocalRun
 from benchmarks.table import Table
 from quorumsgd.link.columns import stripes_of, width_of
+from quorumsgd.plan import sharding
 from tests.commands import Commands, metrics, until
 from tests.hosts import address, network
 
@@ -41,6 +42,11 @@ def shaped_hosts(count: int) -> Iterator[tuple[list[str], Commands]]:
         yield hosts, commands
 
 
+def as_for_a_large_model() -> None:
+    """A lone server would send this small model whole, which is slower, and would flatter the shards."""
+    sharding.LARGE_MODEL_BYTES = 0
+
+
 def our_round(transport: str, workers: int, shards: int, rounds: int = ROUNDS, **keys: Any) -> float:
     """Return the mean seconds of a step."""
     with shaped_hosts(shards + workers) as (hosts, commands):
@@ -49,7 +55,16 @@ def our_round(transport: str, workers: int, shards: int, rounds: int = ROUNDS, *
         commands.config(**job, cluster=cluster, keys="keys")
         commands.start("keys", "job.yaml").succeeds()
         servers = [
-            commands.start("server", "job.yaml", "--rank", rank, "--out", "out", namespace=hosts[rank])
+            commands.start(
+                "server",
+                "job.yaml",
+                "--rank",
+                rank,
+                "--out",
+                "out",
+                namespace=hosts[rank],
+                prelude=as_for_a_large_model,
+            )
             for rank in range(shards)
         ]
         for rank in range(workers):
