@@ -114,7 +114,7 @@ def test_a_grid_that_is_cut_short_goes_on_where_it_was(commands, tmp_path, numbe
     assert first.wait() == (130 if number == signal.SIGINT else -9)
     until(lambda: not any(map(alive, cells)))
     commands.start("report", "out").succeeds()
-    assert "unfinished: 1 cells are missing" in (out / "report.html").read_text()
+    assert "unfinished: 1 cell is missing" in (out / "report.html").read_text()
     assert [row["status"] for row in results(out)] == ["finished", "missing"]
     assert "1 to run" in bench(commands, **grid).succeeds().output
     last = results(out)[1]
